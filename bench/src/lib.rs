@@ -1,0 +1,1 @@
+//! Benchmarks plyfs beside kernel overlayfs and fuse-overlayfs.

@@ -1,0 +1,1 @@
+//! Compares any overlay with kernel overlayfs.

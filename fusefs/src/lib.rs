@@ -1,0 +1,1 @@
+//! Serves a plyfs overlay over FUSE.

@@ -1,0 +1,1 @@
+//! Probes and mounts kernel overlayfs from a plyfs configuration.

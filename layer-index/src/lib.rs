@@ -1,0 +1,1 @@
+//! A stack of lower layers as one merged read-only tree.
