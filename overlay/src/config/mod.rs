@@ -1,6 +1,15 @@
 //! What to mount: the layers and the options, shared by every backend.
 
+mod check;
+mod error;
+mod options;
+mod sys;
+
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+
+pub use error::{ConfigError, Role};
+pub use sys::is_real_root;
 
 /// The layers and options of one overlay.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,6 +21,8 @@ pub struct Config {
     pub data_lowers: Vec<PathBuf>,
     /// The writable layer. Without one the overlay is read-only.
     pub upper: Option<PathBuf>,
+    /// Let [`Config::checked`] accept a missing upper, which the caller then creates.
+    pub create_upper: bool,
     /// Where changes are staged, on the upper's filesystem.
     pub work: Option<PathBuf>,
     /// Keep overlay attributes under `user.overlay.` even as real root.
@@ -24,6 +35,9 @@ pub struct Config {
     pub metacopy: bool,
     /// Never sync, and mark the work folder so that the upper is not trusted again.
     pub volatile: bool,
+    /// Options that ask nothing new of the engine, such as `xino=on`, as name and value.
+    /// The kernel backend passes them on.
+    pub kernel_options: BTreeMap<&'static str, &'static str>,
     /// The generic mount flags.
     pub flags: MountFlags,
 }
@@ -41,6 +55,18 @@ pub enum RedirectDir {
     Off,
 }
 
+impl RedirectDir {
+    /// The value as written after `redirect_dir=`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::On => "on",
+            Self::Follow => "follow",
+            Self::NoFollow => "nofollow",
+            Self::Off => "off",
+        }
+    }
+}
+
 /// The flags that any filesystem takes. `None` leaves the choice to the backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,6 +81,12 @@ pub struct MountFlags {
     pub no_exec: bool,
     /// `noatime`
     pub no_atime: bool,
+    /// `strictatime`
+    pub strict_atime: bool,
+    /// `nodiratime`
+    pub no_dir_atime: bool,
+    /// `lazytime`
+    pub lazy_time: bool,
     /// `sync`
     pub sync: bool,
     /// `dirsync`
