@@ -1,1 +1,0 @@
-//! Benchmarks plyfs beside kernel overlayfs and fuse-overlayfs.
