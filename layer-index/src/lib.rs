@@ -1,1 +1,25 @@
 //! A stack of lower layers as one merged read-only tree.
+//!
+//! An [`Index`] walks nothing when it is opened. Each directory is merged on first use and stays
+//! merged for as long as its [`Entry`] is held, so a lookup costs the same at any number of layers.
+//! Nothing here ever writes to a layer, follows a symlink in one, or leaves one.
+
+mod entry;
+mod error;
+mod folder;
+#[doc(hidden)]
+pub mod host;
+mod index;
+mod listing;
+#[doc(hidden)]
+pub mod markers;
+mod metadata;
+mod search;
+#[doc(hidden)]
+pub mod stored_stat;
+
+pub use entry::Entry;
+pub use error::{Error, Result};
+pub use index::{Index, Rules};
+pub use markers::Namespace;
+pub use metadata::{Device, FileKind, Metadata, Timestamp};

@@ -1,0 +1,177 @@
+//! A layer that is a folder on the host.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+
+use crate::host::{Cached, Descriptors, Handle, Object};
+use crate::markers::{Markers, is_whiteout_device};
+use crate::{Error, Metadata, Result, Rules};
+
+/// One directory of one layer.
+pub(crate) struct Folder {
+    /// The layer's place in the stack; 0 is the top.
+    pub(crate) layer: usize,
+    place: Place,
+}
+
+enum Place {
+    Root(Arc<Handle>, PathBuf),
+    Below {
+        /// `None` only while it is being dropped.
+        parent: Option<Arc<Folder>>,
+        name: Box<OsStr>,
+        handle: Mutex<Cached>,
+    },
+    /// Something is mounted on it. The kernel does not enter mounts, and we may not look under them.
+    Covered(Box<Metadata>),
+}
+
+/// What a layer has under some name.
+pub(crate) enum Found {
+    Nothing,
+    Whiteout,
+    Dir(Arc<Folder>, Metadata, Markers),
+    Other(Metadata, Markers),
+}
+
+impl Folder {
+    pub(crate) fn open_layer(path: &Path, layer: usize) -> Result<Arc<Self>> {
+        let root = Handle::open_root(path).map_err(|errno| {
+            Error::from(errno).during(format_args!("cannot open the layer {}", path.display()))
+        })?;
+        // Without the right to mount there is no view, and `Place::Covered` takes its place.
+        let root = root.read_only_view().unwrap_or(root);
+        let place = Place::Root(Arc::new(root), path.into());
+        Ok(Arc::new(Self { layer, place }))
+    }
+
+    /// Opens the folder, from its nearest ancestor that is still open.
+    pub(crate) fn handle(&self, descriptors: &Descriptors) -> Result<Arc<Handle>> {
+        let mut closed = Vec::new();
+        let mut folder = self;
+        let mut open = loop {
+            match &folder.place {
+                Place::Root(handle, _) => break handle.clone(),
+                Place::Covered(_) => return Err(Errno::XDEV.into()),
+                Place::Below {
+                    parent,
+                    name,
+                    handle,
+                } => {
+                    if let Some(handle) = handle.lock().get() {
+                        break handle;
+                    }
+                    closed.push((name, handle));
+                    folder = parent.as_deref().ok_or(Errno::STALE)?;
+                }
+            }
+        };
+        for (name, handle) in closed.into_iter().rev() {
+            open = Arc::new(open.open_dir(name)?);
+            *handle.lock() = Cached::new(descriptors, open.clone());
+        }
+        Ok(open)
+    }
+
+    /// The attributes of a folder that cannot be opened.
+    pub(crate) fn covered(&self) -> Option<Metadata> {
+        match &self.place {
+            Place::Covered(metadata) => Some(**metadata),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn find(
+        self: &Arc<Self>,
+        name: &OsStr,
+        rules: &Rules,
+        descriptors: &Descriptors,
+    ) -> Result<Found> {
+        if self.covered().is_some() {
+            return Ok(Found::Nothing);
+        }
+        let dir = self.handle(descriptors)?;
+        let Some(mut metadata) = dir.metadata_of(name)? else {
+            return Ok(Found::Nothing);
+        };
+        if is_whiteout_device(&metadata) {
+            return Ok(Found::Whiteout);
+        }
+        let read_markers = |object: Object<'_>, metadata: &mut Metadata| {
+            Markers::read(object, metadata, rules).map_err(|error| self.blame(name, error))
+        };
+        if !metadata.is_dir() {
+            let markers = read_markers(Object::At(&dir, name), &mut metadata)?;
+            return Ok(match markers.whiteout {
+                true => Found::Whiteout,
+                false => Found::Other(metadata, markers),
+            });
+        }
+        let (place, markers) = match dir.open_dir(name) {
+            Err(Errno::XDEV) => (Place::Covered(metadata.into()), Markers::default()),
+            opened => {
+                let handle = Arc::new(opened?);
+                let markers = read_markers(Object::Open(&handle), &mut metadata)?;
+                let handle = Mutex::new(Cached::new(descriptors, handle));
+                let (parent, name) = (Some(self.clone()), name.into());
+                (
+                    Place::Below {
+                        parent,
+                        name,
+                        handle,
+                    },
+                    markers,
+                )
+            }
+        };
+        let layer = self.layer;
+        Ok(Found::Dir(
+            Arc::new(Self { layer, place }),
+            metadata,
+            markers,
+        ))
+    }
+
+    /// Names the entry that `error` is about.
+    pub(crate) fn blame(&self, name: &OsStr, error: Error) -> Error {
+        let mut names = vec![name];
+        let mut folder = self;
+        while let Place::Below {
+            parent: Some(parent),
+            name,
+            ..
+        } = &folder.place
+        {
+            names.push(name);
+            folder = parent;
+        }
+        if let Place::Root(_, path) = &folder.place {
+            names.push(path.as_os_str());
+        }
+        error.during(format_args!(
+            "{:?}",
+            names.into_iter().rev().collect::<PathBuf>()
+        ))
+    }
+
+    fn take_parent(&mut self) -> Option<Arc<Self>> {
+        match &mut self.place {
+            Place::Below { parent, .. } => parent.take(),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Folder {
+    // In a loop, because a tree can be deeper than the stack.
+    fn drop(&mut self) {
+        let mut next = self.take_parent();
+        while let Some(mut parent) = next.and_then(Arc::into_inner) {
+            next = parent.take_parent();
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Access to the host's files through descriptors, shared with the engine. Not a stable interface.
+
+mod descriptors;
+mod handle;
+mod sys;
+mod xattr;
+
+pub use descriptors::{Cached, Descriptors};
+pub use handle::{Access, Handle, is_plain_name};
+pub use xattr::Object;

@@ -1,0 +1,272 @@
+//! The merged tree and what can be asked of its entries.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::entry::{Data, Dir, Entry, Source};
+use crate::folder::{Folder, Found};
+use crate::host::{Access, Descriptors, Handle, Object, is_plain_name};
+use crate::listing::Listing;
+use crate::markers::{self, Markers};
+use crate::search::Search;
+use crate::{Error, Metadata, Namespace, Result};
+
+const MOST_LAYERS: usize = u16::MAX as usize;
+
+/// How layers are read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Rules {
+    /// Where the layers keep their markers.
+    pub namespace: Namespace,
+    /// Follow the redirects of renamed directories, rather than refuse those directories.
+    pub follow_redirects: bool,
+    /// Find the data of metadata-only copies, rather than refuse those files.
+    pub metacopy: bool,
+    /// Believe the owners that an unprivileged plyfs stored in attributes. A file's owner can
+    /// write those, so a server with power over other users must not.
+    pub stored_owners: bool,
+}
+
+/// A stack of layers as one read-only tree.
+pub struct Index {
+    root: Arc<Dir>,
+    data_roots: Vec<Arc<Folder>>,
+    rules: Rules,
+    descriptors: Descriptors,
+}
+
+impl Index {
+    /// Opens `layers`, topmost first, over `data_layers`, which only hold the data of metacopy
+    /// files. Beside one descriptor for each layer, at most `descriptors` are kept open.
+    pub fn open(
+        layers: &[PathBuf],
+        data_layers: &[PathBuf],
+        rules: Rules,
+        descriptors: usize,
+    ) -> Result<Self> {
+        if layers.is_empty() || layers.len() > MOST_LAYERS {
+            let cause = format!(
+                "an overlay takes 1 to {MOST_LAYERS} lower layers, not {}",
+                layers.len()
+            );
+            return Err(Error::because(Errno::INVAL, cause));
+        }
+        let paths = layers.iter().chain(data_layers).enumerate();
+        let mut roots = paths
+            .map(|(layer, path)| Folder::open_layer(path, layer))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            data_roots: roots.split_off(layers.len()),
+            root: Dir::new(None, OsStr::new(""), roots),
+            rules,
+            descriptors: Descriptors::new(descriptors),
+        })
+    }
+
+    /// The root directory.
+    pub fn root(&self) -> Entry {
+        Entry(Source::Dir(self.root.clone()))
+    }
+
+    /// What `dir` has under `name`.
+    pub fn lookup(&self, dir: &Entry, name: &OsStr) -> Result<Option<(Entry, Metadata)>> {
+        if !is_plain_name(name) {
+            return Err(Errno::INVAL.into());
+        }
+        Search::new(self, as_dir(dir)?, name).run()
+    }
+
+    /// The topmost layer's own attributes for `name`, even where [`lookup`](Self::lookup) refuses it.
+    #[doc(hidden)]
+    pub fn peek(&self, dir: &Entry, name: &OsStr) -> Option<Metadata> {
+        let mut parts = as_dir(dir).ok()?.parts.iter();
+        parts.find_map(|part| {
+            part.handle(&self.descriptors)
+                .ok()?
+                .metadata_of(name)
+                .ok()?
+        })
+    }
+
+    /// What the tree has at `path`. Symlinks are not followed, and `..` is refused.
+    pub fn resolve(&self, path: &Path) -> Result<Option<(Entry, Metadata)>> {
+        let mut found = (self.root(), self.metadata(&self.root())?);
+        for name in path
+            .components()
+            .filter(|name| !matches!(name, Component::RootDir | Component::CurDir))
+        {
+            if !found.0.is_dir() {
+                return Ok(None);
+            }
+            match self.lookup(&found.0, name.as_os_str())? {
+                Some(child) => found = child,
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(found))
+    }
+
+    /// The names that any layer has in `dir`, sorted, from position `start` on, each with its
+    /// position. A name may be a whiteout, for which [`lookup`](Self::lookup) finds nothing.
+    pub fn names<'a>(
+        &self,
+        dir: &'a Entry,
+        start: u32,
+    ) -> Result<impl Iterator<Item = (u32, &'a OsStr)> + use<'a>> {
+        let listing = self.listing(as_dir(dir)?)?.ok_or(Errno::ACCESS)?;
+        Ok(listing.names_from(start))
+    }
+
+    /// Whether [`names`](Self::names) yields `name`.
+    pub fn lists(&self, dir: &Entry, name: &OsStr) -> Result<bool> {
+        let listing = self.listing(as_dir(dir)?)?.ok_or(Errno::ACCESS)?;
+        Ok(listing.positions(name).next().is_some())
+    }
+
+    /// The attributes of `entry`, as its topmost layer has them.
+    pub fn metadata(&self, entry: &Entry) -> Result<Metadata> {
+        if let Some(metadata) = entry.place().0.covered() {
+            return Ok(metadata);
+        }
+        let mut metadata = self.inspect(entry, |object| {
+            let mut metadata = match object {
+                Object::Open(dir) => dir.metadata()?,
+                Object::At(dir, name) => dir.metadata_of(name)?.ok_or(Errno::STALE)?,
+            };
+            if self.rules.stored_owners {
+                Markers::read(object, &mut metadata, &self.rules)?;
+            }
+            Ok(metadata)
+        })?;
+        self.count_data_blocks(entry.data(), &mut metadata)?;
+        Ok(metadata)
+    }
+
+    /// The target of a symlink.
+    pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
+        self.inspect(entry, |object| match object {
+            Object::At(dir, name) => Ok(OsString::from_vec(
+                rustix::fs::readlinkat(dir, name, [])?.into_bytes(),
+            )),
+            Object::Open(_) => Err(Errno::INVAL.into()),
+        })
+    }
+
+    /// The names of the extended attributes as they are stored, markers included.
+    pub fn xattr_names(&self, entry: &Entry) -> Result<Vec<OsString>> {
+        if entry.place().0.covered().is_some() {
+            return Ok(Vec::new());
+        }
+        self.inspect(entry, |object| Ok(object.xattr_names()?))
+    }
+
+    /// The value of the extended attribute that is stored as `key`.
+    pub fn xattr(&self, entry: &Entry, key: &OsStr) -> Result<Option<Vec<u8>>> {
+        if entry.place().0.covered().is_some() {
+            return Ok(None);
+        }
+        self.inspect(entry, |object| Ok(object.xattr(key)?))
+    }
+
+    /// Opens a regular file's contents for reading.
+    #[doc(hidden)]
+    pub fn open_data(&self, entry: &Entry) -> Result<Handle> {
+        let (folder, Some(name)) = entry.place() else {
+            return Err(Errno::ISDIR.into());
+        };
+        let (folder, name) = match entry.data() {
+            Data::Here => (folder, name),
+            Data::Below(folder, name) => (folder, &**name),
+            Data::Missing => return Err(folder.blame(name, markers::metacopy_data_missing())),
+        };
+        Ok(folder.handle(&self.descriptors)?.open(name, Access::Read)?)
+    }
+
+    /// Runs `action` on the topmost layer's file.
+    #[doc(hidden)]
+    pub fn inspect<T>(
+        &self,
+        entry: &Entry,
+        action: impl FnOnce(Object<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (folder, name) = entry.place();
+        let dir = folder.handle(&self.descriptors)?;
+        action(name.map_or(Object::Open(&dir), |name| Object::At(&dir, name)))
+    }
+
+    /// How the layers are read.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    #[doc(hidden)]
+    pub fn descriptors(&self) -> &Descriptors {
+        &self.descriptors
+    }
+
+    /// The root of each layer, topmost first.
+    #[doc(hidden)]
+    pub fn layer_handles(&self) -> impl Iterator<Item = Result<Arc<Handle>>> {
+        self.layer_roots()
+            .iter()
+            .map(|root| root.handle(&self.descriptors))
+    }
+
+    pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
+        &self.root.parts
+    }
+
+    pub(crate) fn data_roots(&self) -> &[Arc<Folder>] {
+        &self.data_roots
+    }
+
+    pub(crate) fn find_in(&self, folder: &Arc<Folder>, name: &OsStr) -> Result<Found> {
+        folder.find(name, &self.rules, &self.descriptors)
+    }
+
+    /// A metacopy file takes the space of its data.
+    pub(crate) fn count_data_blocks(&self, data: &Data, metadata: &mut Metadata) -> Result<()> {
+        if let Data::Below(folder, name) = data {
+            let data = folder.handle(&self.descriptors)?.metadata_of(name)?;
+            metadata.blocks = data.ok_or(Errno::STALE)?.blocks;
+        }
+        Ok(())
+    }
+
+    /// Merges `dir` on first use. `None` if one of its parts may not be listed.
+    pub(crate) fn listing<'a>(&self, dir: &'a Dir) -> Result<Option<&'a Listing>> {
+        if let Some(listing) = dir.listing.get() {
+            return Ok(listing.as_ref());
+        }
+        let mut listing = Listing::default();
+        let mut parts = dir
+            .parts
+            .iter()
+            .enumerate()
+            .filter(|(_, part)| part.covered().is_none());
+        let listed = parts.try_for_each(|(number, part)| {
+            Ok::<_, Error>(
+                part.handle(&self.descriptors)?
+                    .list(|name| listing.add(name, number))?,
+            )
+        });
+        let listing = match listed {
+            Ok(()) => Some(listing.sorted()?),
+            Err(error) if error.is(Errno::ACCESS) => None,
+            Err(error) => return Err(error),
+        };
+        Ok(dir.listing.get_or_init(|| listing).as_ref())
+    }
+}
+
+fn as_dir(entry: &Entry) -> Result<&Arc<Dir>> {
+    match &entry.0 {
+        Source::Dir(dir) => Ok(dir),
+        _ => Err(Errno::NOTDIR.into()),
+    }
+}

@@ -1,0 +1,288 @@
+//! The lookup of one name down the layers: whiteouts, opaque directories, redirects and metacopy.
+
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::entry::{Data, Dir, Entry, Located, Source};
+use crate::folder::{Folder, Found};
+use crate::markers::{self, Markers, Redirect};
+use crate::{Error, FileKind, Index, Metadata, Result};
+
+/// Redirects can rewrite a path once per layer and name; this keeps a crafted layer from growing it.
+const LONGEST_REDIRECT: usize = 4096;
+
+pub(crate) struct Search<'a> {
+    index: &'a Index,
+    parent: &'a Arc<Dir>,
+    name: &'a OsStr,
+    /// What the remaining layers are asked for instead of `name`.
+    redirect: Option<Redirect>,
+    /// No layer further down can contribute.
+    done: bool,
+    metadata: Option<Metadata>,
+    parts: Vec<Arc<Folder>>,
+    file: Option<File>,
+}
+
+struct File {
+    folder: Arc<Folder>,
+    position: Option<u32>,
+    /// `None` while a metacopy file's data is being looked for.
+    data: Option<Data>,
+}
+
+impl<'a> Search<'a> {
+    pub(crate) fn new(index: &'a Index, parent: &'a Arc<Dir>, name: &'a OsStr) -> Self {
+        Self {
+            index,
+            parent,
+            name,
+            redirect: None,
+            done: false,
+            metadata: None,
+            parts: Vec::new(),
+            file: None,
+        }
+    }
+
+    pub(crate) fn run(mut self) -> Result<Option<(Entry, Metadata)>> {
+        let mut layer = 0;
+        while !self.done {
+            let searched = match self.redirect.clone() {
+                None => self.try_next_part(self.name, layer)?,
+                Some(Redirect::Sibling(name)) => self.try_next_part(&name, layer)?,
+                Some(Redirect::Absolute(path)) => self.try_path(&path, layer)?,
+            };
+            let Some(searched) = searched else { break };
+            layer = searched + 1;
+        }
+        self.finish()
+    }
+
+    /// Looks in the parent's next part, from `layer` down, that has `name`. Returns its layer.
+    fn try_next_part(&mut self, name: &OsStr, layer: usize) -> Result<Option<usize>> {
+        let parts = &self.parent.parts;
+        let next = match self.index.listing(self.parent)? {
+            Some(listing) => {
+                let mut candidates = listing
+                    .positions(name)
+                    .map(|at| (&parts[listing.part(at)], Some(at)));
+                candidates.find(|(part, _)| part.layer >= layer)
+            }
+            None => parts
+                .iter()
+                .find(|part| part.layer >= layer)
+                .map(|part| (part, None)),
+        };
+        let Some((part, position)) = next else {
+            return Ok(None);
+        };
+        self.try_name(part, name, position)?;
+        Ok(Some(part.layer))
+    }
+
+    fn try_path(&mut self, path: &[OsString], layer: usize) -> Result<Option<usize>> {
+        let (Some(root), Some((name, ancestors))) =
+            (self.index.layer_roots().get(layer), path.split_last())
+        else {
+            return Ok(None);
+        };
+        let mut folder = root.clone();
+        for (depth, ancestor) in ancestors.iter().enumerate() {
+            match self.index.find_in(&folder, ancestor)? {
+                Found::Dir(below, _, markers) => {
+                    self.heed(&folder, ancestor, &markers, ancestors.len() - depth)?;
+                    folder = below;
+                }
+                found => {
+                    self.done |= !matches!(found, Found::Nothing);
+                    return Ok(Some(layer));
+                }
+            }
+        }
+        self.try_name(&folder, name, None)?;
+        Ok(Some(layer))
+    }
+
+    fn try_name(
+        &mut self,
+        folder: &Arc<Folder>,
+        name: &OsStr,
+        position: Option<u32>,
+    ) -> Result<()> {
+        match self.index.find_in(folder, name)? {
+            Found::Nothing => {}
+            Found::Dir(part, metadata, markers) if self.file.is_none() => {
+                self.metadata.get_or_insert(metadata);
+                self.parts.push(part);
+                self.heed(folder, name, &markers, 0)?;
+            }
+            Found::Other(metadata, markers) if self.parts.is_empty() => {
+                self.take_file(folder, name, position, metadata, &markers)?;
+            }
+            // A whiteout, or a type that does not merge with what is above it.
+            _ => self.done = true,
+        }
+        Ok(())
+    }
+
+    fn take_file(
+        &mut self,
+        folder: &Arc<Folder>,
+        name: &OsStr,
+        position: Option<u32>,
+        metadata: Metadata,
+        markers: &Markers,
+    ) -> Result<()> {
+        match &mut self.file {
+            None => {
+                let (folder, data) = (folder.clone(), (!markers.metacopy).then_some(Data::Here));
+                self.file = Some(File {
+                    folder,
+                    position,
+                    data,
+                });
+                self.metadata = Some(metadata);
+            }
+            Some(file) if metadata.kind == FileKind::File && !markers.metacopy => {
+                file.data = Some(Data::Below(folder.clone(), name.into()));
+            }
+            Some(_) => {}
+        }
+        if !markers.metacopy {
+            self.done = true;
+            return Ok(());
+        }
+        let redirect = markers
+            .redirect()
+            .map_err(|error| folder.blame(name, error))?;
+        if self.index.rules().metacopy {
+            return redirect.map_or(Ok(()), |redirect| self.follow(redirect, 0));
+        }
+        // Naming data-only layers is consent enough to follow a path into them, but nowhere else.
+        if !matches!(redirect, Some(Redirect::Absolute(_))) || self.index.data_roots().is_empty() {
+            return Err(folder.blame(name, markers::metacopy_refused()));
+        }
+        (self.redirect, self.done) = (redirect, true);
+        Ok(())
+    }
+
+    /// Acts on the markers of a directory that is `height` names above the one searched for.
+    fn heed(
+        &mut self,
+        folder: &Folder,
+        name: &OsStr,
+        markers: &Markers,
+        height: usize,
+    ) -> Result<()> {
+        let follow = self.index.rules().follow_redirects;
+        let searched = if follow {
+            self.index.layer_roots()
+        } else {
+            &self.parent.parts
+        };
+        if searched
+            .last()
+            .is_some_and(|last| last.layer == folder.layer)
+        {
+            return Ok(());
+        }
+        if markers.opaque {
+            self.done = true;
+            return Ok(());
+        }
+        match markers
+            .redirect()
+            .map_err(|error| folder.blame(name, error))?
+        {
+            None => Ok(()),
+            Some(redirect) if follow => self.follow(redirect, height),
+            Some(_) => Err(folder.blame(name, markers::redirect_refused())),
+        }
+    }
+
+    fn follow(&mut self, redirect: Redirect, height: usize) -> Result<()> {
+        // A path from the root also leads out from under an opaque ancestor.
+        self.done &= !matches!(redirect, Redirect::Absolute(_));
+        let Some(Redirect::Absolute(path)) = &mut self.redirect else {
+            self.redirect = Some(redirect);
+            return Ok(());
+        };
+        let renamed = path.len() - 1 - height;
+        match redirect {
+            Redirect::Sibling(name) => path[renamed] = name,
+            Redirect::Absolute(start) => drop(path.splice(..=renamed, start)),
+        }
+        if path.len() > LONGEST_REDIRECT {
+            let cause = format!(
+                "the redirects of {:?} lead more than {LONGEST_REDIRECT} names deep",
+                self.name
+            );
+            return Err(Error::because(Errno::LOOP, cause));
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Option<(Entry, Metadata)>> {
+        let Some(mut metadata) = self.metadata else {
+            return Ok(None);
+        };
+        let parent = self.parent.clone();
+        let Some(File {
+            folder,
+            position,
+            data,
+        }) = self.file.take()
+        else {
+            let dir = Dir::new(Some(parent), self.name, self.parts);
+            return Ok(Some((Entry(Source::Dir(dir)), metadata)));
+        };
+        let data = match data {
+            Some(data) => data,
+            None => self
+                .data_only_copy()?
+                .ok_or_else(|| folder.blame(self.name, markers::metacopy_data_missing()))?,
+        };
+        self.index.count_data_blocks(&data, &mut metadata)?;
+        let source = match (position, &data) {
+            (Some(position), Data::Here) => Source::Listed(parent, position),
+            _ => {
+                let name = self.name.into();
+                Source::Located(Arc::new(Located {
+                    parent,
+                    folder,
+                    name,
+                    data,
+                }))
+            }
+        };
+        Ok(Some((Entry(source), metadata)))
+    }
+
+    /// Data-only layers are plain folders: their markers mean nothing.
+    fn data_only_copy(&self) -> Result<Option<Data>> {
+        let Some(Redirect::Absolute(path)) = &self.redirect else {
+            return Ok(None);
+        };
+        let (Some((name, ancestors)), [_, ..]) = (path.split_last(), self.index.data_roots())
+        else {
+            return Ok(None);
+        };
+        'layers: for root in self.index.data_roots() {
+            let mut folder = root.clone();
+            for ancestor in ancestors {
+                match self.index.find_in(&folder, ancestor)? {
+                    Found::Dir(below, ..) => folder = below,
+                    _ => continue 'layers,
+                }
+            }
+            if matches!(self.index.find_in(&folder, name)?, Found::Other(found, _) if found.kind == FileKind::File)
+            {
+                return Ok(Some(Data::Below(folder, name.as_os_str().into())));
+            }
+        }
+        Ok(Some(Data::Missing))
+    }
+}
