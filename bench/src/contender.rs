@@ -41,10 +41,7 @@ pub(crate) fn from_args(args: &Args) -> Result<Vec<Contender>> {
         for spec in &args.plyfs {
             all.push(Contender::plyfs(spec, &args.plyfs_options)?);
         }
-        ensure!(
-            !args.plyfs.is_empty(),
-            "name a plyfs binary with --plyfs PATH"
-        );
+        ensure!(!args.plyfs.is_empty(), "name a plyfs binary with --plyfs PATH");
     }
     if wanted(Kind::FuseOverlayfs) {
         let peers = peers(&args.fuse_overlayfs)?;
@@ -56,10 +53,7 @@ pub(crate) fn from_args(args: &Args) -> Result<Vec<Contender>> {
         all.extend(peers);
     }
     for index in 0..all.len() {
-        if all[..index]
-            .iter()
-            .any(|earlier| earlier.label == all[index].label)
-        {
+        if all[..index].iter().any(|earlier| earlier.label == all[index].label) {
             all[index].label += &format!(" #{index}");
         }
     }
@@ -70,9 +64,8 @@ fn peers(given: &[PathBuf]) -> Result<Vec<Contender>> {
     if !given.is_empty() {
         return given.iter().map(|path| Contender::peer(path)).collect();
     }
-    let mut found = on_path("fuse-overlayfs")
-        .map(|path| Contender::peer(&path))
-        .collect::<Result<Vec<_>>>()?;
+    let mut found =
+        on_path("fuse-overlayfs").map(|path| Contender::peer(&path)).collect::<Result<Vec<_>>>()?;
     found.sort_by(|a, b| a.label.cmp(&b.label));
     found.dedup_by(|a, b| a.label == b.label);
     Ok(found)
@@ -80,9 +73,7 @@ fn peers(given: &[PathBuf]) -> Result<Vec<Contender>> {
 
 fn on_path(name: &str) -> impl Iterator<Item = PathBuf> {
     let dirs: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    dirs.into_iter()
-        .map(move |dir| dir.join(name))
-        .filter(|path| path.is_file())
+    dirs.into_iter().map(move |dir| dir.join(name)).filter(|path| path.is_file())
 }
 
 /// An absolute path to `program`, because mount commands run in the corpus's directory.
@@ -96,18 +87,12 @@ impl Contender {
     fn plyfs(spec: &str, shared_options: &[String]) -> Result<Self> {
         let (head, own_options) = spec.split_once(',').unwrap_or((spec, ""));
         let (label, program) = head.split_once('=').unwrap_or(("plyfs", head));
-        let options = shared_options
-            .iter()
-            .map(String::as_str)
-            .chain([own_options]);
+        let options = shared_options.iter().map(String::as_str).chain([own_options]);
         Ok(Self {
             label: label.to_owned(),
             kind: Kind::Plyfs,
             program: locate(Path::new(program))?,
-            options: options
-                .filter(|text| !text.is_empty())
-                .map(str::to_owned)
-                .collect(),
+            options: options.filter(|text| !text.is_empty()).map(str::to_owned).collect(),
         })
     }
 
@@ -118,10 +103,10 @@ impl Contender {
             .output()
             .with_context(|| format!("cannot run {}", program.display()))?;
         let text = String::from_utf8_lossy(&output.stdout);
-        let version = text
-            .lines()
-            .find_map(|line| line.strip_prefix("fuse-overlayfs: version "))
-            .with_context(|| format!("{} gave no fuse-overlayfs version", program.display()))?;
+        let version =
+            text.lines()
+                .find_map(|line| line.strip_prefix("fuse-overlayfs: version "))
+                .with_context(|| format!("{} gave no fuse-overlayfs version", program.display()))?;
         Ok(Self {
             label: format!("fuse-overlayfs {version}"),
             kind: Kind::FuseOverlayfs,
@@ -142,16 +127,13 @@ impl Contender {
         let mut command = Command::new(&self.program);
         match self.kind {
             // Newer versions of mount(8) otherwise use a call that takes 256 bytes per option.
-            Kind::Kernel => command
-                .args(["-t", "overlay", "overlay"])
-                .env("LIBMOUNT_FORCE_MOUNT2", "always"),
+            Kind::Kernel => {
+                command.args(["-t", "overlay", "overlay"]).env("LIBMOUNT_FORCE_MOUNT2", "always")
+            }
             Kind::Plyfs => command.args(["mount", "--backend", "fuse"]),
             Kind::FuseOverlayfs => &mut command,
         };
-        command
-            .args(["-o", &options.join(",")])
-            .arg(&site.merged)
-            .current_dir(&corpus.root);
+        command.args(["-o", &options.join(",")]).arg(&site.merged).current_dir(&corpus.root);
         run_logged(&mut command, &site.log)
     }
 
@@ -166,9 +148,7 @@ impl Contender {
 
     /// What plyfs says about the mount at `site`; the others cannot be asked.
     pub(crate) fn status(&self, site: &Site) -> Result<Option<Status>> {
-        (self.kind == Kind::Plyfs)
-            .then(|| Status::ask(&self.program, &site.merged))
-            .transpose()
+        (self.kind == Kind::Plyfs).then(|| Status::ask(&self.program, &site.merged)).transpose()
     }
 
     pub(crate) fn unmount(&self, site: &Site) -> Result<()> {
@@ -184,10 +164,7 @@ impl Contender {
 /// Times `command`. Its output goes to a file, as a daemon might keep a pipe open.
 fn run_logged(command: &mut Command, log: &Path) -> Result<Duration> {
     let file = File::options().create(true).append(true).open(log)?;
-    command
-        .stdin(Stdio::null())
-        .stdout(file.try_clone()?)
-        .stderr(file);
+    command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
     let start = Instant::now();
     let status = command.status();
     let elapsed = start.elapsed();

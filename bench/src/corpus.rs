@@ -48,11 +48,7 @@ impl Corpus {
             root.display(),
             found.len()
         );
-        Ok(Self {
-            root,
-            layers,
-            files: found,
-        })
+        Ok(Self { root, layers, files: found })
     }
 
     /// The `lowerdir` value, relative to `root` so that 500 layers fit into one page of options.
@@ -72,18 +68,14 @@ fn build(root: &Path, files: usize, layers: usize, big: usize) -> Result<()> {
         fs::create_dir(root.join(layer.to_string()))?;
     }
     for (index, (copy, source)) in evenly(&copies, files).enumerate() {
-        let target = root
-            .join(format!("{}/usr{copy}", index % layers))
-            .join(source.strip_prefix("/usr")?);
+        let target =
+            root.join(format!("{}/usr{copy}", index % layers)).join(source.strip_prefix("/usr")?);
         fs::create_dir_all(target.parent().context("a file without a parent")?)?;
         // Not `fs::copy`: a reflink or a read-only mode would change the work.
         let content = fs::read(source).with_context(|| source.display().to_string())?;
         fs::write(target, content)?;
     }
-    Ok(fs::write(
-        root.join(format!("{}/{BIG_FILE}", layers - 1)),
-        noise(big),
-    )?)
+    Ok(fs::write(root.join(format!("{}/{BIG_FILE}", layers - 1)), noise(big))?)
 }
 
 fn sources() -> Result<Vec<PathBuf>> {
@@ -129,10 +121,7 @@ pub(crate) fn evenly<T>(items: &[T], count: usize) -> impl Iterator<Item = &T> {
 
 /// Bytes that are the same on every run, and that no filesystem can compress or leave out.
 pub(crate) fn noise(length: usize) -> Vec<u8> {
-    (0..)
-        .flat_map(|index| scramble(index).to_le_bytes())
-        .take(length)
-        .collect()
+    (0..).flat_map(|index| scramble(index).to_le_bytes()).take(length).collect()
 }
 
 /// The SplitMix64 sequence.

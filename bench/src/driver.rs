@@ -127,9 +127,7 @@ impl Driver {
         let mut buffer = vec![1; MIB];
         let create = OFlags::CREATE | OFlags::EXCL;
         let write = |paths: &[CString], flags, block: usize, count| {
-            each(paths, |path| {
-                write_file(root, path, flags, &self.data[..block], count)
-            })
+            each(paths, |path| write_file(root, path, flags, &self.data[..block], count))
         };
         let unlink = |path: &CStr| Ok(fs::unlinkat(root, path, AtFlags::empty()).map(|()| 0)?);
 
@@ -167,19 +165,11 @@ fn each(paths: &[CString], mut action: impl FnMut(&CStr) -> Result<usize>) -> Re
     for path in paths {
         bytes += action(path).with_context(|| format!("{path:?}"))?;
     }
-    Ok(Tally {
-        items: paths.len(),
-        bytes,
-    })
+    Ok(Tally { items: paths.len(), bytes })
 }
 
 fn open(dir: BorrowedFd, path: &CStr, flags: OFlags) -> Result<OwnedFd> {
-    Ok(fs::openat(
-        dir,
-        path,
-        flags | OFlags::CLOEXEC,
-        Mode::from(0o644),
-    )?)
+    Ok(fs::openat(dir, path, flags | OFlags::CLOEXEC, Mode::from(0o644))?)
 }
 
 fn list(parent: BorrowedFd, name: &CStr) -> Result<Tally> {
@@ -232,9 +222,7 @@ fn read_on_threads(root: BorrowedFd, paths: &[CString]) -> Result<(Duration, Tal
         anyhow::Ok((start, Instant::now(), tally))
     };
     thread::scope(|scope| {
-        let threads: Vec<_> = shares
-            .map(|share| scope.spawn(move || read_share(share)))
-            .collect();
+        let threads: Vec<_> = shares.map(|share| scope.spawn(move || read_share(share))).collect();
         let mut span: Option<(Instant, Instant)> = None;
         let mut total = Tally::default();
         for thread in threads {

@@ -22,15 +22,10 @@ pub(crate) struct Environment {
 impl Environment {
     pub(crate) fn observe(dir: &Path) -> Result<Self> {
         let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-        let cpu = cpuinfo
-            .lines()
-            .find_map(|line| line.strip_prefix("model name\t: "));
+        let cpu = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
         Ok(Self {
             started: SystemTime::UNIX_EPOCH.elapsed()?.as_secs(),
-            kernel: rustix::system::uname()
-                .release()
-                .to_string_lossy()
-                .into_owned(),
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             cpu: cpu.unwrap_or("unknown CPU").to_owned(),
             cores: thread::available_parallelism()?.get(),
             filesystem: filesystem_type(dir)?,
@@ -78,8 +73,5 @@ fn ticks() -> Result<(f64, f64)> {
     let stat = fs::read_to_string("/proc/stat")?;
     let fields = stat.split_whitespace().skip(1).take(8).map(str::parse);
     let ticks = fields.collect::<Result<Vec<f64>, _>>()?;
-    Ok((
-        *ticks.get(3).context("/proc/stat is cut short")?,
-        ticks.iter().sum(),
-    ))
+    Ok((*ticks.get(3).context("/proc/stat is cut short")?, ticks.iter().sum()))
 }

@@ -68,18 +68,14 @@ mod tests {
         }
         let mut fingerprint = Fingerprint::default();
         fingerprint.add_listing(dir.path()).unwrap();
-        fingerprint
-            .add_content(dir.path(), &[c"a".to_owned()])
-            .unwrap();
+        fingerprint.add_content(dir.path(), &[c"a".to_owned()]).unwrap();
         fingerprint
     }
 
     #[test]
     fn a_changed_missing_or_extra_file_is_named() {
         let expected = of(&[("a", "one"), ("b", "")]);
-        of(&[("a", "one"), ("b", "")])
-            .require_equal(&expected)
-            .unwrap();
+        of(&[("a", "one"), ("b", "")]).require_equal(&expected).unwrap();
         for (files, culprit) in [
             (&[("a", "two"), ("b", "")][..], "a is"),
             (&[("a", "one"), ("b", "longer")], "b is"),

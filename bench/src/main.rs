@@ -48,10 +48,8 @@ fn run(args: &Args) -> Result<()> {
     let stage = Stage::prepare(&scratch, args.files, args.layers)?;
     let environment = Environment::observe(scratch.home())?;
 
-    let mut results: Vec<Results> = workloads
-        .iter()
-        .map(|workload| Results::new(workload, contenders.len()))
-        .collect();
+    let mut results: Vec<Results> =
+        workloads.iter().map(|workload| Results::new(workload, contenders.len())).collect();
     eprintln!("checking results");
     for workload in &workloads {
         check_agreement(&stage, workload, &contenders)?;
@@ -63,11 +61,7 @@ fn run(args: &Args) -> Result<()> {
         }
     }
 
-    let settings = Settings {
-        rounds: args.rounds,
-        layers: args.layers,
-        files: args.files,
-    };
+    let settings = Settings { rounds: args.rounds, layers: args.layers, files: args.files };
     let report = Report::new(environment, settings, contenders, &results);
     if args.json {
         println!("{}", serde_json::to_string(&report)?);

@@ -23,20 +23,14 @@ pub(crate) struct Results {
 
 impl Results {
     pub(crate) fn new(workload: &'static Workload, contenders: usize) -> Self {
-        Self {
-            workload,
-            samples: (0..contenders).map(|_| Vec::new()).collect(),
-        }
+        Self { workload, samples: (0..contenders).map(|_| Vec::new()).collect() }
     }
 
     /// Refuses a sample that did other work than those before it.
     pub(crate) fn add(&mut self, contender: usize, sample: Sample) -> Result<()> {
         if let Some(earlier) = self.samples.iter().flatten().next() {
             let (seen, expected) = (sample.tally, earlier.tally);
-            ensure!(
-                seen == expected,
-                "counted {seen:?}, but an earlier pass {expected:?}"
-            );
+            ensure!(seen == expected, "counted {seen:?}, but an earlier pass {expected:?}");
         }
         self.samples[contender].push(sample);
         Ok(())
@@ -108,10 +102,7 @@ impl Report {
         contenders: Vec<Contender>,
         results: &[Results],
     ) -> Self {
-        let workloads: Vec<_> = results
-            .iter()
-            .map(|each| Row::new(each, &contenders))
-            .collect();
+        let workloads: Vec<_> = results.iter().map(|each| Row::new(each, &contenders)).collect();
         let standard = (settings.files, settings.layers) == (STANDARD_FILES, STANDARD_LAYERS);
         let groups = Group::ALL
             .into_iter()
@@ -164,14 +155,10 @@ impl Figures {
             contender: contender.to_owned(),
             median_ms: median,
             spread: stats::spread(&samples_ms),
-            ratio: median
-                .zip(baseline_ms)
-                .map(|(own, baseline)| own / baseline),
+            ratio: median.zip(baseline_ms).map(|(own, baseline)| own / baseline),
             caller_cpu_ms: median_ms(samples, |sample| sample.caller_cpu),
             server_cpu_ms: median_ms(samples, |sample| sample.server_cpu),
-            requests: requests
-                .max_by_key(|counts| counts.values().sum::<u64>())
-                .cloned(),
+            requests: requests.max_by_key(|counts| counts.values().sum::<u64>()).cloned(),
             samples_ms,
         }
     }
@@ -182,18 +169,13 @@ impl Summary {
         let rows: Vec<_> = rows.iter().filter(|row| row.group == group).collect();
         let whole = rows.len() == CATALOGUE.iter().filter(|each| each.group == group).count();
         let verdict = |(index, contender): (usize, &Contender)| {
-            let ratios: Vec<_> = rows
-                .iter()
-                .filter_map(|row| row.results[index].ratio)
-                .collect();
+            let ratios: Vec<_> = rows.iter().filter_map(|row| row.results[index].ratio).collect();
             let ratio = group_ratio(group, &ratios);
             let judged = whole && standard && contender.kind == Kind::Plyfs;
             Verdict {
                 contender: contender.label.clone(),
                 ratio,
-                met: ratio
-                    .filter(|_| judged)
-                    .map(|ratio| ratio <= group.target()),
+                met: ratio.filter(|_| judged).map(|ratio| ratio <= group.target()),
             }
         };
         (!rows.is_empty()).then(|| Self {
@@ -213,13 +195,7 @@ fn group_ratio(group: Group, ratios: &[f64]) -> Option<f64> {
 }
 
 fn median_ms(samples: &[Sample], time: impl Fn(&Sample) -> Option<Duration>) -> Option<f64> {
-    stats::median(
-        &samples
-            .iter()
-            .filter_map(time)
-            .map(in_ms)
-            .collect::<Vec<_>>(),
-    )
+    stats::median(&samples.iter().filter_map(time).map(in_ms).collect::<Vec<_>>())
 }
 
 fn in_ms(time: Duration) -> f64 {
@@ -245,33 +221,17 @@ mod tests {
             ..Sample::default()
         };
         let mut all = Vec::new();
-        for (workload, &own) in workload::select(&[only.into()])
-            .unwrap()
-            .into_iter()
-            .zip(seconds)
-        {
+        for (workload, &own) in workload::select(&[only.into()]).unwrap().into_iter().zip(seconds) {
             let mut results = Results::new(workload, 2);
             for sent in [&[], &[], requests] {
-                let sent = sent
-                    .iter()
-                    .map(|&(name, count)| (name.into(), count))
-                    .collect();
+                let sent = sent.iter().map(|&(name, count)| (name.into(), count)).collect();
                 results.add(0, sample(1, None)).unwrap();
                 results.add(1, sample(own, Some(sent))).unwrap();
             }
             all.push(results);
         }
-        let settings = Settings {
-            rounds: 3,
-            layers: STANDARD_LAYERS,
-            files,
-        };
-        Report::new(
-            Environment::default(),
-            settings,
-            contender::from_args(&args).unwrap(),
-            &all,
-        )
+        let settings = Settings { rounds: 3, layers: STANDARD_LAYERS, files };
+        Report::new(Environment::default(), settings, contender::from_args(&args).unwrap(), &all)
     }
 
     fn met(only: &str, files: usize, seconds: &[u64]) -> Option<bool> {
@@ -309,16 +269,6 @@ mod tests {
         let mut results = Results::new(&CATALOGUE[0], 2);
         results.add(0, Sample::default()).unwrap();
         let tally = Tally { items: 1, bytes: 0 };
-        assert!(
-            results
-                .add(
-                    1,
-                    Sample {
-                        tally,
-                        ..Sample::default()
-                    }
-                )
-                .is_err()
-        );
+        assert!(results.add(1, Sample { tally, ..Sample::default() }).is_err());
     }
 }

@@ -25,8 +25,7 @@ impl Scratch {
         fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let home = dir.canonicalize()?;
         ensure!(
-            home.to_str()
-                .is_some_and(|text| !text.contains([',', ':', '\\', '"'])),
+            home.to_str().is_some_and(|text| !text.contains([',', ':', '\\', '"'])),
             "{} cannot stand in every contender's mount options; choose a plainer --dir",
             home.display()
         );

@@ -27,12 +27,7 @@ pub(crate) type Requests = BTreeMap<String, u64>;
 pub(crate) fn growth(earlier: &Requests, later: &Requests) -> Requests {
     later
         .iter()
-        .map(|(name, count)| {
-            (
-                name.clone(),
-                count.saturating_sub(*earlier.get(name).unwrap_or(&0)),
-            )
-        })
+        .map(|(name, count)| (name.clone(), count.saturating_sub(*earlier.get(name).unwrap_or(&0))))
         .filter(|(_, count)| *count > 0)
         .collect()
 }
@@ -46,16 +41,9 @@ pub(crate) struct Status {
 
 impl Status {
     pub(crate) fn ask(plyfs: &Path, mountpoint: &Path) -> Result<Self> {
-        let output = Command::new(plyfs)
-            .arg("status")
-            .arg(mountpoint)
-            .arg("--json")
-            .output()?;
+        let output = Command::new(plyfs).arg("status").arg(mountpoint).arg("--json").output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "`plyfs status` failed: {complaint}"
-        );
+        ensure!(output.status.success(), "`plyfs status` failed: {complaint}");
         serde_json::from_slice(&output.stdout).context("cannot read `plyfs status --json`")
     }
 }
@@ -76,21 +64,13 @@ impl Server {
     pub(crate) fn with_argument(mountpoint: &Path) -> Result<Self> {
         let mut pids = Vec::new();
         for entry in fs::read_dir("/proc")? {
-            pids.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .and_then(|name| name.parse::<i32>().ok()),
-            );
+            pids.extend(entry?.file_name().to_str().and_then(|name| name.parse::<i32>().ok()));
         }
         // The newest, since a daemon's parents may not have ended yet.
         for pid in pids.into_iter().rev() {
             // A process that ends meanwhile is not the server.
             let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-            if line
-                .split(|&byte| byte == 0)
-                .any(|word| word == mountpoint.as_os_str().as_bytes())
-            {
+            if line.split(|&byte| byte == 0).any(|word| word == mountpoint.as_os_str().as_bytes()) {
                 return Self::with_pid(pid);
             }
         }
@@ -116,14 +96,8 @@ impl Server {
 
     pub(crate) fn wait_for_exit(self) -> Result<()> {
         let limit = Timespec::try_from(PATIENCE)?;
-        let ended = poll(
-            &mut [PollFd::new(&self.handle, PollFlags::IN)],
-            Some(&limit),
-        )?;
-        ensure!(
-            ended > 0,
-            "the server still runs {PATIENCE:?} after the unmount"
-        );
+        let ended = poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], Some(&limit))?;
+        ensure!(ended > 0, "the server still runs {PATIENCE:?} after the unmount");
         Ok(())
     }
 }

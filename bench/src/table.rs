@@ -41,20 +41,13 @@ fn heading(report: &Report) -> String {
 
 fn time(figures: &Figures) -> Option<String> {
     let spread = format!("±{:.0}%", figures.spread? * 100.0);
-    let ratio = figures
-        .ratio
-        .map(|ratio| format!(" {ratio:6.2}x"))
-        .unwrap_or_default();
+    let ratio = figures.ratio.map(|ratio| format!(" {ratio:6.2}x")).unwrap_or_default();
     Some(format!("{:.2} {spread:>4}{ratio}", figures.median_ms?))
 }
 
 fn by_workload(report: &Report, title: &str, cell: fn(&Figures) -> Option<String>) -> String {
     let rows = report.workloads.iter();
-    table(
-        report,
-        title,
-        rows.map(|row| (row.name.clone(), row.results.iter().map(cell).collect())),
-    )
+    table(report, title, rows.map(|row| (row.name.clone(), row.results.iter().map(cell).collect())))
 }
 
 fn summary(report: &Report) -> String {
@@ -67,16 +60,8 @@ fn summary(report: &Report) -> String {
         Some(format!("{word}{:.2}x", verdict.ratio?))
     };
     let rows = report.groups.iter().map(|summary| {
-        let how = if summary.group == Group::Mount {
-            "worst"
-        } else {
-            "geometric mean"
-        };
-        let name = format!(
-            "{} ({how}, target {})",
-            summary.group.name(),
-            summary.target
-        );
+        let how = if summary.group == Group::Mount { "worst" } else { "geometric mean" };
+        let name = format!("{} ({how}, target {})", summary.group.name(), summary.target);
         (name, summary.results.iter().map(cell).collect())
     });
     table(report, "Ratio to the kernel", rows)
@@ -87,29 +72,19 @@ fn requests(report: &Report, contender: usize) -> String {
         .filter_map(|row| {
             let counts = row.results[contender].requests.as_ref()?;
             let total: u64 = counts.values().sum();
-            Some(format!(
-                "{:20}{total:7}{}\n",
-                row.name,
-                by_frequency(counts)
-            ))
+            Some(format!("{:20}{total:7}{}\n", row.name, by_frequency(counts)))
         })
         .collect();
     if lines.is_empty() {
         return lines;
     }
-    format!(
-        "Requests to {}\n{lines}",
-        report.contenders[contender].label
-    )
+    format!("Requests to {}\n{lines}", report.contenders[contender].label)
 }
 
 fn by_frequency(counts: &Requests) -> String {
     let mut counts: Vec<_> = counts.iter().collect();
     counts.sort_by_key(|&(_, count)| Reverse(count));
-    counts
-        .iter()
-        .map(|(name, count)| format!("  {name} {count}"))
-        .collect()
+    counts.iter().map(|(name, count)| format!("  {name} {count}")).collect()
 }
 
 fn findings(report: &Report) -> String {
@@ -137,9 +112,7 @@ fn table(
     title: &str,
     rows: impl Iterator<Item = (String, Vec<Option<String>>)>,
 ) -> String {
-    let rows: Vec<_> = rows
-        .filter(|(_, cells)| cells.iter().any(Option::is_some))
-        .collect();
+    let rows: Vec<_> = rows.filter(|(_, cells)| cells.iter().any(Option::is_some)).collect();
     if rows.is_empty() {
         return String::new();
     }

@@ -56,12 +56,7 @@ impl<'a> Stage<'a> {
         let full = Corpus::open(scratch.home(), files, layers, big_file_size(files))?;
         let driver = Driver::new(&full)?;
         scratch.sync()?;
-        Ok(Self {
-            scratch,
-            small,
-            full,
-            driver,
-        })
+        Ok(Self { scratch, small, full, driver })
     }
 
     /// Runs `workload` and reads back what it read or changed.
@@ -92,10 +87,7 @@ impl<'a> Stage<'a> {
                 );
                 Ok(sample)
             }
-            None => Ok(Sample {
-                elapsed: mounted.mount_time,
-                ..Sample::default()
-            }),
+            None => Ok(Sample { elapsed: mounted.mount_time, ..Sample::default() }),
         })
     }
 
@@ -108,10 +100,7 @@ impl<'a> Stage<'a> {
         let caller_cpu = sys::cpu_time(getpid())? - caller_before;
         // What the server put off still counts towards its CPU time and requests.
         mounted.wait_until_idle()?;
-        let server_cpu = mounted
-            .server_cpu()?
-            .zip(server_before)
-            .map(|(now, then)| now - then);
+        let server_cpu = mounted.server_cpu()?.zip(server_before).map(|(now, then)| now - then);
         let requests = requests_before.map(|before| mounted.requests_since(&before));
         Ok(Sample {
             elapsed,
@@ -140,13 +129,8 @@ impl<'a> Stage<'a> {
             // O_PATH asks the filesystem nothing, so the mount stays cold.
             let root =
                 rustix::fs::open(&site.merged, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            let mounted = Mounted {
-                contender,
-                site: &site,
-                server: server.as_ref(),
-                root,
-                mount_time,
-            };
+            let mounted =
+                Mounted { contender, site: &site, server: server.as_ref(), root, mount_time };
             self.run_untimed_passes(workload, &mounted)?;
             let value = body(&mounted)?;
             drop(mounted);
@@ -179,10 +163,7 @@ impl<'a> Stage<'a> {
 
 impl Mounted<'_> {
     fn requests(&self) -> Result<Option<Requests>> {
-        Ok(self
-            .contender
-            .status(self.site)?
-            .map(|status| status.requests))
+        Ok(self.contender.status(self.site)?.map(|status| status.requests))
     }
 
     /// The requests since `before`, less those that asking for the counts causes itself.

@@ -70,23 +70,11 @@ impl fmt::Display for Workload {
 }
 
 const fn pass(group: Group, name: &'static str, before: &'static [Work], timed: Work) -> Workload {
-    Workload {
-        group,
-        name,
-        tree: Tree::Full,
-        before,
-        timed: Some(timed),
-    }
+    Workload { group, name, tree: Tree::Full, before, timed: Some(timed) }
 }
 
 const fn mounting(name: &'static str, tree: Tree) -> Workload {
-    Workload {
-        group: Group::Mount,
-        name,
-        tree,
-        before: &[],
-        timed: None,
-    }
+    Workload { group: Group::Mount, name, tree, before: &[], timed: None }
 }
 
 pub(crate) static CATALOGUE: &[Workload] = {

@@ -1,1 +1,14 @@
 //! Serves a plyfs overlay over FUSE.
+//!
+//! This crate only translates. It lets the kernel cache everything for ever and never asks to be
+//! told of an `open`, so that work on files already seen sends no request at all.
+
+mod adapter;
+mod convert;
+mod mount;
+mod pacing;
+mod report;
+mod requests;
+
+pub use mount::Mount;
+pub use requests::Requests;

@@ -103,12 +103,7 @@ impl Dir {
         parts: Vec<Arc<Folder>>,
     ) -> Arc<Self> {
         let (name, parts, listing) = (name.into(), parts.into(), OnceLock::new());
-        Arc::new(Self {
-            parent,
-            name,
-            parts,
-            listing,
-        })
+        Arc::new(Self { parent, name, parts, listing })
     }
 
     fn listed(&self, position: u32) -> (&Arc<Folder>, &OsStr) {

@@ -57,11 +57,7 @@ impl Folder {
             match &folder.place {
                 Place::Root(handle, _) => break handle.clone(),
                 Place::Covered(_) => return Err(Errno::XDEV.into()),
-                Place::Below {
-                    parent,
-                    name,
-                    handle,
-                } => {
+                Place::Below { parent, name, handle } => {
                     if let Some(handle) = handle.lock().get() {
                         break handle;
                     }
@@ -118,44 +114,25 @@ impl Folder {
                 let markers = read_markers(Object::Open(&handle), &mut metadata)?;
                 let handle = Mutex::new(Cached::new(descriptors, handle));
                 let (parent, name) = (Some(self.clone()), name.into());
-                (
-                    Place::Below {
-                        parent,
-                        name,
-                        handle,
-                    },
-                    markers,
-                )
+                (Place::Below { parent, name, handle }, markers)
             }
         };
         let layer = self.layer;
-        Ok(Found::Dir(
-            Arc::new(Self { layer, place }),
-            metadata,
-            markers,
-        ))
+        Ok(Found::Dir(Arc::new(Self { layer, place }), metadata, markers))
     }
 
     /// Names the entry that `error` is about.
     pub(crate) fn blame(&self, name: &OsStr, error: Error) -> Error {
         let mut names = vec![name];
         let mut folder = self;
-        while let Place::Below {
-            parent: Some(parent),
-            name,
-            ..
-        } = &folder.place
-        {
+        while let Place::Below { parent: Some(parent), name, .. } = &folder.place {
             names.push(name);
             folder = parent;
         }
         if let Place::Root(_, path) = &folder.place {
             names.push(path.as_os_str());
         }
-        error.during(format_args!(
-            "{:?}",
-            names.into_iter().rev().collect::<PathBuf>()
-        ))
+        error.during(format_args!("{:?}", names.into_iter().rev().collect::<PathBuf>()))
     }
 
     fn take_parent(&mut self) -> Option<Arc<Self>> {

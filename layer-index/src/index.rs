@@ -50,10 +50,8 @@ impl Index {
         descriptors: usize,
     ) -> Result<Self> {
         if layers.is_empty() || layers.len() > MOST_LAYERS {
-            let cause = format!(
-                "an overlay takes 1 to {MOST_LAYERS} lower layers, not {}",
-                layers.len()
-            );
+            let cause =
+                format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {}", layers.len());
             return Err(Error::because(Errno::INVAL, cause));
         }
         let paths = layers.iter().chain(data_layers).enumerate();
@@ -85,20 +83,14 @@ impl Index {
     #[doc(hidden)]
     pub fn peek(&self, dir: &Entry, name: &OsStr) -> Option<Metadata> {
         let mut parts = as_dir(dir).ok()?.parts.iter();
-        parts.find_map(|part| {
-            part.handle(&self.descriptors)
-                .ok()?
-                .metadata_of(name)
-                .ok()?
-        })
+        parts.find_map(|part| part.handle(&self.descriptors).ok()?.metadata_of(name).ok()?)
     }
 
     /// What the tree has at `path`. Symlinks are not followed, and `..` is refused.
     pub fn resolve(&self, path: &Path) -> Result<Option<(Entry, Metadata)>> {
         let mut found = (self.root(), self.metadata(&self.root())?);
-        for name in path
-            .components()
-            .filter(|name| !matches!(name, Component::RootDir | Component::CurDir))
+        for name in
+            path.components().filter(|name| !matches!(name, Component::RootDir | Component::CurDir))
         {
             if !found.0.is_dir() {
                 return Ok(None);
@@ -150,9 +142,9 @@ impl Index {
     /// The target of a symlink.
     pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
         self.inspect(entry, |object| match object {
-            Object::At(dir, name) => Ok(OsString::from_vec(
-                rustix::fs::readlinkat(dir, name, [])?.into_bytes(),
-            )),
+            Object::At(dir, name) => {
+                Ok(OsString::from_vec(rustix::fs::readlinkat(dir, name, [])?.into_bytes()))
+            }
             Object::Open(_) => Err(Errno::INVAL.into()),
         })
     }
@@ -212,9 +204,7 @@ impl Index {
     /// The root of each layer, topmost first.
     #[doc(hidden)]
     pub fn layer_handles(&self) -> impl Iterator<Item = Result<Arc<Handle>>> {
-        self.layer_roots()
-            .iter()
-            .map(|root| root.handle(&self.descriptors))
+        self.layer_roots().iter().map(|root| root.handle(&self.descriptors))
     }
 
     pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
@@ -244,16 +234,9 @@ impl Index {
             return Ok(listing.as_ref());
         }
         let mut listing = Listing::default();
-        let mut parts = dir
-            .parts
-            .iter()
-            .enumerate()
-            .filter(|(_, part)| part.covered().is_none());
+        let mut parts = dir.parts.iter().enumerate().filter(|(_, part)| part.covered().is_none());
         let listed = parts.try_for_each(|(number, part)| {
-            Ok::<_, Error>(
-                part.handle(&self.descriptors)?
-                    .list(|name| listing.add(name, number))?,
-            )
+            Ok::<_, Error>(part.handle(&self.descriptors)?.list(|name| listing.add(name, number))?)
         });
         let listing = match listed {
             Ok(()) => Some(listing.sorted()?),

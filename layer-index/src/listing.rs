@@ -30,21 +30,13 @@ impl Item {
 
 impl Listing {
     pub(crate) fn add(&mut self, name: &OsStr, part: usize) {
-        let fields = (
-            self.names.len().try_into(),
-            name.len().try_into(),
-            part.try_into(),
-        );
+        let fields = (self.names.len().try_into(), name.len().try_into(), part.try_into());
         let (Ok(start), Ok(length), Ok(part)) = fields else {
             self.too_large = true;
             return;
         };
         self.names.extend_from_slice(name.as_bytes());
-        self.items.push(Item {
-            start,
-            length,
-            part,
-        });
+        self.items.push(Item { start, length, part });
     }
 
     pub(crate) fn sorted(mut self) -> Result<Self> {
@@ -52,8 +44,7 @@ impl Listing {
             return Err(Errno::OVERFLOW.into());
         }
         let names = &self.names;
-        self.items
-            .sort_unstable_by_key(|item| (item.name(names), item.part));
+        self.items.sort_unstable_by_key(|item| (item.name(names), item.part));
         self.names.shrink_to_fit();
         self.items.shrink_to_fit();
         Ok(self)
@@ -69,9 +60,7 @@ impl Listing {
 
     /// The positions of `name`, topmost first.
     pub(crate) fn positions(&self, name: &OsStr) -> impl Iterator<Item = u32> {
-        let first = self
-            .items
-            .partition_point(|item| item.name(&self.names) < name.as_bytes());
+        let first = self.items.partition_point(|item| item.name(&self.names) < name.as_bytes());
         (first as u32..self.items.len() as u32).take_while(move |&at| self.name(at) == name)
     }
 

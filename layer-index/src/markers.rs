@@ -84,9 +84,7 @@ impl Redirect {
         let name = |bytes| Some(OsStr::from_bytes(bytes)).filter(|name| is_plain_name(name));
         match value.strip_prefix(b"/") {
             Some(path) => {
-                let names = path
-                    .split(|&byte| byte == b'/')
-                    .map(|part| name(part).map(Into::into));
+                let names = path.split(|&byte| byte == b'/').map(|part| name(part).map(Into::into));
                 names.collect::<Option<_>>().map(Self::Absolute)
             }
             None => name(value).map(|name| Self::Sibling(name.into())),
@@ -116,10 +114,7 @@ pub fn is_whiteout_device(metadata: &Metadata) -> bool {
 impl Markers {
     /// Also puts a stored owner into `metadata`. One system call for a file that has no marker.
     pub fn read(object: Object<'_>, metadata: &mut Metadata, rules: &Rules) -> Result<Self> {
-        let mut markers = Self {
-            bare: true,
-            ..Self::default()
-        };
+        let mut markers = Self { bare: true, ..Self::default() };
         let is_file = metadata.kind == FileKind::File;
         for key in object.xattr_names()? {
             markers.bare &= rules.namespace.shown_name(&key).is_none();
@@ -164,11 +159,8 @@ impl Markers {
 
 fn parse_stat(key: &OsStr, text: &[u8]) -> Result<StoredStat> {
     StoredStat::parse(text).ok_or_else(|| {
-        let cause = format!(
-            "its {} is \"{}\", not uid:gid:mode",
-            key.display(),
-            text.escape_ascii()
-        );
+        let cause =
+            format!("its {} is \"{}\", not uid:gid:mode", key.display(), text.escape_ascii());
         Error::because(Errno::IO, cause)
     })
 }
@@ -181,10 +173,7 @@ pub fn redirect_refused() -> Error {
 
 /// The refusal of a file whose data lies in a layer below.
 pub fn metacopy_refused() -> Error {
-    Error::because(
-        Errno::PERM,
-        "it holds only metadata; mount with metacopy=on",
-    )
+    Error::because(Errno::PERM, "it holds only metadata; mount with metacopy=on")
 }
 
 /// The refusal of a metacopy file whose data no layer has.

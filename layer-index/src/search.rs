@@ -66,15 +66,11 @@ impl<'a> Search<'a> {
         let parts = &self.parent.parts;
         let next = match self.index.listing(self.parent)? {
             Some(listing) => {
-                let mut candidates = listing
-                    .positions(name)
-                    .map(|at| (&parts[listing.part(at)], Some(at)));
+                let mut candidates =
+                    listing.positions(name).map(|at| (&parts[listing.part(at)], Some(at)));
                 candidates.find(|(part, _)| part.layer >= layer)
             }
-            None => parts
-                .iter()
-                .find(|part| part.layer >= layer)
-                .map(|part| (part, None)),
+            None => parts.iter().find(|part| part.layer >= layer).map(|part| (part, None)),
         };
         let Some((part, position)) = next else {
             return Ok(None);
@@ -139,11 +135,7 @@ impl<'a> Search<'a> {
         match &mut self.file {
             None => {
                 let (folder, data) = (folder.clone(), (!markers.metacopy).then_some(Data::Here));
-                self.file = Some(File {
-                    folder,
-                    position,
-                    data,
-                });
+                self.file = Some(File { folder, position, data });
                 self.metadata = Some(metadata);
             }
             Some(file) if metadata.kind == FileKind::File && !markers.metacopy => {
@@ -155,9 +147,7 @@ impl<'a> Search<'a> {
             self.done = true;
             return Ok(());
         }
-        let redirect = markers
-            .redirect()
-            .map_err(|error| folder.blame(name, error))?;
+        let redirect = markers.redirect().map_err(|error| folder.blame(name, error))?;
         if self.index.rules().metacopy {
             return redirect.map_or(Ok(()), |redirect| self.follow(redirect, 0));
         }
@@ -178,25 +168,15 @@ impl<'a> Search<'a> {
         height: usize,
     ) -> Result<()> {
         let follow = self.index.rules().follow_redirects;
-        let searched = if follow {
-            self.index.layer_roots()
-        } else {
-            &self.parent.parts
-        };
-        if searched
-            .last()
-            .is_some_and(|last| last.layer == folder.layer)
-        {
+        let searched = if follow { self.index.layer_roots() } else { &self.parent.parts };
+        if searched.last().is_some_and(|last| last.layer == folder.layer) {
             return Ok(());
         }
         if markers.opaque {
             self.done = true;
             return Ok(());
         }
-        match markers
-            .redirect()
-            .map_err(|error| folder.blame(name, error))?
-        {
+        match markers.redirect().map_err(|error| folder.blame(name, error))? {
             None => Ok(()),
             Some(redirect) if follow => self.follow(redirect, height),
             Some(_) => Err(folder.blame(name, markers::redirect_refused())),
@@ -230,12 +210,7 @@ impl<'a> Search<'a> {
             return Ok(None);
         };
         let parent = self.parent.clone();
-        let Some(File {
-            folder,
-            position,
-            data,
-        }) = self.file.take()
-        else {
+        let Some(File { folder, position, data }) = self.file.take() else {
             let dir = Dir::new(Some(parent), self.name, self.parts);
             return Ok(Some((Entry(Source::Dir(dir)), metadata)));
         };
@@ -250,12 +225,7 @@ impl<'a> Search<'a> {
             (Some(position), Data::Here) => Source::Listed(parent, position),
             _ => {
                 let name = self.name.into();
-                Source::Located(Arc::new(Located {
-                    parent,
-                    folder,
-                    name,
-                    data,
-                }))
+                Source::Located(Arc::new(Located { parent, folder, name, data }))
             }
         };
         Ok(Some((Entry(source), metadata)))

@@ -37,13 +37,7 @@ impl StoredStat {
             None => (None, Device::default()),
         };
         let permissions = mode & 0o7777;
-        Some(Self {
-            uid,
-            gid,
-            permissions,
-            kind,
-            rdev,
-        })
+        Some(Self { uid, gid, permissions, kind, rdev })
     }
 
     pub fn apply(&self, metadata: &mut Metadata) {

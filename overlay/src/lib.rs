@@ -1,5 +1,49 @@
 //! The plyfs engine: a layer index under one writable layer.
+//!
+//! An [`Overlay`] answers the requests of a filesystem client, such as the kernel's FUSE driver, in
+//! terms of [`NodeId`]s. It holds every rule of overlay semantics, and leaves an upper layer that
+//! kernel overlayfs reads the same way.
 
+mod acl;
+mod attributes;
+mod caller;
+mod changes;
 mod config;
+mod copy_data;
+mod copy_up;
+mod create;
+mod data;
+mod handles;
+mod hard_links;
+mod kernel_index;
+mod locking;
+mod lookup;
+mod node;
+mod node_table;
+mod numbering;
+mod open;
+mod overlay;
+mod ownership;
+mod read_dir;
+mod remove;
+mod rename;
+mod subtree;
+mod sys;
+mod upper;
+mod xattr;
 
+pub use attributes::{AttributeChange, NewTime};
+pub use caller::Caller;
+pub use changes::{Change, ChangeKind, changes};
 pub use config::*;
+pub use create::NewFile;
+pub use data::Seek;
+pub use lookup::Found;
+pub use node_table::NodeId;
+pub use open::OpenError;
+pub use overlay::{Counters, Overlay, Space};
+pub use plyfs_layer_index::{Device, Error, FileKind, Metadata, Result, Timestamp};
+pub use read_dir::DirEntry;
+pub use rename::RenameMode;
+pub use upper::sync_tree;
+pub use xattr::XattrMode;

@@ -26,10 +26,7 @@ struct Clock {
 
 impl Descriptors {
     pub fn new(capacity: usize) -> Self {
-        Self {
-            capacity: capacity.max(1),
-            clock: Mutex::default(),
-        }
+        Self { capacity: capacity.max(1), clock: Mutex::default() }
     }
 
     /// How many cached descriptors are open.
@@ -68,10 +65,8 @@ pub struct Cached(Option<Arc<Slot>>);
 
 impl Cached {
     pub fn new(descriptors: &Descriptors, handle: Arc<Handle>) -> Self {
-        let slot = Arc::new(Slot {
-            handle: Mutex::new(Some(handle)),
-            used_again: AtomicBool::new(false),
-        });
+        let slot =
+            Arc::new(Slot { handle: Mutex::new(Some(handle)), used_again: AtomicBool::new(false) });
         if let Some(evicted) = descriptors.admit(&slot) {
             let handle = evicted.handle.lock().take();
             drop(handle);

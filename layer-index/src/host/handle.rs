@@ -51,10 +51,7 @@ impl Handle {
     /// A read-only view of this directory without the mounts beneath it, which is how the kernel
     /// sees a lower layer. Needs the right to mount.
     pub fn read_only_view(&self) -> Result<Self> {
-        Ok(Self::new(
-            sys::clone_mount_read_only(self.as_fd())?,
-            Access::Inspect,
-        ))
+        Ok(Self::new(sys::clone_mount_read_only(self.as_fd())?, Access::Inspect))
     }
 
     /// Opens a subdirectory. Fails with `EXDEV` where something is mounted on it.

@@ -67,23 +67,13 @@ pub(super) fn clone_mount_read_only(dir: BorrowedFd<'_>) -> Result<OwnedFd> {
 }
 
 pub(super) fn stat(fd: BorrowedFd<'_>) -> Result<Metadata> {
-    convert(&fs::statx(
-        fd,
-        c"",
-        AtFlags::EMPTY_PATH,
-        StatxFlags::BASIC_STATS,
-    )?)
+    convert(&fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?)
 }
 
 pub(super) fn stat_at(dir: BorrowedFd<'_>, name: &OsStr) -> Result<Metadata> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     // The name may be our own mountpoint, and a server that asks itself waits for ever.
-    let cached = fs::statx(
-        dir,
-        name,
-        flags | AtFlags::STATX_DONT_SYNC,
-        StatxFlags::BASIC_STATS,
-    )?;
+    let cached = fs::statx(dir, name, flags | AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS)?;
     let on_a_disk = cached.stx_dev_major != 0;
     if on_a_disk || cached.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
         return convert(&cached);
@@ -93,10 +83,8 @@ pub(super) fn stat_at(dir: BorrowedFd<'_>, name: &OsStr) -> Result<Metadata> {
 }
 
 fn convert(stat: &Statx) -> Result<Metadata> {
-    let time = |time: fs::StatxTimestamp| Timestamp {
-        seconds: time.tv_sec,
-        nanoseconds: time.tv_nsec,
-    };
+    let time =
+        |time: fs::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec };
     let device = |major, minor| Device { major, minor };
     Ok(Metadata {
         filesystem: device(stat.stx_dev_major, stat.stx_dev_minor),

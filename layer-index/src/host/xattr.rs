@@ -31,9 +31,7 @@ impl Object<'_> {
             Err(Errno::NOTSUP) => Vec::new(),
             other => other?,
         };
-        let names = listed
-            .split(|&byte| byte == 0)
-            .filter(|name| !name.is_empty());
+        let names = listed.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
     }
 

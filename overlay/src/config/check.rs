@@ -99,12 +99,7 @@ impl Folder {
         if !location.is_dir {
             return Err(refuse(ErrorKind::NotADirectory.into()));
         }
-        Ok(Self {
-            role,
-            path,
-            existing,
-            location,
-        })
+        Ok(Self { role, path, existing, location })
     }
 
     fn exists(&self) -> bool {
@@ -159,11 +154,7 @@ fn require_one_mount(upper: &Folder, work: &Folder) -> Result {
     } else {
         return Ok(());
     };
-    Err(ConfigError::Apart {
-        upper: upper.path.clone(),
-        work: work.path.clone(),
-        kind,
-    })
+    Err(ConfigError::Apart { upper: upper.path.clone(), work: work.path.clone(), kind })
 }
 
 /// Refuses a folder that is, or lies inside, another. Inodes are compared, so a bind mount hides
@@ -180,9 +171,7 @@ fn require_disjoint(folders: &[Folder]) -> Result {
     let mut parents = HashMap::new();
     for folder in folders {
         for parent in folder.existing.ancestors().skip(folder.exists().into()) {
-            let location = parents
-                .entry(parent)
-                .or_insert_with(|| sys::locate(parent).ok());
+            let location = parents.entry(parent).or_insert_with(|| sys::locate(parent).ok());
             let Some(location) = location.filter(|at| at.mount == folder.location.mount) else {
                 break;
             };

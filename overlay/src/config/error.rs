@@ -34,17 +34,11 @@ impl fmt::Display for Role {
 #[expect(missing_docs, reason = "each message documents its variant and fields")]
 pub enum ConfigError {
     #[error("unknown option {name:?}; {}", spelling_hint(*suggestion))]
-    UnknownOption {
-        name: String,
-        suggestion: Option<&'static str>,
-    },
+    UnknownOption { name: String, suggestion: Option<&'static str> },
     #[error("bad option {option:?}: {expected}")]
     BadValue { option: String, expected: String },
     #[error("option {option:?} is not supported: {reason}; leave it out")]
-    Unsupported {
-        option: String,
-        reason: &'static str,
-    },
+    Unsupported { option: String, reason: &'static str },
     #[error("metacopy=on needs redirect_dir=on, but redirect_dir={0} was given; leave one out")]
     MetacopyConflict(&'static str),
     #[error("there is no lower layer; name one with --lower DIR or -o lowerdir=DIR")]
@@ -54,35 +48,16 @@ pub enum ConfigError {
     #[error("{role} {path:?} is not a directory; name a directory instead")]
     NotDirectory { role: Role, path: PathBuf },
     #[error("{role} {path:?} cannot be reached: {cause}; check the folders that lead to it")]
-    Unreachable {
-        role: Role,
-        path: PathBuf,
-        cause: io::Error,
-    },
+    Unreachable { role: Role, path: PathBuf, cause: io::Error },
     #[error("{role} {path:?} cannot be {access}: {cause}; give yourself access or choose another")]
-    NoAccess {
-        role: Role,
-        path: PathBuf,
-        access: &'static str,
-        cause: io::Error,
-    },
+    NoAccess { role: Role, path: PathBuf, access: &'static str, cause: io::Error },
     #[error(
         "upper layer {upper:?} and work folder {work:?} are on different {kind}, so files cannot \
          be renamed between them; put both in one folder, such as DIR/upper and DIR/work"
     )]
-    Apart {
-        upper: PathBuf,
-        work: PathBuf,
-        kind: &'static str,
-    },
+    Apart { upper: PathBuf, work: PathBuf, kind: &'static str },
     #[error("{role} {path:?} {relation} {other_role} {other:?}; use folders that do not overlap")]
-    Overlap {
-        role: Role,
-        path: PathBuf,
-        relation: &'static str,
-        other_role: Role,
-        other: PathBuf,
-    },
+    Overlap { role: Role, path: PathBuf, relation: &'static str, other_role: Role, other: PathBuf },
 }
 
 fn spelling_hint(suggestion: Option<&str>) -> String {

@@ -4,6 +4,8 @@ mod check;
 mod error;
 mod options;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -40,6 +42,13 @@ pub struct Config {
     pub kernel_options: BTreeMap<&'static str, &'static str>,
     /// The generic mount flags.
     pub flags: MountFlags,
+}
+
+impl Config {
+    /// The folder that a `volatile` mount creates, and that makes later mounts refuse the upper.
+    pub fn volatile_marker(&self) -> Option<PathBuf> {
+        Some(self.work.as_ref()?.join("work/incompat/volatile"))
+    }
 }
 
 /// Whether renamed lower directories are recorded as redirects, and whether those are followed.

@@ -65,12 +65,8 @@ const VALUES: &[(&str, SetValue)] = &[
         c.data_lowers.push(item.path(|byte| byte == b',')?);
         Ok(())
     }),
-    ("upperdir", |c, item| {
-        item.path(|_| true).map(|path| c.upper = Some(path))
-    }),
-    ("workdir", |c, item| {
-        item.path(|_| true).map(|path| c.work = Some(path))
-    }),
+    ("upperdir", |c, item| item.path(|_| true).map(|path| c.upper = Some(path))),
+    ("workdir", |c, item| item.path(|_| true).map(|path| c.work = Some(path))),
     ("redirect_dir", |c, item| {
         use RedirectDir::{Follow, NoFollow, Off, On};
         let modes = [On, Follow, NoFollow, Off];
@@ -79,9 +75,7 @@ const VALUES: &[(&str, SetValue)] = &[
         Ok(())
     }),
     ("index", |c, item| item.switch().map(|on| c.index = on)),
-    ("metacopy", |c, item| {
-        item.switch().map(|on| c.metacopy = on)
-    }),
+    ("metacopy", |c, item| item.switch().map(|on| c.metacopy = on)),
     ("fsync", |c, item| {
         match item.one_of(&["auto", "volatile", "strict"])? {
             "strict" => return Err(item.unsupported("a copy-up syncs the file, not its parents")),
@@ -105,20 +99,15 @@ const VALUES: &[(&str, SetValue)] = &[
         true => Err(item.unsupported("plyfs has no file handles that outlive a mount")),
         false => Ok(()),
     }),
-    ("verity", |_, item| {
-        match item.one_of(&["off", "on", "require"])? {
-            "off" => Ok(()),
-            _ => Err(item.unsupported("plyfs does not check fs-verity digests")),
-        }
+    ("verity", |_, item| match item.one_of(&["off", "on", "require"])? {
+        "off" => Ok(()),
+        _ => Err(item.unsupported("plyfs does not check fs-verity digests")),
     }),
 ];
 
 /// Options that other filesystems take, by the reason why plyfs does not.
 const REFUSED: &[(&[&str], &str)] = &[
-    (
-        &["context", "fscontext", "defcontext", "rootcontext"],
-        "plyfs sets no SELinux labels",
-    ),
+    (&["context", "fscontext", "defcontext", "rootcontext"], "plyfs sets no SELinux labels"),
     (
         &["override_creds", "nooverride_creds"],
         "layers are always reached with the rights of whoever mounted them",
@@ -157,10 +146,7 @@ impl Config {
             // By fstab's convention these are notes for other programs.
             Ok(())
         } else {
-            Err(ConfigError::UnknownOption {
-                name: name.into(),
-                suggestion: closest_option(name),
-            })
+            Err(ConfigError::UnknownOption { name: name.into(), suggestion: closest_option(name) })
         }
     }
 }
@@ -181,11 +167,7 @@ struct Item<'a> {
 impl<'a> Item<'a> {
     fn new(text: &'a [u8]) -> Self {
         let mut parts = text.splitn(2, |&byte| byte == b'=');
-        Self {
-            text,
-            name: parts.next().unwrap_or_default().trim_ascii(),
-            value: parts.next(),
-        }
+        Self { text, name: parts.next().unwrap_or_default().trim_ascii(), value: parts.next() }
     }
 
     fn bad(&self, expected: impl Into<String>) -> ConfigError {
@@ -196,10 +178,7 @@ impl<'a> Item<'a> {
     }
 
     fn unsupported(&self, reason: &'static str) -> ConfigError {
-        ConfigError::Unsupported {
-            option: String::from_utf8_lossy(self.text).into(),
-            reason,
-        }
+        ConfigError::Unsupported { option: String::from_utf8_lossy(self.text).into(), reason }
     }
 
     fn one_of(&self, choices: &[&'static str]) -> Result<&'static str> {
@@ -224,9 +203,7 @@ impl<'a> Item<'a> {
 /// `lowerdir=TOP:BOTTOM::DATA` replaces all earlier lower and data layers.
 fn set_lowers(config: &mut Config, item: &Item) -> Result {
     let stray_colon = || item.bad("a : must stand between two folders; in a name, write it as \\:");
-    let value = item
-        .value
-        .ok_or_else(|| item.bad("it needs folders after an ="))?;
+    let value = item.value.ok_or_else(|| item.bad("it needs folders after an ="))?;
     config.lowers.clear();
     config.data_lowers.clear();
     if value.is_empty() {

@@ -1,0 +1,668 @@
+//! Each FUSE request as a call of the engine.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget,
+    Generation, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner,
+    RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request,
+    StatxMask, TimeOrNow, WriteFlags,
+};
+use plyfs_overlay::{
+    AttributeChange, DirEntry, FileKind, Found, NewFile, NodeId, Overlay, RenameMode, Result, Seek,
+    XattrMode,
+};
+use rustix::fs::XattrFlags;
+use rustix::io::Errno as Os;
+
+use crate::Requests;
+use crate::convert::{attr, blank_attr, caller, creator, device, new_time, node};
+use crate::pacing::Pacing;
+use crate::report::Report;
+use crate::requests::Kind;
+
+/// Every change goes through the kernel, so nothing that it caches goes stale.
+const FOREVER: Duration = Duration::from_secs(1 << 31);
+const GENERATION: Generation = Generation(0);
+const LARGEST_REQUEST: u32 = 1 << 20;
+
+/// Never `ATOMIC_O_TRUNC`: it would put the truncation into the `open` that is not sent.
+const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT
+    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+    .union(InitFlags::FUSE_DO_READDIRPLUS)
+    .union(InitFlags::FUSE_POSIX_ACL)
+    .union(InitFlags::FUSE_DONT_MASK);
+const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
+    .union(InitFlags::FUSE_CACHE_SYMLINKS)
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_ASYNC_DIO);
+
+thread_local! {
+    static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) struct Adapter {
+    overlay: Arc<Overlay>,
+    requests: Requests,
+    pacing: Arc<Pacing>,
+    report: Report,
+}
+
+impl Adapter {
+    pub(crate) fn new(overlay: Arc<Overlay>, requests: Requests, pacing: Arc<Pacing>) -> Self {
+        Self { overlay, requests, pacing, report: Report::default() }
+    }
+
+    /// Runs `work` and has `answer` reply. A panic fails this request alone.
+    fn serve<T>(
+        &self,
+        kind: Kind,
+        work: impl FnOnce(&Overlay) -> Result<T>,
+        answer: impl FnOnce(std::result::Result<T, Errno>),
+    ) {
+        self.requests.count(kind);
+        self.pacing.begin();
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.overlay)));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(io::Error::other("the server panicked").into()));
+        answer(outcome.map_err(|error| {
+            self.report.failed(kind, &error);
+            Errno::from_i32(error.errno())
+        }));
+        self.pacing.end();
+    }
+
+    /// The kernel takes `ENOSYS` for success, and never sends this kind of request again.
+    fn decline(&self, kind: Kind, reply: impl FnOnce(Errno)) {
+        self.serve(kind, |_| Ok(()), |_| reply(Errno::ENOSYS));
+    }
+
+    fn serve_empty(
+        &self,
+        kind: Kind,
+        reply: ReplyEmpty,
+        work: impl FnOnce(&Overlay) -> Result<()>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn serve_entry(
+        &self,
+        kind: Kind,
+        reply: ReplyEntry,
+        work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(Some(found)) => reply.entry_with_ttls(
+                &attr_ttl(&found),
+                &FOREVER,
+                &attr(&found.metadata, found.id.0),
+                GENERATION,
+            ),
+            // Node 0 says that the name is missing in a way that the kernel may cache.
+            Ok(None) => reply.entry(&FOREVER, &blank_attr(0, FileKind::File), GENERATION),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn serve_create(
+        &self,
+        kind: Kind,
+        reply: ReplyCreate,
+        work: impl FnOnce(&Overlay) -> Result<Found>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(found) => {
+                let (attr, flags) =
+                    (attr(&found.metadata, found.id.0), FopenFlags::FOPEN_KEEP_CACHE);
+                reply.created_with_ttls(
+                    &attr_ttl(&found),
+                    &FOREVER,
+                    &attr,
+                    GENERATION,
+                    FileHandle(0),
+                    flags,
+                );
+            }
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn serve_attr(
+        &self,
+        kind: Kind,
+        reply: ReplyAttr,
+        work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(metadata) => reply.attr(&FOREVER, &attr(&metadata, metadata.ino)),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn serve_written(
+        &self,
+        kind: Kind,
+        reply: ReplyWrite,
+        work: impl FnOnce(&Overlay) -> Result<usize>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(count) => reply.written(count as u32),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn serve_xattr(
+        &self,
+        kind: Kind,
+        room: u32,
+        reply: ReplyXattr,
+        work: impl FnOnce(&Overlay) -> Result<Vec<u8>>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(value) if room == 0 => reply.size(value.len() as u32),
+            Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
+            Ok(value) => reply.data(&value),
+            Err(errno) => reply.error(errno),
+        });
+    }
+}
+
+/// A lookup's reply has one field for the node id and the inode number. Where they differ, its
+/// attributes expire at once, and the `getattr` that follows gives the number.
+fn attr_ttl(found: &Found) -> Duration {
+    if found.id.0 == found.metadata.ino { FOREVER } else { Duration::ZERO }
+}
+
+/// Returns whether the entry fitted.
+fn add_entry(overlay: &Overlay, reply: &mut ReplyDirectoryPlus, entry: &DirEntry<'_>) -> bool {
+    let cacheable = entry.found.filter(|found| found.id.0 == entry.ino);
+    // The kernel lists an entry whose size is impossible, but forgets its node instead of using it.
+    // That gives `d_ino` the inode number even where the node id is another.
+    let attr = match cacheable {
+        Some(found) => attr(&found.metadata, entry.ino),
+        None => fuser::FileAttr { size: u64::MAX, ..blank_attr(entry.ino, entry.kind) },
+    };
+    if reply.add(attr.ino, entry.position, entry.name, &FOREVER, &attr, GENERATION) {
+        return false;
+    }
+    if cacheable.is_none() && entry.name != "." && entry.name != ".." {
+        overlay.reserve(NodeId(entry.ino));
+        entry.found.inspect(|found| overlay.forget(found.id, 1));
+    }
+    true
+}
+
+fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
+    let mut file = NewFile::new(kind, mode & 0o7777);
+    file.umask = umask;
+    file
+}
+
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        config.add_capabilities(REQUIRED | WELCOME & config.capabilities()).map_err(|missing| {
+            io::Error::other(format!(
+                "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
+            ))
+        })?;
+        config.set_max_write(LARGEST_REQUEST).map_err(|_| Os::INVAL)?;
+        config.set_max_background(64).map_err(|_| Os::INVAL)?;
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.serve_entry(Kind::Lookup, reply, |overlay| overlay.lookup(node(parent), name));
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
+        let work = |overlay: &Overlay| {
+            overlay.forget(node(ino), count);
+            Ok(())
+        };
+        self.serve(Kind::Forget, work, drop);
+    }
+
+    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
+        let work = |overlay: &Overlay| {
+            nodes.iter().for_each(|gone| overlay.forget(node(gone.ino()), gone.nlookup()));
+            Ok(())
+        };
+        self.serve(Kind::Forget, work, drop);
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve_attr(Kind::GetAttr, reply, |overlay| overlay.metadata(node(ino)));
+    }
+
+    fn statx(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: Option<FileHandle>,
+        _: u32,
+        _: StatxMask,
+        reply: ReplyStatx,
+    ) {
+        // It only adds the birth time, which a listing cannot cache: every `ls -l` would ask.
+        self.decline(Kind::Statx, |errno| reply.error(errno));
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let mut change = AttributeChange::default();
+        (change.permissions, change.uid, change.gid, change.size) = (mode, uid, gid, size);
+        (change.atime, change.mtime) = (atime.map(new_time), mtime.map(new_time));
+        // An empty request is all that `fallocate` and `chown(-1, -1)` send to clear the bits.
+        change.drop_privileges = kill_suid_gid || change == AttributeChange::default();
+        self.serve_attr(Kind::SetAttr, reply, |overlay| {
+            overlay.set_attributes(node(ino), &change, &caller(request))
+        });
+    }
+
+    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        self.serve(
+            Kind::ReadLink,
+            |overlay| overlay.read_link(node(ino)),
+            |outcome| match outcome {
+                Ok(target) => reply.data(target.as_bytes()),
+                Err(errno) => reply.error(errno),
+            },
+        );
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        rdev: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.serve_entry(Kind::Mknod, reply, |overlay| {
+            let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
+            file.rdev = device(rdev);
+            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+        });
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let file = new_file(FileKind::Directory, mode, umask);
+        self.serve_entry(Kind::Mkdir, reply, |overlay| {
+            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+        });
+    }
+
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let mut file = NewFile::new(FileKind::Symlink, 0o777);
+        file.target = target.as_os_str();
+        self.serve_entry(Kind::Symlink, reply, |overlay| {
+            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+        });
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        _: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let file = new_file(FileKind::File, mode, umask);
+        self.serve_create(Kind::Create, reply, |overlay| {
+            overlay.create(node(parent), name, &file, &creator(request, owner))
+        });
+    }
+
+    fn tmpfile(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        _: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let file = new_file(FileKind::File, mode, umask);
+        self.serve_create(Kind::TmpFile, reply, |overlay| {
+            let mut found =
+                overlay.create_unnamed(node(parent), &file, &creator(request, owner))?;
+            // The kernel takes one link away, as from a file that was created and then unlinked.
+            found.metadata.nlink = 1;
+            Ok(found)
+        });
+    }
+
+    fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.serve_entry(Kind::Link, reply, |overlay| {
+            overlay.link(node(ino), node(parent), name).map(Some)
+        });
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.serve_empty(Kind::Unlink, reply, |overlay| overlay.unlink(node(parent), name));
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.serve_empty(Kind::Rmdir, reply, |overlay| overlay.remove_dir(node(parent), name));
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(Kind::Rename, reply, |overlay| {
+            let mode = match flags {
+                RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
+                RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
+                _ if flags.is_empty() => RenameMode::Replace,
+                _ => return Err(Os::INVAL.into()),
+            };
+            overlay.rename((node(parent), name), (node(new_parent), new_name), mode)
+        });
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.decline(Kind::Open, |errno| reply.error(errno));
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        self.decline(Kind::OpenDir, |errno| reply.error(errno));
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.decline(Kind::Flush, |errno| reply.error(errno));
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(Kind::Release, reply, |_| Ok(()));
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        self.serve(Kind::Ioctl, |_| Ok(()), |_| reply.error(Errno::ENOTTY));
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let (mut buffer, size) = (READ_BUFFER.take(), size as usize);
+        buffer.resize(buffer.len().max(size), 0);
+        let work =
+            |overlay: &Overlay| Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer));
+        self.serve(Kind::Read, work, |outcome| match outcome {
+            Ok((length, buffer)) => {
+                reply.data(&buffer[..length]);
+                READ_BUFFER.set(buffer);
+            }
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        flags: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let unprivileged =
+            flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then(|| caller(request));
+        self.serve_written(Kind::Write, reply, |overlay| {
+            overlay.write(node(ino), offset, data, unprivileged.as_ref())
+        });
+    }
+
+    fn copy_file_range(
+        &self,
+        _: &Request,
+        from: INodeNo,
+        _: FileHandle,
+        from_offset: u64,
+        to: INodeNo,
+        _: FileHandle,
+        to_offset: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        // The reply has 32 bits for the count, and a whole number of blocks can still be shared.
+        let length = length.min(1 << 30) as usize;
+        self.serve_written(Kind::CopyFileRange, reply, |overlay| {
+            overlay.copy_range((node(from), from_offset), (node(to), to_offset), length)
+        });
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(Kind::Fallocate, reply, |overlay| {
+            overlay.allocate(node(ino), offset, length, mode as u32)
+        });
+    }
+
+    fn lseek(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let work = |overlay: &Overlay| {
+            let what = match whence {
+                libc::SEEK_DATA => Seek::Data,
+                libc::SEEK_HOLE => Seek::Hole,
+                _ => return Err(Os::INVAL.into()),
+            };
+            overlay.seek(node(ino), offset.try_into().map_err(|_| Os::NXIO)?, what)
+        };
+        self.serve(Kind::Lseek, work, |outcome| match outcome {
+            Ok(offset) => reply.offset(offset as i64),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.serve_empty(Kind::Fsync, reply, |overlay| overlay.sync(node(ino), data_only));
+    }
+
+    fn fsyncdir(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(Kind::FsyncDir, reply, |overlay| overlay.sync(node(ino), data_only));
+    }
+
+    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
+        self.serve_empty(Kind::SyncFs, reply, Overlay::sync_all);
+    }
+
+    fn readdirplus(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        position: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
+        let work = |overlay: &Overlay| {
+            let mut added = false;
+            let listed = overlay.read_dir(node(ino), position, |entry| {
+                let fitted = add_entry(overlay, &mut reply, entry);
+                added |= fitted;
+                fitted
+            });
+            // What was added holds references, so it must arrive. The next request meets the error.
+            Ok((if added { Ok(()) } else { listed }, reply))
+        };
+        self.serve(Kind::ReadDirPlus, work, |outcome| match outcome {
+            Ok((Ok(()), reply)) => reply.ok(),
+            Ok((Err(error), reply)) => {
+                self.report.failed(Kind::ReadDirPlus, &error);
+                reply.error(Errno::from_i32(error.errno()));
+            }
+            // After a panic the dropped reply has answered EIO.
+            Err(_) => {}
+        });
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        self.serve(Kind::StatFs, Overlay::space, |outcome| match outcome {
+            Ok(space) => reply.statfs(
+                space.blocks,
+                space.blocks_free,
+                space.blocks_available,
+                space.inodes,
+                space.inodes_free,
+                space.block_size as u32,
+                space.name_max as u32,
+                space.fragment_size as u32,
+            ),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        self.serve_xattr(Kind::GetXattr, room, reply, |overlay| {
+            Ok(overlay.xattr(node(ino), name)?.ok_or(Os::NODATA)?)
+        });
+    }
+
+    fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+        self.serve_xattr(Kind::ListXattr, room, reply, |overlay| {
+            let names = overlay.xattr_names(node(ino), &caller(request))?;
+            Ok(names.iter().flat_map(|name| name.as_bytes().iter().chain(&[0])).copied().collect())
+        });
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(Kind::SetXattr, reply, |overlay| {
+            let mode = match XattrFlags::from_bits_retain(flags as _) {
+                XattrFlags::CREATE => XattrMode::Create,
+                XattrFlags::REPLACE => XattrMode::Replace,
+                flags if flags.is_empty() => XattrMode::Set,
+                _ => return Err(Os::INVAL.into()),
+            };
+            overlay.set_xattr(node(ino), name, value, mode, &caller(request))
+        });
+    }
+
+    fn removexattr(&self, _: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.serve_empty(Kind::RemoveXattr, reply, |overlay| overlay.remove_xattr(node(ino), name));
+    }
+}

@@ -1,0 +1,84 @@
+//! Mounting, and the life of a session.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use fuser::{INodeNo, MountOption, Session, SessionACL};
+use plyfs_overlay::{Config, Overlay};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::Requests;
+use crate::adapter::Adapter;
+use crate::pacing::{Pacing, WORKERS};
+
+/// An overlay that is mounted. Dropping it unmounts.
+pub struct Mount {
+    session: Session<Adapter>,
+    requests: Requests,
+    pacing: Arc<Pacing>,
+}
+
+impl Mount {
+    /// Mounts `overlay` with the flags of `config`, through `fusermount3` if the process may not
+    /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
+    pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
+        let (requests, pacing) = (Requests::new(), Arc::new(Pacing::default()));
+        let adapter = Adapter::new(overlay.clone(), requests.clone(), pacing.clone());
+        let session =
+            Session::new(adapter, mountpoint, &session_config(config, overlay.is_read_only()))?;
+        pacing.attach(session.as_fd().try_clone_to_owned()?);
+        let notifier = session.notifier();
+        overlay.observe(move |id| {
+            // A negative offset drops the attributes alone, which waits for no lock of a request's.
+            if let Err(error) = notifier.inval_inode(INodeNo(id.0), -1, 0) {
+                tracing::debug!("cannot drop the cached attributes of node {}: {error}", id.0);
+            }
+        });
+        Ok(Self { session, requests, pacing })
+    }
+
+    /// The counts of this mount's requests.
+    pub fn requests(&self) -> Requests {
+        self.requests.clone()
+    }
+
+    /// Answers requests on several threads until the filesystem is unmounted.
+    pub fn serve(self) -> io::Result<()> {
+        let Self { session, pacing, .. } = self;
+        pacing.supervise(|| session.run())
+    }
+}
+
+fn session_config(config: &Config, read_only: bool) -> fuser::Config {
+    let flags = &config.flags;
+    // Whoever may mount gets the kernel overlay's defaults; `fusermount3` would refuse them.
+    let may_mount =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+    let chosen = [
+        (read_only, MountOption::RO),
+        (flags.suid.unwrap_or(may_mount), MountOption::Suid),
+        (flags.dev.unwrap_or(may_mount), MountOption::Dev),
+        (flags.no_exec, MountOption::NoExec),
+        (flags.no_atime, MountOption::NoAtime),
+        (flags.sync, MountOption::Sync),
+        (flags.dir_sync, MountOption::DirSync),
+    ];
+    let mut session = fuser::Config::default();
+    session.mount_options = vec![
+        MountOption::FSName("plyfs".into()),
+        // fuser passes a subtype to `fusermount3`, but only a custom option to `mount` itself.
+        match may_mount && !cfg!(feature = "libfuse3") {
+            true => MountOption::CUSTOM("subtype=plyfs".into()),
+            false => MountOption::Subtype("plyfs".into()),
+        },
+        MountOption::DefaultPermissions,
+    ];
+    session
+        .mount_options
+        .extend(chosen.into_iter().filter_map(|(wanted, option)| wanted.then_some(option)));
+    session.acl = if may_mount || flags.allow_other { SessionACL::All } else { SessionACL::Owner };
+    session.n_threads = Some(WORKERS);
+    session
+}

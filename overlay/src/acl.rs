@@ -1,0 +1,39 @@
+//! POSIX ACLs in the form that extended attributes hold them.
+
+use plyfs_layer_index::Result;
+use rustix::io::Errno;
+
+pub(crate) const ACCESS: &str = "system.posix_acl_access";
+pub(crate) const DEFAULT: &str = "system.posix_acl_default";
+
+const HEADER: [u8; 4] = 2_u32.to_le_bytes();
+const ENTRY_SIZE: usize = 8;
+
+const OWNER: u16 = 0x01;
+const GROUP: u16 = 0x04;
+const MASK: u16 = 0x10;
+const OTHERS: u16 = 0x20;
+
+/// The access ACL and the permissions of a file that is created with `permissions` under the
+/// `default` ACL: for the owner, the group class and others, each gets what both allow.
+pub(crate) fn inherit(default: &[u8], mut permissions: u32) -> Result<(Vec<u8>, u32)> {
+    let mut access = default.to_vec();
+    let (header, entries) = access.split_at_mut_checked(HEADER.len()).ok_or(Errno::INVAL)?;
+    if header != HEADER || entries.len() % ENTRY_SIZE != 0 {
+        return Err(Errno::INVAL.into());
+    }
+    let tag = |entry: &[u8]| u16::from_le_bytes([entry[0], entry[1]]);
+    let has_mask = entries.chunks(ENTRY_SIZE).any(|entry| tag(entry) == MASK);
+    for entry in entries.chunks_mut(ENTRY_SIZE) {
+        let shift = match tag(entry) {
+            OWNER => 6,
+            MASK => 3,
+            GROUP if !has_mask => 3,
+            OTHERS => 0,
+            _ => continue,
+        };
+        entry[2] &= (permissions >> shift) as u8 & 7;
+        permissions = permissions & !(7 << shift) | u32::from(entry[2]) << shift;
+    }
+    Ok((access, permissions))
+}

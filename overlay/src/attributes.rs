@@ -1,0 +1,196 @@
+//! Reading and changing a file's owner, mode, size and times.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+
+use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::{FileKind, Metadata, Result, Timestamp};
+use rustix::io::Errno;
+
+use crate::copy_up::Need;
+use crate::handles::require_file;
+use crate::node::{Node, Storage};
+use crate::upper::Upper;
+use crate::{Caller, NodeId, Overlay, sys};
+
+/// A time to give a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NewTime {
+    /// The present.
+    Now,
+    /// This one.
+    At(Timestamp),
+}
+
+/// The attributes to change; `None` leaves one as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AttributeChange {
+    /// The permission bits.
+    pub permissions: Option<u32>,
+    /// The owner.
+    pub uid: Option<u32>,
+    /// The group.
+    pub gid: Option<u32>,
+    /// The length of a regular file.
+    pub size: Option<u64>,
+    /// The time of the last read.
+    pub atime: Option<NewTime>,
+    /// The time of the last change of the contents.
+    pub mtime: Option<NewTime>,
+    /// Clear setuid and setgid, as a change of owner does, and a truncation without privilege.
+    pub drop_privileges: bool,
+}
+
+impl Overlay {
+    /// The attributes of a file, with its inode number in the merged tree.
+    pub fn metadata(&self, id: NodeId) -> Result<Metadata> {
+        self.metadata_of(&self.nodes.get(id)?)
+    }
+
+    /// The target of a symlink.
+    pub fn read_link(&self, id: NodeId) -> Result<OsString> {
+        let node = self.nodes.get(id)?;
+        if node.kind != FileKind::Symlink {
+            return Err(Errno::INVAL.into());
+        }
+        let lower = node.state().visible_lower();
+        match lower {
+            Some(lower) => self.index.read_link(&lower),
+            None => Ok(OsString::from_vec(
+                sys::read_link(&*self.upper_handle(&node, Access::Inspect)?)?.into_bytes(),
+            )),
+        }
+    }
+
+    /// Changes attributes and returns them all.
+    pub fn set_attributes(
+        &self,
+        id: NodeId,
+        change: &AttributeChange,
+        caller: &Caller,
+    ) -> Result<Metadata> {
+        let node = self.nodes.get(id)?;
+        if change.size.is_some() {
+            require_file(&node)?;
+        }
+        if change.permissions.is_some() && node.kind == FileKind::Symlink {
+            return Err(Errno::NOTSUP.into());
+        }
+        self.change(|upper| {
+            self.copy_up(upper, &node, change.size.map_or(Need::Attributes, Need::DataUpTo))?;
+            let access = if change.size.is_some() { Access::Write } else { Access::Inspect };
+            let file = self.upper_handle(&node, access)?;
+            // Neither a copy-up of this file's data nor one into this directory may undo new times.
+            let _copying = node.copying.lock();
+            let _locked = self.lock([&node])?;
+            self.apply(upper, &node, &file, change, caller)
+        })?;
+        self.metadata_of(&node)
+    }
+
+    fn apply(
+        &self,
+        upper: &Upper,
+        node: &Node,
+        file: &Handle,
+        change: &AttributeChange,
+        caller: &Caller,
+    ) -> Result<()> {
+        // First, so that a crash never leaves the bits on new data or under a new owner.
+        if change.drop_privileges {
+            self.drop_privileges(upper, node, file, caller)?;
+        }
+        let times_only =
+            AttributeChange { atime: None, mtime: None, drop_privileges: false, ..*change }
+                == AttributeChange::default();
+        let no_times = change.atime.is_none() && change.mtime.is_none();
+        // With nothing to set, this is `chown(-1, -1)`, which still moves the ctime.
+        if change.uid.is_some() || change.gid.is_some() || (times_only && no_times) {
+            self.set_owner(upper, node, file, change.uid, change.gid)?;
+        }
+        if let Some(permissions) = change.permissions {
+            self.set_permissions(upper, node, file, permissions & 0o7777)?;
+        }
+        if let Some(size) = change.size {
+            rustix::fs::ftruncate(file, size)?;
+        }
+        if !no_times {
+            sys::set_times(file, change.atime, change.mtime)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a bit to clear.
+    pub(crate) fn drop_privileges(
+        &self,
+        upper: &Upper,
+        node: &Node,
+        file: &Handle,
+        caller: &Caller,
+    ) -> Result<bool> {
+        let before = self.upper_metadata(upper, node, file)?;
+        let permissions = caller.without_privileges(&before);
+        let changes = !node.is_dir() && permissions != before.permissions;
+        if changes {
+            self.set_permissions(upper, node, file, permissions)?;
+        }
+        Ok(changes)
+    }
+
+    /// No directory may be locked.
+    pub(crate) fn metadata_of(&self, node: &Arc<Node>) -> Result<Metadata> {
+        let real = match self.lower_only(node) {
+            Some(lower) => self.index.metadata(&lower)?,
+            None => {
+                let file = self.upper_handle(node, Access::Inspect)?;
+                // A copy-up into a directory moves its times for a moment.
+                let _still = node.directory().ok().map(|directory| directory.entries.read());
+                self.upper_metadata(self.upper()?, node, &file)?
+            }
+        };
+        self.shown(node, real)
+    }
+
+    pub(crate) fn lower_only(&self, node: &Node) -> Option<plyfs_layer_index::Entry> {
+        let state = node.state();
+        state.lower.clone().filter(|_| state.storage == Storage::Lower)
+    }
+
+    pub(crate) fn upper_metadata(
+        &self,
+        upper: &Upper,
+        node: &Node,
+        file: &Handle,
+    ) -> Result<Metadata> {
+        let mut real = upper.metadata(file)?;
+        if node.state().stored_stat {
+            upper.markers(Object::Open(file), &mut real)?;
+        }
+        Ok(real)
+    }
+
+    /// Turns the attributes of the topmost real file into those of the merged one.
+    pub(crate) fn shown(&self, node: &Arc<Node>, mut real: Metadata) -> Result<Metadata> {
+        let state = node.state();
+        real.ino = state.ino;
+        let removed = state.places.is_empty() && !Arc::ptr_eq(node, &self.root);
+        let merged = state.storage == Storage::Both
+            || state.visible_lower().is_some_and(|lower| lower.is_merged());
+        if removed && (node.is_dir() || state.storage == Storage::Lower) {
+            real.nlink = 0;
+        } else if node.is_dir() && merged {
+            // Counting the subdirectories would take a listing, and 1 tells programs so.
+            real.nlink = 1;
+        } else if state.upper.parked().is_some() {
+            real.nlink = real.nlink.saturating_sub(1);
+        }
+        let data = state.lower.clone().filter(|_| !node.is_dir() && state.storage == Storage::Both);
+        drop(state);
+        if let Some(data) = data {
+            real.blocks = self.index.metadata(&data)?.blocks;
+        }
+        Ok(real)
+    }
+}

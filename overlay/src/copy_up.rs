@@ -1,0 +1,232 @@
+//! Giving a lower file its own copy in the upper layer.
+//!
+//! The copy is made whole in the work folder and then renamed into place, so a crash at any step
+//! leaves the lower file showing. Only the rename happens under a directory's lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plyfs_layer_index::host::{Access, Cached, Handle, Object};
+use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
+use plyfs_layer_index::stored_stat::StoredStat;
+use plyfs_layer_index::{Entry, FileKind, Result};
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
+
+use crate::copy_data::copy_data;
+use crate::handles::Anchor;
+use crate::locking::Dir;
+use crate::node::{Node, Place, Storage};
+use crate::upper::{Shape, Staged, Upper};
+use crate::xattr::CAPABILITY;
+use crate::{Overlay, sys};
+
+/// What the upper layer must hold for the change to come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Attributes,
+    Data,
+    /// The file is about to be cut to this length.
+    DataUpTo(u64),
+}
+
+/// What a node takes over when its copy is shown.
+pub(crate) struct Copy {
+    pub(crate) handle: Arc<Handle>,
+    storage: Storage,
+    ino: u64,
+    keeps_number: bool,
+    stored_stat: bool,
+    bare: bool,
+}
+
+impl Overlay {
+    /// No lock may be held.
+    pub(crate) fn copy_up(&self, upper: &Upper, node: &Arc<Node>, need: Need) -> Result<()> {
+        match node.storage() {
+            Storage::Upper => return Ok(()),
+            Storage::Both if node.is_dir() || need == Need::Attributes => return Ok(()),
+            _ => {}
+        }
+        if self.shares_names(node) {
+            self.find_all_names(node)?;
+        }
+        let places = node.state().places.clone();
+        for place in &places {
+            let missing: Vec<_> =
+                place.parent.lineage().take_while(|dir| !dir.has_upper()).collect();
+            for dir in missing.iter().rev() {
+                self.copy_up_alone(upper, dir, Need::Attributes)?;
+            }
+        }
+        self.copy_up_alone(upper, node, need)
+    }
+
+    fn copy_up_alone(&self, upper: &Upper, node: &Arc<Node>, need: Need) -> Result<()> {
+        let _copying = node.copying.lock();
+        let state = node.state();
+        let (storage, source) = (state.storage, state.visible_lower());
+        drop(state);
+        match (storage, source) {
+            (Storage::Lower, Some(source)) => {
+                let (staged, copy) = self.stage_copy(upper, node, &source, need)?;
+                match self.shares_names(node) {
+                    true => self.publish_under_all_names(upper, node, staged, copy)?,
+                    false => self.publish(upper, node, staged, copy)?,
+                }
+                self.copy_ups.fetch_add(1, Relaxed);
+            }
+            (Storage::Both, Some(source)) if !node.is_dir() && need != Need::Attributes => {
+                self.fill_in_data(upper, node, &source, need)?;
+            }
+            _ => return Ok(()),
+        }
+        // The client knows what it changed, but not that this moved a directory's link count.
+        if node.is_dir() {
+            self.report_changed(node);
+        }
+        Ok(())
+    }
+
+    fn stage_copy(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        source: &Entry,
+        need: Need,
+    ) -> Result<(Staged, Copy)> {
+        let lower = self.index.metadata(source)?;
+        if lower.kind != node.kind {
+            return Err(Errno::STALE.into());
+        }
+        let target =
+            (lower.kind == FileKind::Symlink).then(|| self.index.read_link(source)).transpose()?;
+        let shape = Shape {
+            kind: lower.kind,
+            rdev: lower.rdev,
+            target: target.as_deref().unwrap_or_default(),
+        };
+        let (staged, file) = upper.work().stage(shape)?;
+        let (object, real) = (Object::Open(&file), file.metadata()?);
+
+        let is_file = lower.kind == FileKind::File;
+        let defer_data = is_file
+            && need == Need::Attributes
+            && self.index.rules().metacopy
+            && !self.shares_names(node);
+        let length = match need {
+            Need::DataUpTo(length) => length.min(lower.size),
+            _ => lower.size,
+        };
+        let has_data = is_file && !defer_data && length > 0;
+        if defer_data {
+            rustix::fs::ftruncate(&file, lower.size)?;
+            upper.set_marker(object, METACOPY, b"")?;
+        } else if has_data {
+            self.copied_bytes
+                .fetch_add(copy_data(&*self.data_handle(node)?, &file, length)?, Relaxed);
+        }
+
+        // After the data and in this order, because a write or a new owner clears setuid bits and
+        // capabilities.
+        let wanted = StoredStat::of(&lower);
+        let stored_stat = self.give_owner(upper, &file, &wanted)?;
+        let bare = self.copy_xattrs(source, &file)?;
+        let (own_number, keeps_number) =
+            (self.numbering.of_new(&real), self.copy_keeps_number(&lower));
+        let ino = if keeps_number { node.state().ino } else { own_number };
+        // A merged directory finds its number by merging.
+        if keeps_number && !node.is_dir() {
+            self.keep_number(upper, object, &real, source, ino)?;
+        }
+        self.give_permissions(upper, &file, &wanted, stored_stat)?;
+        // A copy that was cut short is the truncated file already, and must not look untouched.
+        if length == lower.size {
+            sys::restore_times(&file, &lower)?;
+        }
+        if has_data {
+            upper.sync(&file)?;
+        }
+        let storage = if defer_data || node.is_dir() { Storage::Both } else { Storage::Upper };
+        Ok((staged, Copy { handle: Arc::new(file), storage, ino, keeps_number, stored_stat, bare }))
+    }
+
+    fn publish(&self, upper: &Upper, node: &Arc<Node>, staged: Staged, copy: Copy) -> Result<()> {
+        if let Some(Place { parent, name }) = node.place() {
+            let locked = self.lock([&parent])?;
+            if node.is_at(&parent, &name) {
+                let dir = locked.dir(&parent)?;
+                self.expect_copies(upper, dir)?;
+                return upper.keeping_times(dir.writable()?, || {
+                    upper.publish(staged, (dir.writable()?, &name))?;
+                    self.take_over(node, copy, None);
+                    Ok(())
+                });
+            }
+        }
+        if node.is_dir() {
+            return Err(Errno::NOENT.into());
+        }
+        // The file was removed but is still open, so its copy stays in the work folder.
+        self.take_over(node, copy, Some(Anchor::Parked(staged)));
+        Ok(())
+    }
+
+    /// Readies `dir` for an entry whose inode number comes from a lower layer. The kernel looks
+    /// for such entries in marked directories only.
+    pub(crate) fn expect_copies(&self, upper: &Upper, dir: &Dir<'_>) -> Result<()> {
+        let directory = dir.node.directory()?;
+        if !directory.impure.load(Relaxed) {
+            upper.set_marker(Object::Open(dir.writable()?), IMPURE, b"y")?;
+            directory.impure.store(true, Relaxed);
+        }
+        directory.unsynced.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// From here on every descriptor and mapping of the client's reaches the copy.
+    pub(crate) fn take_over(&self, node: &Node, copy: Copy, anchor: Option<Anchor>) {
+        let mut state = node.state();
+        state.upper.cache(self.index.descriptors(), copy.handle);
+        state.upper.anchor(anchor);
+        (state.ino, state.copied, state.hard_linked) = (copy.ino, copy.keeps_number, false);
+        (state.storage, state.stored_stat, state.bare) =
+            (copy.storage, copy.stored_stat, copy.bare);
+        if copy.storage == Storage::Upper {
+            (state.lower, state.lower_data) = (None, Cached::default());
+        }
+    }
+
+    /// Gives a metacopy file its data. It stays one until its marker goes, which is the last step.
+    fn fill_in_data(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        source: &Entry,
+        need: Need,
+    ) -> Result<()> {
+        let file = self.upper_handle(node, Access::Write)?;
+        let (object, before) = (Object::Open(&file), upper.metadata(&file)?);
+        if need == Need::DataUpTo(0) {
+            rustix::fs::ftruncate(&*file, 0)?;
+        } else {
+            let capability = object.xattr(CAPABILITY.as_ref())?;
+            let copied = copy_data(&self.index.open_data(source)?, &file, before.size);
+            // Put back what writing changed, even if it failed halfway.
+            if let Some(capability) = capability {
+                object.set_xattr(CAPABILITY.as_ref(), &capability, XattrFlags::empty())?;
+            }
+            upper.set_permissions(&file, before.permissions)?;
+            sys::restore_times(&file, &before)?;
+            self.copied_bytes.fetch_add(copied?, Relaxed);
+            upper.sync(&file)?;
+        }
+        upper.remove_marker(object, METACOPY)?;
+        let mut state = node.state();
+        (state.storage, state.lower, state.lower_data) = (Storage::Upper, None, Cached::default());
+        drop(state);
+        upper.remove_marker(object, REDIRECT)?;
+        // The write to come may be synced as data only, which need not take the marker along.
+        upper.sync(&file)
+    }
+}

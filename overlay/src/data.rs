@@ -1,0 +1,128 @@
+//! The contents of regular files.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plyfs_layer_index::host::{Access, Handle};
+use plyfs_layer_index::{FileKind, Result};
+use rustix::fs::{self, SeekFrom};
+use rustix::io::Errno;
+
+use crate::copy_up::Need;
+use crate::handles::require_file;
+use crate::node::Node;
+use crate::upper::Upper;
+use crate::{Caller, NodeId, Overlay, sys};
+
+/// What to look for in a sparse file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seek {
+    /// The next data.
+    Data,
+    /// The next hole.
+    Hole,
+}
+
+impl Overlay {
+    /// Fills `buffer` from `offset` on. It stays short only at the end of the file.
+    pub fn read(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Ok(self.data_handle(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
+    }
+
+    /// Writes `data` at `offset` and returns how much of it fitted. A write by `unprivileged`
+    /// clears the setuid and setgid bits.
+    pub fn write(
+        &self,
+        id: NodeId,
+        offset: u64,
+        data: &[u8],
+        unprivileged: Option<&Caller>,
+    ) -> Result<usize> {
+        let node = self.nodes.get(id)?;
+        self.change(|upper| {
+            let file = self.writable(upper, &node)?;
+            if let Some(caller) = unprivileged
+                && self.drop_privileges(upper, &node, &file, caller)?
+            {
+                self.report_changed(&node);
+            }
+            Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(&*file, data, offset))?)
+        })
+    }
+
+    /// Linux's `fallocate`, with its `mode` flags.
+    pub fn allocate(&self, id: NodeId, offset: u64, length: u64, mode: u32) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        self.change(|upper| {
+            Ok(sys::allocate(&*self.writable(upper, &node)?, mode, offset, length)?)
+        })
+    }
+
+    /// The first data or hole at or after `offset`.
+    pub fn seek(&self, id: NodeId, offset: u64, what: Seek) -> Result<u64> {
+        let file = self.data_handle(&self.nodes.get(id)?)?;
+        let from = match what {
+            Seek::Data => SeekFrom::Data(offset),
+            Seek::Hole => SeekFrom::Hole(offset),
+        };
+        Ok(fs::seek(&*file, from)?)
+    }
+
+    /// Copies up to `length` bytes from one file and offset to another, sharing blocks where the
+    /// filesystem can. Fails with `EXDEV` where the client has to read and write instead.
+    pub fn copy_range(
+        &self,
+        from: (NodeId, u64),
+        to: (NodeId, u64),
+        length: usize,
+    ) -> Result<usize> {
+        let (source, target) = (self.nodes.get(from.0)?, self.nodes.get(to.0)?);
+        self.change(|upper| {
+            // The target first: the source may be the same file.
+            let target = self.writable(upper, &target)?;
+            match sys::copy_range(&*self.data_handle(&source)?, from.1, &target, to.1, length) {
+                Err(Errno::NOSYS | Errno::NOTSUP) => Err(Errno::XDEV.into()),
+                other => Ok(other?),
+            }
+        })
+    }
+
+    /// Waits until a file or directory is on the disk: with `data_only`, what reading it needs.
+    pub fn sync(&self, id: NodeId, data_only: bool) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        let Some(upper) =
+            self.upper.as_ref().filter(|upper| upper.is_durable() && node.has_upper())
+        else {
+            return Ok(());
+        };
+        if matches!(node.kind, FileKind::File | FileKind::Directory) {
+            let file = self.upper_handle(&node, Access::Read)?;
+            let synced = if data_only { fs::fdatasync(&*file) } else { fs::fsync(&*file) };
+            synced.map_err(|errno| upper.explain(errno.into()))?;
+        }
+        self.sync_copied_names(upper, &node)
+    }
+
+    /// To the program these names were always there, so it will not sync their directories.
+    fn sync_copied_names(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
+        for dir in node.lineage().skip(1) {
+            let directory = dir.directory()?;
+            if !directory.unsynced.load(Relaxed) {
+                continue;
+            }
+            // Locked, so that the flag falls only once every copy that raised it is safe.
+            self.reading(&dir, |locked| {
+                upper.sync(locked.writable()?)?;
+                directory.unsynced.store(false, Relaxed);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn writable(&self, upper: &Upper, node: &Arc<Node>) -> Result<Arc<Handle>> {
+        require_file(node)?;
+        self.copy_up(upper, node, Need::Data)?;
+        self.upper_handle(node, Access::Write)
+    }
+}

@@ -1,0 +1,173 @@
+//! Descriptors for nodes: opened on demand, cached within a budget, and held for removed files.
+//!
+//! Clients need not say when they open or close a file, so a file may be in use until they forget it.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use plyfs_layer_index::host::{Access, Cached, Descriptors, Handle};
+use plyfs_layer_index::{FileKind, Result};
+use rustix::io::Errno;
+
+use crate::Overlay;
+use crate::node::{Node, Storage};
+use crate::upper::{Staged, Upper};
+
+/// How a node's upper file is reached.
+#[derive(Default)]
+pub(crate) struct Held {
+    cached: Cached,
+    anchor: Option<Box<Anchor>>,
+}
+
+/// What keeps a file without a name within reach.
+pub(crate) enum Anchor {
+    /// A descriptor that stays open.
+    Pinned { handle: Arc<Handle>, _share_of_budget: Arc<()> },
+    /// A link in the work folder, which costs no descriptor.
+    Parked(Staged),
+}
+
+impl Held {
+    fn handle(&self) -> Option<Arc<Handle>> {
+        self.cached.get().or_else(|| match self.anchor.as_deref() {
+            Some(Anchor::Pinned { handle, .. }) => Some(handle.clone()),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn cache(&mut self, descriptors: &Descriptors, handle: Arc<Handle>) {
+        self.cached = Cached::new(descriptors, handle);
+    }
+
+    /// Returns the anchor from before, to be dropped outside the node's lock.
+    pub(crate) fn anchor(&mut self, anchor: Option<Anchor>) -> Option<Box<Anchor>> {
+        std::mem::replace(&mut self.anchor, anchor.map(Box::new))
+    }
+
+    pub(crate) fn parked(&self) -> Option<&Staged> {
+        match self.anchor.as_deref() {
+            Some(Anchor::Parked(staged)) => Some(staged),
+            _ => None,
+        }
+    }
+}
+
+impl Overlay {
+    /// The upper file of `node`, with at least `access`. No directory may be locked.
+    pub(crate) fn upper_handle(&self, node: &Arc<Node>, access: Access) -> Result<Arc<Handle>> {
+        let upper = self.upper()?;
+        let open = node.state().upper.handle();
+        let handle = match open {
+            Some(handle) => handle,
+            None => self.open_from_ancestors(upper, node, access)?,
+        };
+        if handle.access() >= access {
+            return Ok(handle);
+        }
+        Ok(self.cache_upper(node, upper.reopen(&handle, access)?))
+    }
+
+    /// The contents of a regular file, from whichever layer has them.
+    pub(crate) fn data_handle(&self, node: &Arc<Node>) -> Result<Arc<Handle>> {
+        require_file(node)?;
+        let state = node.state();
+        let (lower, open) = (state.visible_lower(), state.lower_data.get());
+        drop(state);
+        let Some(lower) = lower else {
+            return self.upper_handle(node, Access::Read);
+        };
+        if let Some(handle) = open {
+            return Ok(handle);
+        }
+        let handle = Arc::new(self.index.open_data(&lower)?);
+        let cached = Cached::new(self.index.descriptors(), handle.clone());
+        let mut state = node.state();
+        if state.storage != Storage::Upper {
+            state.lower_data = cached;
+        }
+        Ok(handle)
+    }
+
+    pub(crate) fn cache_upper(&self, node: &Node, handle: Handle) -> Arc<Handle> {
+        let handle = Arc::new(handle);
+        node.state().upper.cache(self.index.descriptors(), handle.clone());
+        handle
+    }
+
+    /// Walks down from the nearest open ancestor, which works at any depth and during renames.
+    fn open_from_ancestors(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        access: Access,
+    ) -> Result<Arc<Handle>> {
+        let mut waiting = vec![node.clone()];
+        let mut above: Option<(Arc<Node>, Arc<Handle>)> = None;
+        while let Some(current) = waiting.last().cloned() {
+            let state = current.state();
+            let (open, place) = (state.upper.handle(), state.places.first().cloned());
+            // Under the node's lock, because a link may take the file out of the work folder.
+            let parked = state.upper.parked().filter(|_| open.is_none()).map(Staged::inspect);
+            drop(state);
+            let handle = match (open, parked, place, &above) {
+                (Some(handle), ..) => handle,
+                (_, Some(parked), ..) => self.cache_upper(&current, parked?),
+                (_, _, Some(place), Some((parent, dir))) if Arc::ptr_eq(parent, &place.parent) => {
+                    let _guard = parent.directory()?.entries.read();
+                    if !current.is_at(parent, &place.name) {
+                        continue;
+                    }
+                    self.cache_upper(&current, upper.open(dir, &place.name, current.kind, access)?)
+                }
+                (_, _, Some(place), _) => {
+                    waiting.push(place.parent);
+                    continue;
+                }
+                (_, _, None, _) => return Err(Errno::NOENT.into()),
+            };
+            waiting.pop();
+            above = Some((current, handle));
+        }
+        Ok(above.ok_or(Errno::NOENT)?.1)
+    }
+
+    /// An anchor for `node`, whose name in `dir` is about to go. Its other names may go at the
+    /// same time, so it gets one even if it has some.
+    pub(crate) fn anchor_for(
+        &self,
+        upper: &Upper,
+        node: &Node,
+        dir: &Handle,
+        name: &OsStr,
+    ) -> Result<Option<Anchor>> {
+        let state = node.state();
+        if state.storage == Storage::Lower {
+            return Ok(None);
+        }
+        let open = state.upper.handle();
+        drop(state);
+        let handle = match open {
+            Some(handle) => handle,
+            None => Arc::new(upper.open(dir, name, node.kind, Access::Inspect)?),
+        };
+        if Arc::strong_count(&self.pins) <= self.policy.most_pins {
+            let _share_of_budget = self.pins.clone();
+            return Ok(Some(Anchor::Pinned { handle, _share_of_budget }));
+        }
+        // A removed directory is empty for good, so there is little to lose.
+        if node.is_dir() {
+            return Ok(None);
+        }
+        Ok(Some(Anchor::Parked(upper.work().stage_link(&handle)?)))
+    }
+}
+
+/// Pipes and devices are the client's to open. The server never does.
+pub(crate) fn require_file(node: &Node) -> Result<()> {
+    match node.kind {
+        FileKind::File => Ok(()),
+        FileKind::Directory => Err(Errno::ISDIR.into()),
+        _ => Err(Errno::INVAL.into()),
+    }
+}

@@ -1,0 +1,150 @@
+//! Files with several names.
+//!
+//! The names of an upper file share one node. So do those of a lower file under `index=on`, where
+//! a copy-up links the copy under every name, so that the upper layer needs no index to be read.
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::{Device, Metadata, Result};
+use rustix::io::Errno;
+
+use crate::Overlay;
+use crate::copy_up::Copy;
+use crate::node::{Node, Place};
+use crate::upper::{Staged, Upper};
+
+#[derive(Default)]
+pub(crate) struct Links {
+    by_real_file: Mutex<HashMap<(Device, u64), Weak<Node>>>,
+    /// Once the tree was searched: the lower files with several names in it, kept with those names.
+    searched: Mutex<Option<Vec<Arc<Node>>>>,
+}
+
+impl Links {
+    pub(crate) fn get(&self, real: &Metadata) -> Option<Arc<Node>> {
+        self.by_real_file.lock().get(&(real.filesystem, real.ino))?.upgrade()
+    }
+
+    /// Makes `node` the one for the file `real`, unless that has one: then it is returned instead.
+    pub(crate) fn share(&self, real: &Metadata, node: Arc<Node>) -> Arc<Node> {
+        let mut known = self.by_real_file.lock();
+        if known.len() == known.capacity() {
+            known.retain(|_, node| node.strong_count() > 0);
+            let room = known.len();
+            known.reserve(room);
+        }
+        let slot = known.entry((real.filesystem, real.ino)).or_default();
+        slot.upgrade().unwrap_or_else(|| {
+            *slot = Arc::downgrade(&node);
+            node
+        })
+    }
+}
+
+impl Overlay {
+    /// Whether `node` is a lower file whose names must be copied up together.
+    pub(crate) fn shares_names(&self, node: &Node) -> bool {
+        self.policy.index && node.state().hard_linked
+    }
+
+    /// Makes every name of the lower file `node` known. No layer says where they are, so this
+    /// searches the merged tree, once for all files.
+    pub(crate) fn find_all_names(&self, node: &Arc<Node>) -> Result<()> {
+        let Some(lower) = self.lower_only(node) else { return Ok(()) };
+        let links = self.index.metadata(&lower)?.nlink;
+        if node.state().places.len() >= links as usize {
+            return Ok(());
+        }
+        let mut searched = self.links.searched.lock();
+        if searched.is_none() {
+            let mut files = self.hard_linked_lower_files()?;
+            files.retain(|file| file.state().places.len() > 1);
+            *searched = Some(files);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn hard_linked_lower_files(&self) -> Result<Vec<Arc<Node>>> {
+        // Refused entries and unreadable directories show no names that could be linked.
+        let hidden =
+            |error: &plyfs_layer_index::Error| error.is(Errno::PERM) || error.is(Errno::ACCESS);
+        let _no_directory_moves = self.renaming.lock();
+        let (mut files, mut pending) = (HashMap::default(), vec![self.root.clone()]);
+        while let Some(dir) = pending.pop() {
+            let names = match self.reading(&dir, |dir| self.all_names(dir)) {
+                Err(error) if hidden(&error) || error.is(Errno::NOENT) => continue,
+                other => other?,
+            };
+            for name in names {
+                match self.child(&dir, &name) {
+                    Ok(Some(child)) if child.is_dir() => pending.push(child),
+                    Ok(Some(child)) if self.shares_names(&child) => {
+                        drop(files.insert(Arc::as_ptr(&child), child))
+                    }
+                    Err(error) if !hidden(&error) => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        Ok(files.into_values().collect())
+    }
+
+    /// Shows the copy under all names or, after an error or a crash, under none.
+    pub(crate) fn publish_under_all_names(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        mut staged: Staged,
+        copy: Copy,
+    ) -> Result<()> {
+        let places = node.state().places.clone();
+        let real = copy.handle.metadata()?;
+        staged.begin_linking()?;
+        upper.sync(upper.work().dir())?;
+        let mut linked = 0;
+        let outcome = places.iter().try_for_each(|place| {
+            self.link_unnoticed(upper, &copy.handle, place)?;
+            linked += 1;
+            Ok(())
+        });
+        let outcome = outcome.and_then(|()| self.sync_parents(upper, &places));
+        if let Err(error) = outcome {
+            for Place { parent, name } in &places[..linked] {
+                let locked = self.lock([parent])?;
+                let dir = locked.dir(parent)?.writable()?;
+                upper.keeping_times(dir, || upper.remove((dir, name), node.kind))?;
+            }
+            return Err(error);
+        }
+        // Durable before any write to the copy, or the next mount would undo that write too.
+        let committed = staged.delete().and_then(|()| upper.sync(upper.work().dir()));
+        self.links.share(&real, node.clone());
+        self.take_over(node, copy, None);
+        committed
+    }
+
+    /// Links `file` under a name that programs already see.
+    pub(crate) fn link_unnoticed(
+        &self,
+        upper: &Upper,
+        file: &Handle,
+        Place { parent, name }: &Place,
+    ) -> Result<()> {
+        let locked = self.lock([parent])?;
+        let dir = locked.dir(parent)?;
+        self.expect_copies(upper, dir)?;
+        upper.keeping_times(dir.writable()?, || upper.link(file, (dir.writable()?, name)))
+    }
+
+    pub(crate) fn sync_parents(&self, upper: &Upper, places: &[Place]) -> Result<()> {
+        let mut parents: Vec<_> = places.iter().flat_map(|place| place.parent.lineage()).collect();
+        parents.sort_unstable_by_key(Arc::as_ptr);
+        parents.dedup_by_key(|parent| Arc::as_ptr(parent));
+        parents
+            .iter()
+            .try_for_each(|parent| self.reading(parent, |dir| upper.sync(dir.writable()?)))
+    }
+}

@@ -1,0 +1,154 @@
+//! The engine's state, and what concerns the overlay as a whole.
+
+use std::hash::RandomState;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use plyfs_layer_index::{Index, Result};
+use rustix::io::Errno;
+
+use crate::NodeId;
+use crate::hard_links::Links;
+use crate::lookup::NAME_MAX;
+use crate::node::Node;
+use crate::node_table::NodeTable;
+use crate::numbering::Numbering;
+use crate::open::Policy;
+use crate::upper::{Upper, sync_below};
+
+/// Lower layers under an optional writable one, as a tree of nodes.
+///
+/// Any number of threads may use it at once. It checks no permissions: the client does, from the
+/// attributes and ACLs that it is given.
+pub struct Overlay {
+    pub(crate) nodes: NodeTable,
+    pub(crate) root: Arc<Node>,
+    pub(crate) index: Index,
+    pub(crate) upper: Option<Upper>,
+    pub(crate) policy: Policy,
+    pub(crate) numbering: Numbering,
+    pub(crate) links: Links,
+    /// Held while a directory moves, so that ancestry can be relied on.
+    pub(crate) renaming: Mutex<()>,
+    /// Each removed file that holds a descriptor holds a clone.
+    pub(crate) pins: Arc<()>,
+    pub(crate) name_hasher: RandomState,
+    pub(crate) copy_ups: AtomicU64,
+    pub(crate) copied_bytes: AtomicU64,
+    pub(crate) observer: OnceLock<Box<dyn Fn(NodeId) + Send + Sync>>,
+}
+
+/// What an overlay has done and holds.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Files and directories copied up.
+    pub copy_ups: u64,
+    /// The bytes of data in them, holes excepted.
+    pub copied_bytes: u64,
+    /// Nodes that the client holds.
+    pub nodes: u64,
+    /// Descriptors open for those nodes.
+    pub descriptors: u64,
+}
+
+/// The size and use of the filesystem that holds the topmost layer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Space {
+    /// The preferred size of a read or write.
+    pub block_size: u64,
+    /// The unit of the block counts.
+    pub fragment_size: u64,
+    /// All blocks.
+    pub blocks: u64,
+    /// Free blocks.
+    pub blocks_free: u64,
+    /// Free blocks that a plain user may take.
+    pub blocks_available: u64,
+    /// All inodes.
+    pub inodes: u64,
+    /// Free inodes.
+    pub inodes_free: u64,
+    /// The longest name, in bytes.
+    pub name_max: u64,
+}
+
+impl Overlay {
+    /// Drops `count` of the client's references to `id`. A removed file's data goes with the last.
+    pub fn forget(&self, id: NodeId, count: u64) {
+        self.nodes.forget(id, count);
+    }
+
+    /// Counts a reference to an id that may name no node, for a client that is going to forget it.
+    pub fn reserve(&self, id: NodeId) {
+        self.nodes.reserve(id);
+    }
+
+    /// Has `observer` told of each node whose attributes change in a way that the client cannot
+    /// expect, such as the ancestors of a file that is copied up. Only the first observer counts.
+    pub fn observe(&self, observer: impl Fn(NodeId) + Send + Sync + 'static) {
+        self.observer.get_or_init(|| Box::new(observer));
+    }
+
+    /// Whether every change is refused.
+    pub fn is_read_only(&self) -> bool {
+        self.policy.read_only || self.upper.is_none()
+    }
+
+    /// What this overlay has done and holds.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            copy_ups: self.copy_ups.load(Relaxed),
+            copied_bytes: self.copied_bytes.load(Relaxed),
+            nodes: self.nodes.len() as u64,
+            descriptors: (self.index.descriptors().open() + Arc::strong_count(&self.pins) - 1)
+                as u64,
+        }
+    }
+
+    /// The answer to `statfs`.
+    pub fn space(&self) -> Result<Space> {
+        let top = match &self.upper {
+            Some(upper) => upper.root().clone(),
+            None => self.index.layer_handles().next().ok_or(Errno::IO)??,
+        };
+        let space = rustix::fs::fstatvfs(&*top)?;
+        Ok(Space {
+            block_size: space.f_bsize,
+            fragment_size: space.f_frsize,
+            blocks: space.f_blocks,
+            blocks_free: space.f_bfree,
+            blocks_available: space.f_bavail,
+            inodes: space.f_files,
+            inodes_free: space.f_ffree,
+            name_max: NAME_MAX as u64,
+        })
+    }
+
+    /// Writes the upper layer's files to the disk, and nothing else of its filesystem.
+    pub fn sync_all(&self) -> Result<()> {
+        self.upper.as_ref().map_or(Ok(()), sync_below)
+    }
+
+    pub(crate) fn upper(&self) -> Result<&Upper> {
+        Ok(self.upper.as_ref().ok_or(Errno::ROFS)?)
+    }
+
+    /// Every operation that changes the merged tree runs in here.
+    pub(crate) fn change<T>(&self, operation: impl FnOnce(&Upper) -> Result<T>) -> Result<T> {
+        if self.policy.read_only {
+            return Err(Errno::ROFS.into());
+        }
+        let upper = self.upper()?;
+        operation(upper).map_err(|error| upper.explain(error))
+    }
+
+    pub(crate) fn report_changed(&self, node: &Node) {
+        let id = node.id.load(Relaxed);
+        if let Some(observer) = self.observer.get().filter(|_| id != 0) {
+            observer(NodeId(id));
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Listing a merged directory.
+//!
+//! A position needs no open handle and survives any change: a name that the lower layers have stands
+//! where their sorted listing has it, and the other names follow in the order of their hashes.
+
+use std::ffi::{OsStr, OsString};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
+use rustix::io::Errno;
+
+use crate::locking::Dir;
+use crate::lookup::Slot;
+use crate::node::Node;
+use crate::{Found, NodeId, Overlay};
+
+const AFTER_DOT: u64 = 1;
+const AFTER_DOTS: u64 = 2;
+const FIRST_HASH: u64 = 1 << 33;
+const HASH_MASK: u64 = (1 << 62) - 1;
+
+/// One entry of a listing.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct DirEntry<'a> {
+    /// The name.
+    pub name: &'a OsStr,
+    /// Where to go on after this entry.
+    pub position: u64,
+    /// The inode number.
+    pub ino: u64,
+    /// The type.
+    pub kind: FileKind,
+    /// What a lookup of the name gives. `None` for `.` and `..`, and where the lookup fails.
+    pub found: Option<Found>,
+}
+
+/// The names that only the upper layer has, by position. It may be older than the directory, but
+/// not older than any pass that reads it.
+pub(crate) struct UpperNames(Vec<(u64, OsString)>);
+
+impl Overlay {
+    /// Offers `take` the entries after `position`, which is 0 at first, until it declines one.
+    /// The client holds a reference to each [`DirEntry::found`] that it takes.
+    pub fn read_dir(
+        &self,
+        id: NodeId,
+        position: u64,
+        mut take: impl FnMut(&DirEntry<'_>) -> bool,
+    ) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        let directory = node.directory()?;
+        let parent = node.parent().unwrap_or_else(|| node.clone());
+        for (name, after, dir) in [(".", AFTER_DOT, &node), ("..", AFTER_DOTS, &parent)] {
+            let (name, ino, kind) = (name.as_ref(), dir.state().ino, FileKind::Directory);
+            if position < after
+                && !take(&DirEntry { name, position: after, ino, kind, found: None })
+            {
+                return Ok(());
+            }
+        }
+        // Also the lower part of a directory that no longer shows it, so that positions hold.
+        let lower = node.state().lower.clone();
+        if let (Some(lower), Ok(start)) =
+            (&lower, u32::try_from(position.saturating_sub(AFTER_DOTS)))
+        {
+            for (at, name) in self.index.names(lower, start)? {
+                if !self.offer(&node, name, AFTER_DOTS + u64::from(at) + 1, &mut take) {
+                    return Ok(());
+                }
+            }
+        }
+        let names = self.reading(&node, |dir| self.upper_names(dir, lower.as_ref(), position))?;
+        let remaining = &names.0[names.0.partition_point(|(at, _)| *at <= position)..];
+        if remaining.is_empty() {
+            directory.upper_names.lock().take();
+        }
+        for (at, name) in remaining {
+            if !self.offer(&node, name, *at, &mut take) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether to go on.
+    fn offer(
+        &self,
+        dir: &Arc<Node>,
+        name: &OsStr,
+        position: u64,
+        take: &mut impl FnMut(&DirEntry<'_>) -> bool,
+    ) -> bool {
+        let (ino, kind, found) = match self.lookup_in(dir, name) {
+            Ok(None) => return true,
+            Ok(Some(found)) => (found.metadata.ino, found.metadata.kind, Some(found)),
+            // The name is listed all the same, and whoever uses it gets the error.
+            Err(_) => match self.peek(dir, name) {
+                Some(real) => (self.numbering.of(&real), real.kind, None),
+                None => (self.numbering.spare(), FileKind::File, None),
+            },
+        };
+        let taken = take(&DirEntry { name, position, ino, kind, found });
+        if let (false, Some(found)) = (taken, found) {
+            self.nodes.forget(found.id, 1);
+        }
+        taken
+    }
+
+    fn peek(&self, node: &Arc<Node>, name: &OsStr) -> Option<Metadata> {
+        let peeked = self.reading(node, |dir| {
+            let upper = dir.upper.as_ref().and_then(|upper| upper.metadata_of(name).ok()?);
+            Ok(upper.or_else(|| self.index.peek(dir.lower.as_ref()?, name)))
+        });
+        peeked.ok()?
+    }
+
+    fn upper_names(
+        &self,
+        dir: &Dir<'_>,
+        lower: Option<&Entry>,
+        position: u64,
+    ) -> Result<Arc<UpperNames>> {
+        let mut kept = dir.node.directory()?.upper_names.lock();
+        if let Some(names) = kept.as_ref().filter(|_| position >= FIRST_HASH) {
+            return Ok(names.clone());
+        }
+        let mut names = Vec::new();
+        for name in self.names_in_upper(dir)? {
+            if !lower.map_or(Ok(false), |lower| self.index.lists(lower, &name))? {
+                names.push((FIRST_HASH + (self.name_hasher.hash_one(&name) & HASH_MASK), name));
+            }
+        }
+        names.sort_unstable();
+        for later in 1..names.len() {
+            names[later].0 = names[later].0.max(names[later - 1].0 + 1);
+        }
+        Ok(kept.insert(Arc::new(UpperNames(names))).clone())
+    }
+
+    /// Whiteouts included.
+    pub(crate) fn names_in_upper(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
+        dir.upper.as_ref().map_or(Ok(Vec::new()), |handle| self.upper()?.list(handle))
+    }
+
+    /// Every name that any layer has in `dir`, once. Some may be whiteouts.
+    pub(crate) fn all_names(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
+        let mut names = self.names_in_upper(dir)?;
+        if let Some(lower) = &dir.lower {
+            names.extend(self.index.names(lower, 0)?.map(|(_, name)| name.into()));
+            names.sort_unstable();
+            names.dedup();
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn require_empty(&self, dir: &Dir<'_>) -> Result<()> {
+        for name in self.all_names(dir)? {
+            match self.find(dir, &name) {
+                Ok(Slot::Empty | Slot::Whiteout) => {}
+                Err(error) if !error.is(Errno::PERM) => return Err(error),
+                _ => return Err(Errno::NOTEMPTY.into()),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! Making a directory independent of the lower layers, so that it can move without a redirect.
+//!
+//! Each step leaves the merged tree as it was: entries are copied up in place, and a directory turns
+//! opaque only when nothing in it comes from below any more.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use plyfs_layer_index::host::Object;
+use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
+use plyfs_layer_index::{FileKind, Result};
+
+use crate::Overlay;
+use crate::copy_up::Need;
+use crate::locking::Dir;
+use crate::lookup::Slot;
+use crate::node::{Node, Storage};
+use crate::upper::Upper;
+
+impl Overlay {
+    pub(crate) fn copy_up_subtree(&self, upper: &Upper, top: &Arc<Node>) -> Result<()> {
+        let mut open: Vec<(Arc<Node>, Vec<OsString>)> = Vec::new();
+        let mut next = Some(top.clone());
+        loop {
+            if let Some(node) = next.take().filter(|node| node.storage() != Storage::Upper) {
+                self.copy_up(upper, &node, Need::Data)?;
+                if node.is_dir() {
+                    let names = self.reading(&node, |dir| self.all_names(dir))?;
+                    open.push((node, names));
+                }
+            }
+            let Some((dir, names)) = open.last_mut() else { return Ok(()) };
+            match names.pop() {
+                Some(name) => next = self.child(dir, &name)?,
+                None => {
+                    // The copies must be on the disk before the marker that hides their originals.
+                    self.reading(dir, |dir| upper.sync(dir.writable()?))?;
+                    self.seal(upper, self.lock([&*dir])?.dir(dir)?)?;
+                    open.pop();
+                }
+            }
+        }
+    }
+
+    /// Makes `dir` opaque and deletes its whiteouts. No entry of it may come from below.
+    pub(crate) fn seal(&self, upper: &Upper, dir: &Dir<'_>) -> Result<()> {
+        let handle = dir.writable()?;
+        let object = Object::Open(handle);
+        if let Some(lower) = &dir.lower {
+            let ino = dir.node.state().ino;
+            self.keep_number(upper, object, &handle.metadata()?, lower, ino)?;
+            upper.set_marker(object, OPAQUE, b"y")?;
+            dir.node.state().storage = Storage::Upper;
+            self.report_changed(dir.node);
+            upper.remove_marker(object, REDIRECT)?;
+        }
+        upper.keeping_times(handle, || {
+            for name in self.names_in_upper(dir)? {
+                if matches!(self.find(dir, &name)?, Slot::Whiteout) {
+                    upper.remove((handle, &name), FileKind::CharDevice)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}

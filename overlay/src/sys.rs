@@ -1,0 +1,141 @@
+//! The Linux system calls of the engine that differ between platforms.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsStr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+
+use plyfs_layer_index::host::{Access, Handle};
+use plyfs_layer_index::{Device, FileKind, Metadata, Timestamp};
+use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, Timespec, Timestamps, Uid};
+use rustix::io::{Errno, Result};
+
+use crate::NewTime;
+use crate::upper::At;
+
+pub(crate) fn set_permissions(file: &Handle, permissions: u32) -> Result<()> {
+    let mode = Mode::from_raw_mode(permissions);
+    match file.access() {
+        Access::Inspect => fs::chmod(file.path(), mode),
+        _ => fs::fchmod(file, mode),
+    }
+}
+
+pub(crate) fn set_owner(file: &Handle, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+    let (uid, gid) = (uid.map(Uid::from_raw_unchecked), gid.map(Gid::from_raw_unchecked));
+    fs::chownat(file, "", uid, gid, AtFlags::EMPTY_PATH)
+}
+
+pub(crate) fn set_times(
+    file: &Handle,
+    atime: Option<NewTime>,
+    mtime: Option<NewTime>,
+) -> Result<()> {
+    let spec = |time| match time {
+        None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+        Some(NewTime::At(Timestamp { seconds, nanoseconds })) => {
+            Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() }
+        }
+    };
+    let times = Timestamps { last_access: spec(atime), last_modification: spec(mtime) };
+    fs::utimensat(file, "", &times, AtFlags::EMPTY_PATH)
+}
+
+pub(crate) fn restore_times(file: &Handle, from: &Metadata) -> Result<()> {
+    set_times(file, Some(NewTime::At(from.atime)), Some(NewTime::At(from.mtime)))
+}
+
+pub(crate) fn link(file: &Handle, (dir, name): At<'_>) -> Result<()> {
+    fs::linkat(CWD, file.path(), dir, name, AtFlags::SYMLINK_FOLLOW)
+}
+
+pub(crate) fn read_link(link: &Handle) -> Result<CString> {
+    fs::readlinkat(link, "", [])
+}
+
+pub(crate) fn make_special(
+    (dir, name): At<'_>,
+    kind: FileKind,
+    permissions: u32,
+    rdev: Device,
+) -> Result<()> {
+    let (kind, mode) =
+        (FileType::from_raw_mode(kind.mode_bits()), Mode::from_raw_mode(permissions));
+    fs::mknodat(dir, name, kind, mode, fs::makedev(rdev.major, rdev.minor))
+}
+
+/// Makes `to` share all the blocks of `from`.
+pub(crate) fn reflink(from: &Handle, to: &Handle) -> Result<()> {
+    fs::ioctl_ficlone(to, from)
+}
+
+pub(crate) fn copy_range(
+    from: &Handle,
+    mut from_offset: u64,
+    to: &Handle,
+    mut to_offset: u64,
+    length: usize,
+) -> Result<usize> {
+    fs::copy_file_range(from, Some(&mut from_offset), to, Some(&mut to_offset), length)
+}
+
+pub(crate) fn allocate(file: &Handle, mode: u32, offset: u64, length: u64) -> Result<()> {
+    fs::fallocate(file, fs::FallocateFlags::from_bits_retain(mode), offset, length)
+}
+
+/// Growing the descriptor table stalls for milliseconds once a process has threads, so do it now.
+pub(crate) fn make_room_for_descriptors(any: &Handle, count: usize) {
+    // Failing costs speed alone.
+    drop(rustix::io::fcntl_dupfd_cloexec(any, count.try_into().unwrap_or(0)));
+}
+
+/// Whether the kernel follows redirects under `redirect_dir=off`.
+pub(crate) fn kernel_always_follows_redirects() -> bool {
+    let parameter = std::fs::read("/sys/module/overlay/parameters/redirect_always_follow");
+    parameter.is_ok_and(|value| value.starts_with(b"Y"))
+}
+
+/// Whether the process `pid` is in `group` or has `CAP_FSETID`, if that can be told.
+pub(crate) fn may_keep_setgid(pid: u32, uid: u32, group: u32) -> Option<bool> {
+    const CAP_FSETID: u64 = 1 << 4;
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let field =
+        |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::split_whitespace);
+    // This `/proc` may be of another pid namespace than the request's.
+    if field("Uid:")?.last()?.parse() != Ok(uid) {
+        return None;
+    }
+    let capabilities = u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?;
+    Some(capabilities & CAP_FSETID != 0 || field("Groups:")?.any(|gid| gid.parse() == Ok(group)))
+}
+
+/// The type and bytes of the handle by which the kernel's index knows a file.
+pub(crate) fn file_handle(dir: &Handle, name: &OsStr) -> Result<(u8, Vec<u8>)> {
+    #[repr(C)]
+    struct FileHandle {
+        length: u32,
+        kind: i32,
+        bytes: [u8; 128],
+    }
+    let name = CString::new(name.as_bytes()).map_err(|_| Errno::INVAL)?;
+    let mut handle = FileHandle { length: 128, kind: 0, bytes: [0; 128] };
+    let mut mount_id = 0_i32;
+    // SAFETY: the structure has the kernel's layout and says how much room it has.
+    let status = unsafe {
+        let dir = dir.as_fd().as_raw_fd();
+        libc::syscall(
+            libc::SYS_name_to_handle_at,
+            dir,
+            name.as_ptr(),
+            &raw mut handle,
+            &raw mut mount_id,
+            0,
+        )
+    };
+    if status < 0 {
+        return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
+    }
+    Ok((handle.kind as u8, handle.bytes.iter().copied().take(handle.length as usize).collect()))
+}

@@ -1,0 +1,189 @@
+//! The upper layer on disk: its single steps. The rules for combining them live with each operation.
+
+mod owner_access;
+mod prepare;
+mod walk;
+mod work;
+
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+
+use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::markers::Markers;
+use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};
+use rustix::fs::{self, AtFlags, RenameFlags, XattrFlags};
+use rustix::io::Errno;
+
+use self::owner_access::OwnerAccess;
+pub(crate) use self::walk::sync_below;
+pub use self::walk::sync_tree;
+pub(crate) use self::work::{Shape, Staged, Work, make};
+use crate::sys;
+
+/// A name in an open directory.
+pub(crate) type At<'a> = (&'a Handle, &'a OsStr);
+
+pub(crate) struct Upper {
+    root: Arc<Handle>,
+    work: Arc<Work>,
+    /// The folder that the user gave as `workdir`. Like `root`, it is locked while this is open.
+    work_parent: Handle,
+    access: Arc<OwnerAccess>,
+    rules: Rules,
+    durable: bool,
+}
+
+impl Upper {
+    pub(crate) fn root(&self) -> &Arc<Handle> {
+        &self.root
+    }
+
+    pub(crate) fn work(&self) -> &Arc<Work> {
+        &self.work
+    }
+
+    pub(crate) fn work_parent(&self) -> &Handle {
+        &self.work_parent
+    }
+
+    pub(crate) fn is_durable(&self) -> bool {
+        self.durable
+    }
+
+    pub(crate) fn metadata(&self, file: &Handle) -> Result<Metadata> {
+        Ok(self.access.with_true_modes(|| file.metadata())?)
+    }
+
+    pub(crate) fn metadata_of(&self, dir: &Handle, name: &OsStr) -> Result<Option<Metadata>> {
+        match self.access.with_true_modes(|| dir.metadata_of(name)) {
+            Err(Errno::ACCESS) => {
+                self.as_owner(&[Object::Open(dir)], || Ok(dir.metadata_of(name)?))
+            }
+            other => Ok(other?),
+        }
+    }
+
+    /// Runs `step`, overriding the modes of `objects` if they are in its way. See [`OwnerAccess`].
+    pub(crate) fn as_owner<T>(
+        &self,
+        objects: &[Object<'_>],
+        step: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.access.run(objects, step)
+    }
+
+    pub(crate) fn open(
+        &self,
+        dir: &Handle,
+        name: &OsStr,
+        kind: FileKind,
+        access: Access,
+    ) -> Result<Handle> {
+        self.as_owner(&[Object::At(dir, name)], || match kind {
+            FileKind::Directory => Ok(dir.open_dir(name)?),
+            _ => Ok(dir.open(name, access)?),
+        })
+    }
+
+    pub(crate) fn reopen(&self, file: &Handle, access: Access) -> Result<Handle> {
+        self.as_owner(&[Object::Open(file)], || Ok(file.reopen(access)?))
+    }
+
+    pub(crate) fn list(&self, dir: &Handle) -> Result<Vec<OsString>> {
+        self.as_owner(&[Object::Open(dir)], || work::names_in(dir))
+    }
+
+    pub(crate) fn markers(&self, object: Object<'_>, real: &mut Metadata) -> Result<Markers> {
+        self.as_owner(&[object], || Markers::read(object, real, &self.rules))
+    }
+
+    pub(crate) fn marker(&self, object: Object<'_>, marker: &str) -> Result<Option<Vec<u8>>> {
+        self.as_owner(&[object], || Ok(object.xattr(&self.rules.namespace.key(marker))?))
+    }
+
+    pub(crate) fn set_marker(&self, object: Object<'_>, marker: &str, value: &[u8]) -> Result<()> {
+        let key = self.rules.namespace.key(marker);
+        self.as_owner(&[object], || Ok(object.set_xattr(&key, value, XattrFlags::empty())?))
+    }
+
+    pub(crate) fn remove_marker(&self, object: Object<'_>, marker: &str) -> Result<()> {
+        let key = self.rules.namespace.key(marker);
+        self.as_owner(&[object], || Ok(object.remove_xattr(&key).map(drop)?))
+    }
+
+    pub(crate) fn set_permissions(&self, file: &Handle, permissions: u32) -> Result<()> {
+        Ok(self.access.with_true_modes(|| sys::set_permissions(file, permissions))?)
+    }
+
+    pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, flags: RenameFlags) -> Result<()> {
+        let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
+        self.as_owner(&objects, || Ok(fs::renameat_with(from.0, from.1, to.0, to.1, flags)?))
+    }
+
+    pub(crate) fn link(&self, file: &Handle, to: At<'_>) -> Result<()> {
+        self.as_owner(&[Object::Open(to.0)], || Ok(sys::link(file, to)?))
+    }
+
+    pub(crate) fn remove(&self, (dir, name): At<'_>, kind: FileKind) -> Result<()> {
+        let flags = if kind == FileKind::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.as_owner(&[Object::Open(dir)], || Ok(fs::unlinkat(dir, name, flags)?))
+    }
+
+    /// Puts a whiteout under a free name.
+    pub(crate) fn add_whiteout(&self, at: At<'_>) -> Result<()> {
+        self.as_owner(&[Object::Open(at.0)], || self.work.link_whiteout(at))
+    }
+
+    /// Moves `staged` to a free name.
+    pub(crate) fn publish(&self, staged: Staged, to: At<'_>) -> Result<()> {
+        self.rename(staged.at(), to, RenameFlags::NOREPLACE)?;
+        staged.left();
+        Ok(())
+    }
+
+    /// Puts `staged` in the place of whatever `to` holds, in one step, and deletes that.
+    pub(crate) fn replace(&self, staged: Staged, to: At<'_>) -> Result<()> {
+        self.rename(staged.at(), to, RenameFlags::EXCHANGE)
+    }
+
+    /// Takes a directory that holds only whiteouts out of the layer, in one step, and deletes it.
+    pub(crate) fn evict(&self, from: At<'_>) -> Result<()> {
+        self.rename(from, self.work.reserve().at(), RenameFlags::NOREPLACE)
+    }
+
+    /// Runs a `step` that programs must not notice in the times of `dir`.
+    pub(crate) fn keeping_times<T>(
+        &self,
+        dir: &Handle,
+        step: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let before = dir.metadata()?;
+        let outcome = step();
+        let restored = sys::restore_times(dir, &before);
+        let value = outcome?;
+        restored?;
+        Ok(value)
+    }
+
+    /// Waits until `file` is on the disk, unless the overlay is volatile.
+    pub(crate) fn sync(&self, file: &Handle) -> Result<()> {
+        match file.access() {
+            _ if !self.durable => Ok(()),
+            Access::Inspect => Ok(fs::fsync(self.reopen(file, Access::Read)?)?),
+            _ => Ok(fs::fsync(file)?),
+        }
+    }
+
+    /// Adds to `ENOSPC` what it is that ran out.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if !error.is(Errno::NOSPC) {
+            return error;
+        }
+        match fs::fstatvfs(&*self.root) {
+            Ok(space) if space.f_files > 0 && space.f_favail == 0 => {
+                error.during("the upper layer's filesystem has run out of inodes")
+            }
+            _ => error.during("the upper layer's filesystem has run out of bytes"),
+        }
+    }
+}

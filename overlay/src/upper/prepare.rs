@@ -1,0 +1,144 @@
+//! Taking an upper layer into use: locking it, trying its filesystem, and undoing what a crash left.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use plyfs_layer_index::host::{Handle, Object};
+use plyfs_layer_index::markers::OPAQUE;
+use plyfs_layer_index::{Device, Error, FileKind, Result, Rules};
+use rustix::fs::{self, FlockOperation, Mode, RenameFlags};
+use rustix::io::Errno;
+
+use super::owner_access::OwnerAccess;
+use super::work::{LINKING, Shape, Work, make};
+use super::{Upper, walk};
+use crate::open::OpenError;
+use crate::{acl, sys};
+
+/// A server lets go of its layers a moment after `umount` has returned.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+const WORK: &str = "work";
+const INCOMPATIBLE: &str = "incompat";
+const VOLATILE: &str = "volatile";
+
+impl Upper {
+    pub(crate) fn prepare(
+        path: &Path,
+        work_path: &Path,
+        rules: Rules,
+        durable: bool,
+    ) -> std::result::Result<Self, OpenError> {
+        let root = Arc::new(open_locked(path)?);
+        let work_parent = open_locked(work_path)?;
+        let access = Arc::new(OwnerAccess::default());
+        let unusable = |error| OpenError::Unusable { path: work_path.into(), error };
+        let work = Work::new(open_work(&work_parent).map_err(unusable)?, access.clone());
+        let upper = Self { root, work, work_parent, access, rules, durable };
+        if let Some(feature) = upper.incompatible_feature().map_err(unusable)? {
+            let marker = work_path.join(WORK).join(INCOMPATIBLE).join(&feature);
+            return Err(match feature == VOLATILE {
+                true => OpenError::Volatile { upper: path.into(), marker },
+                false => OpenError::Incompatible { marker },
+            });
+        }
+        upper.recover().map_err(unusable)?;
+        upper.try_filesystem(path)?;
+        Ok(upper)
+    }
+
+    /// Leaves the kernel's mark, which stays until someone vouches for the upper by deleting it.
+    pub(crate) fn mark_volatile(&self) -> Result<()> {
+        let shape = |kind| Shape { kind, rdev: Device::default(), target: OsStr::new("") };
+        let features =
+            make((self.work.dir(), INCOMPATIBLE.as_ref()), shape(FileKind::Directory), 0o700)?;
+        let volatile = make((&features, VOLATILE.as_ref()), shape(FileKind::Directory), 0o700)?;
+        make((&volatile, "dirty".as_ref()), shape(FileKind::File), 0o600).map(drop)
+    }
+
+    fn incompatible_feature(&self) -> Result<Option<std::ffi::OsString>> {
+        match self.work.dir().open_dir(INCOMPATIBLE.as_ref()) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            opened => Ok(self.list(&opened?)?.pop()),
+        }
+    }
+
+    fn recover(&self) -> Result<()> {
+        for name in self.list(self.work.dir())? {
+            if name.as_bytes().starts_with(LINKING.as_bytes()) {
+                self.undo_links(&name)?;
+            }
+            self.work.discard(&name)?;
+        }
+        Ok(())
+    }
+
+    /// A copy that did not get all of its names loses those it got, and the lower file shows again.
+    fn undo_links(&self, name: &OsStr) -> Result<()> {
+        let Some(copy) = self.work.dir().metadata_of(name)?.filter(|copy| copy.is_hard_linked())
+        else {
+            return Ok(());
+        };
+        walk::walk(&self.access, &self.root, |dir, name, found| {
+            if (found.filesystem, found.ino) == (copy.filesystem, copy.ino) {
+                self.keeping_times(dir, || self.remove((dir, name), found.kind))?;
+                self.sync(dir)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn try_filesystem(&self, path: &Path) -> std::result::Result<(), OpenError> {
+        let needs = |feature, outcome: Result<()>| match outcome {
+            // A full upper is mounted, so that files can be deleted from it.
+            Err(error) if !error.is(Errno::NOSPC) && !error.is(Errno::DQUOT) => {
+                Err(OpenError::Unsupported { path: path.into(), feature, error })
+            }
+            _ => Ok(()),
+        };
+        let work = Object::Open(self.work.dir());
+        let marked =
+            self.set_marker(work, OPAQUE, b"0").and_then(|()| self.remove_marker(work, OPAQUE));
+        needs("extended attributes (xattrs)", marked)?;
+        let moved = self.work.stage_whiteout().and_then(|whiteout| {
+            self.rename(whiteout.at(), self.work.reserve().at(), RenameFlags::WHITEOUT)
+        });
+        needs("whiteouts", moved)
+    }
+}
+
+fn open_locked(path: &Path) -> std::result::Result<Handle, OpenError> {
+    let unusable =
+        |errno: Errno| OpenError::Unusable { path: path.into(), error: Error::from(errno) };
+    let dir = Handle::open_root(path).map_err(unusable)?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match fs::flock(&dir, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => return Ok(dir),
+            Err(Errno::WOULDBLOCK) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
+            Err(Errno::WOULDBLOCK) => return Err(OpenError::InUse { path: path.into() }),
+            // The folder could be opened for searching only.
+            Err(Errno::BADF) => return Err(unusable(Errno::ACCESS)),
+            Err(errno) => return Err(unusable(errno)),
+        }
+    }
+}
+
+fn open_work(parent: &Handle) -> Result<Handle> {
+    match fs::mkdirat(parent, WORK, Mode::RWXU) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    // The kernel leaves it with no permissions, and staged files must inherit no group or ACL.
+    sys::set_permissions(&parent.open_dir(WORK.as_ref())?, 0o700)?;
+    let work = parent.open_dir(WORK.as_ref())?;
+    match Object::Open(&work).remove_xattr(acl::DEFAULT.as_ref()) {
+        Ok(_) | Err(Errno::NOTSUP) => Ok(work),
+        Err(errno) => Err(errno.into()),
+    }
+}
