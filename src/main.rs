@@ -1,3 +1,40 @@
-//! The `plyfs` command.
+//! The `plyfs` command: arguments, output and process life.
 
-fn main() {}
+mod backend;
+mod cli;
+mod commands;
+mod control;
+mod layers;
+mod log;
+mod mounts;
+mod output;
+mod report;
+mod server;
+mod sys;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command};
+use commands::{doctor, mount, run, status, unmount};
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    log::start();
+    let failure = match command {
+        Command::Run(_) => run::OWN_FAILURE.into(),
+        _ => ExitCode::FAILURE,
+    };
+    let outcome = match command {
+        Command::Mount(args) => mount::mount(&args).map(|()| ExitCode::SUCCESS),
+        Command::Unmount(args) => unmount::unmount(&args).map(|()| ExitCode::SUCCESS),
+        Command::Run(args) => run::run(&args),
+        Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(format) => doctor::doctor(format),
+    };
+    outcome.unwrap_or_else(|error| {
+        log::fatal(&error);
+        failure
+    })
+}

@@ -34,8 +34,7 @@ impl Claim {
         if rustix::fs::fgetxattr(&locks[0], opaque, &mut [0; 1]) == Err(Errno::NOTSUP) {
             return Err(Error::NoXattrs(upper.clone()));
         }
-        let marker = work.join("work/incompat/volatile");
-        if marker.exists() {
+        if let Some(marker) = config.volatile_marker().filter(|marker| marker.exists()) {
             return Err(Error::Volatile(marker));
         }
         Ok(Self { _locks: locks })

@@ -1,0 +1,116 @@
+//! Tries the backends in order of preference.
+
+use std::fmt;
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Error, Result, anyhow, bail};
+use clap::ValueEnum;
+use plyfs_kernel_overlay::{self as kernel, Claim};
+use plyfs_overlay::Config;
+use serde::{Deserialize, Serialize};
+
+use crate::layers::Created;
+use crate::output;
+use crate::server::Server;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Backend {
+    /// plyfs's own engine, served over FUSE
+    Fuse,
+    /// Kernel overlayfs
+    Kernel,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Fuse => "fuse",
+            Self::Kernel => "kernel",
+        })
+    }
+}
+
+/// A mount that has just been made.
+pub(crate) enum Mounted {
+    Fuse(Box<Server>),
+    Kernel(Claim),
+}
+
+/// Why one backend did not mount.
+pub(crate) enum Failure {
+    /// The layers are at fault, so falling back would only hide the cause.
+    BadInput(Error),
+    /// The backend cannot do this here.
+    Unavailable(Error),
+}
+
+/// Mounts the checked `config` with the first backend of `order` that can.
+pub(crate) fn mount(order: &[Backend], config: &Config, mountpoint: &Path) -> Result<Mounted> {
+    let created = Created::missing_folders(config)?;
+    let marker = config.volatile_marker();
+    let own_marker = marker.filter(|marker| config.volatile && !marker.exists());
+    let mut reasons = Vec::new();
+    for &backend in order {
+        let attempt = match backend {
+            Backend::Fuse => mount_fuse(config, mountpoint),
+            Backend::Kernel => mount_kernel(config, mountpoint),
+        };
+        match attempt {
+            Ok(mounted) => {
+                created.keep();
+                for reason in reasons {
+                    output::note(format_args!("using the {backend} backend, as {reason}"));
+                }
+                return Ok(mounted);
+            }
+            Err(Failure::BadInput(error)) => return Err(error),
+            Err(Failure::Unavailable(error)) => {
+                reasons.push(format!("the {backend} backend failed: {error:#}"));
+                own_marker.iter().for_each(|marker| unmark(marker));
+            }
+        }
+    }
+    match reasons.as_slice() {
+        [only] => bail!("cannot mount {mountpoint:?}: {only}"),
+        all => bail!("cannot mount {mountpoint:?}:\n  {}", all.join("\n  ")),
+    }
+}
+
+/// A mount that failed wrote nothing, so its marker would turn the next one away for no reason.
+fn unmark(marker: &Path) {
+    match std::fs::remove_dir_all(marker) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            tracing::warn!("cannot remove {marker:?}: {error}");
+        }
+        _ => {}
+    }
+}
+
+fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
+    // First, because opening the layers already prepares the work folder.
+    probe_fuse_device().map_err(Failure::Unavailable)?;
+    kernel::refuse_if_mounted(config).map_err(|error| Failure::BadInput(error.into()))?;
+    Server::mount(config, mountpoint).map(|server| Mounted::Fuse(server.into()))
+}
+
+fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
+    match kernel::mount(config, mountpoint) {
+        Ok(claim) => Ok(Mounted::Kernel(claim)),
+        Err(error) if error.is_bad_input() => Err(Failure::BadInput(error.into())),
+        Err(error) => Err(Failure::Unavailable(error.into())),
+    }
+}
+
+/// Even `fusermount3` opens the device with its caller's rights.
+pub(crate) fn probe_fuse_device() -> Result<()> {
+    let Err(error) = File::options().read(true).write(true).open("/dev/fuse") else {
+        return Ok(());
+    };
+    let remedy = match rustix::io::Errno::from_io_error(&error) {
+        Some(rustix::io::Errno::ACCESS) => "root can allow it with `chmod 666 /dev/fuse`",
+        _ => "root can add it with `modprobe fuse`, or to a container with `--device /dev/fuse`",
+    };
+    Err(anyhow!("cannot open /dev/fuse: {error}; {remedy}"))
+}

@@ -1,0 +1,117 @@
+//! The command line and its help.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::backend::Backend;
+
+/// A rootless union filesystem that behaves as kernel overlayfs does
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Example:\n  plyfs run -- make install     # see what it would change here"
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Mount layers as one merged folder
+    #[command(after_help = "Examples:
+  plyfs mount --lower app --lower base --upper changes merged
+  plyfs mount -o lowerdir=app:base,upperdir=changes,workdir=work merged")]
+    Mount(MountArgs),
+    /// Unmount, and wait until the upper is free
+    #[command(after_help = "Example:\n  plyfs unmount --sync merged")]
+    Unmount(UnmountArgs),
+    /// Run a command in a private copy-on-write view of the current folder, or of layers
+    #[command(after_help = "Examples:
+  plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
+  plyfs run --upper ../changes -- make     # the changes are kept in ../changes")]
+    Run(RunArgs),
+    /// Show a mount's layers, backend, requests and copy-ups
+    #[command(after_help = "Example:\n  plyfs status merged --json")]
+    Status(StatusArgs),
+    /// Say which backends work here, and how to enable the others
+    #[command(after_help = "Example:\n  plyfs doctor")]
+    Doctor(Format),
+}
+
+#[derive(Args)]
+pub(crate) struct MountArgs {
+    /// Stay in the foreground and log to stderr; SIGTERM unmounts
+    #[arg(short, long)]
+    pub foreground: bool,
+    #[command(flatten)]
+    pub overlay: OverlayArgs,
+    #[command(flatten)]
+    pub format: Format,
+    /// The folder where the merged view appears
+    pub mountpoint: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct UnmountArgs {
+    /// Flush this mount's own files to disk
+    #[arg(long)]
+    pub sync: bool,
+    #[command(flatten)]
+    pub format: Format,
+    /// A live or dead mount
+    pub mountpoint: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    pub overlay: OverlayArgs,
+    /// List the changes as JSON, on stderr like the plain list
+    #[arg(long)]
+    pub json: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub(crate) struct StatusArgs {
+    #[command(flatten)]
+    pub format: Format,
+    /// The mount to show [default: every plyfs mount]
+    pub mountpoint: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct OverlayArgs {
+    /// A read-only layer; repeat it for more, topmost first
+    #[arg(long, value_name = "DIR")]
+    pub lower: Vec<PathBuf>,
+    /// The writable layer, created if missing; changes are staged in DIR.work
+    #[arg(long, value_name = "DIR")]
+    pub upper: Option<PathBuf>,
+    /// Mount options, as kernel overlayfs takes them
+    #[arg(short = 'o', long, long_help = OPTIONS_HELP)]
+    pub options: Vec<OsString>,
+    /// The backends to try, in order
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "fuse,kernel")]
+    pub backend: Vec<Backend>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(crate) struct Format {
+    /// Report as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+const OPTIONS_HELP: &str = r"Mount options, as kernel overlayfs takes them
+
+lowerdir=TOP:BOTTOM[::DATA]  lowerdir+=DIR  datadir+=DIR  upperdir=DIR  workdir=DIR
+redirect_dir=on|follow|nofollow|off  index=on|off  metacopy=on|off  xino=on|off|auto
+userxattr  volatile  allow_other  ro  nosuid  nodev  noexec  noatime  sync  dirsync
+
+In a path, write a comma as \, and a colon as \:";

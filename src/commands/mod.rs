@@ -1,0 +1,7 @@
+//! One module for each subcommand.
+
+pub(crate) mod doctor;
+pub(crate) mod mount;
+pub(crate) mod run;
+pub(crate) mod status;
+pub(crate) mod unmount;

@@ -1,0 +1,130 @@
+//! `plyfs mount`.
+//!
+//! The calling process mounts and only then forks, so every error reaches the user directly and
+//! the command has nothing to wait for: the kernel queues requests until the child reads them.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use plyfs_kernel_overlay::MountEntry;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+
+use crate::backend::{self, Backend, Mounted};
+use crate::cli::MountArgs;
+use crate::mounts::{self, IfBusy};
+use crate::report::Report;
+use crate::server::{self, Server};
+use crate::{layers, log, output, sys};
+
+/// How long files that are still open keep working after SIGTERM.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(crate) fn mount(args: &MountArgs) -> Result<()> {
+    let config = layers::configure(&args.overlay)?.checked()?;
+    let mountpoint = mounts::check_mountpoint(&args.mountpoint)?;
+    let mut log_file = None;
+    if !args.foreground {
+        sys::close_inherited_descriptors();
+        log_file = log::choose_file(&config, &mountpoint);
+    }
+    // From here on a signal must unmount, so it stays pending until someone waits for it.
+    stop_signals().thread_block()?;
+    let mounted = backend::mount(&args.overlay.backend, &config, &mountpoint)?;
+    let announce = |backend, pid, log: Option<&PathBuf>| {
+        let mut report = Report::new(backend, &config, &mountpoint);
+        (report.pid, report.log) = (pid, log.map(output::lossy));
+        output::print(args.format, &report, "")
+    };
+    match mounted {
+        Mounted::Kernel(claim) => {
+            drop(claim);
+            announce(Backend::Kernel, None, None)?;
+            match args.foreground {
+                true => watch_kernel_mount(&mountpoint),
+                false => Ok(()),
+            }
+        }
+        Mounted::Fuse(server) if args.foreground => {
+            announce(Backend::Fuse, Some(std::process::id()), None)?;
+            serve(*server, mountpoint, None)
+        }
+        Mounted::Fuse(server) => match sys::fork() {
+            Ok(Some(child)) => {
+                // The child owns the mount now; dropping it here would unmount it.
+                std::mem::forget(server);
+                announce(Backend::Fuse, Some(child), log_file.as_ref())
+            }
+            Ok(None) => {
+                log::detach(log_file.clone(), &mountpoint);
+                leave_session().context("cannot detach the server")?;
+                serve(*server, mountpoint, log_file)
+            }
+            Err(error) => {
+                drop(server);
+                mounts::detach_if_dead(&mountpoint)?;
+                Err(error).context("cannot start the server process")
+            }
+        },
+    }
+}
+
+fn stop_signals() -> SigSet {
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])
+}
+
+/// Lets go of the caller's terminal and pipes, which it may be reading to their end.
+fn leave_session() -> std::io::Result<()> {
+    rustix::process::setsid()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Result<()> {
+    std::env::set_current_dir("/").context("cannot leave the current folder")?;
+    let device = server.device;
+    server::spawn("signals", move || {
+        let unmounted = stop_signals().wait().map_err(Into::into).and_then(|_| {
+            match MountEntry::device_of(&mountpoint).is_ok_and(|shown| shown == device) {
+                true => mounts::unmount(&mountpoint, Backend::Fuse, IfBusy::Detach),
+                // Already detached, or covered by a mount that is not ours to remove.
+                false => Ok(()),
+            }
+        });
+        if let Err(error) = &unmounted {
+            log::fatal(error);
+        }
+        // The main thread ends the process sooner, unless programs still use the mount.
+        std::thread::sleep(GRACE);
+        tracing::warn!("stopping while the mount is still in use");
+        std::process::exit(unmounted.is_err().into());
+    })?;
+    server.serve(log_file)
+}
+
+/// Stays until the mount is gone, and unmounts it on a signal, as the FUSE server does.
+fn watch_kernel_mount(mountpoint: &Path) -> Result<()> {
+    std::env::set_current_dir("/").context("cannot leave the current folder")?;
+    let signals = SignalFd::with_flags(&stop_signals(), SfdFlags::SFD_CLOEXEC)?;
+    let table = File::open("/proc/self/mountinfo").context("cannot watch the mount table")?;
+    let device = MountEntry::device_of(mountpoint)?;
+    let is_ours = |entry: &MountEntry| entry.device == device && entry.is_kernel_overlay();
+    while plyfs_kernel_overlay::mount_table()?.iter().any(is_ours) {
+        let mut events =
+            [PollFd::new(&signals, PollFlags::IN), PollFd::new(&table, PollFlags::PRI)];
+        retry_on_intr(|| poll(&mut events, None))?;
+        if !events[0].revents().is_empty() {
+            return match MountEntry::at(mountpoint)?.as_ref().is_some_and(is_ours) {
+                true => mounts::unmount(mountpoint, Backend::Kernel, IfBusy::Detach),
+                false => Ok(()),
+            };
+        }
+    }
+    Ok(())
+}

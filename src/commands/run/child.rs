@@ -1,0 +1,147 @@
+//! Starts the command as if the user had, and passes signals and its exit status on.
+
+use std::ffi::{CString, OsString};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, ensure};
+use nix::libc::{SI_KERNEL, signalfd_siginfo};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::fs::Mode;
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+
+use crate::{output, sys};
+
+/// The signals that the supervisor takes in, so that none of them ends it before the command.
+fn handled() -> SigSet {
+    use Signal::*;
+    SigSet::from_iter([
+        SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH,
+    ])
+}
+
+/// What the command should inherit from our caller, and which serving changes.
+#[derive(Clone, Copy)]
+pub(super) struct Inheritance {
+    umask: Mode,
+    descriptors: Rlimit,
+    blocked: SigSet,
+}
+
+impl Inheritance {
+    /// Also blocks the handled signals, so it must come before any thread starts.
+    pub(super) fn capture() -> Result<Self> {
+        // While it is ignored, the command's exit status would be thrown away.
+        sys::restore_default(Signal::SIGCHLD);
+        let umask = process::umask(Mode::empty());
+        process::umask(umask);
+        Ok(Self {
+            umask,
+            descriptors: process::getrlimit(Resource::Nofile),
+            blocked: handled().thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
+        })
+    }
+
+    fn restore(self) -> io::Result<()> {
+        process::umask(self.umask);
+        process::setrlimit(Resource::Nofile, self.descriptors)?;
+        Ok(self.blocked.thread_set_mask()?)
+    }
+}
+
+/// Where the command starts.
+pub(super) struct Start {
+    /// Its root folder, unless that stays as it is.
+    pub root: Option<PathBuf>,
+    /// Its working directory, under that root.
+    pub folder: PathBuf,
+}
+
+/// Runs `words` to its end. A command that cannot start gets the status that a shell would give.
+pub(super) fn supervise(
+    words: &[OsString],
+    start: &Start,
+    inheritance: Inheritance,
+) -> Result<ExitStatus> {
+    let root = start.root.as_deref().unwrap_or(Path::new("/"));
+    ensure!(
+        root.join(start.folder.strip_prefix("/")?).is_dir(),
+        "the current folder {:?} does not exist in the view; start from another",
+        start.folder
+    );
+    let signals = SignalFd::with_flags(&handled(), SfdFlags::SFD_CLOEXEC)?;
+    let mut child = match spawn(words, start, inheritance) {
+        Ok(child) => child,
+        Err(error) => {
+            output::note(format_args!("cannot run {:?}: {error}", words[0]));
+            let missing = error.kind() == ErrorKind::NotFound;
+            return Ok(ExitStatus::from_raw(if missing { 127 } else { 126 } << 8));
+        }
+    };
+    loop {
+        if let Some(status) = child.try_wait().context("cannot wait for the command")? {
+            return Ok(status);
+        }
+        match signals.read_signal() {
+            Ok(Some(received)) => forward(&received, &child),
+            Ok(None) | Err(nix::Error::EINTR) => {}
+            Err(error) => return Err(error).context("cannot wait for signals"),
+        }
+    }
+}
+
+fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Result<Child> {
+    let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes());
+    let root = start.root.as_deref().map(c_path).transpose()?;
+    let folder = c_path(&start.folder)?;
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    if std::env::current_dir()? != start.folder {
+        command.env("PWD", &start.folder);
+    }
+    sys::before_exec(&mut command, move || {
+        // Without its server the command could only fail.
+        process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
+        root.as_deref().map_or(Ok(()), process::chroot)?;
+        // Even where the path is the same, because the inherited folder lies under the view.
+        process::chdir(folder.as_c_str())?;
+        inheritance.restore()
+    });
+    command.spawn()
+}
+
+fn forward(received: &signalfd_siginfo, child: &Child) {
+    let Ok(signal) = Signal::try_from(received.ssi_signo.cast_signed()) else {
+        return;
+    };
+    // A terminal signals the whole process group, but its hang-up only the session's leader.
+    let leads_session = || process::getsid(None) == Ok(process::getpid());
+    let already_has_it = match signal {
+        Signal::SIGCHLD => return,
+        Signal::SIGHUP if leads_session() => false,
+        Signal::SIGALRM => false,
+        _ => received.ssi_code == SI_KERNEL || received.ssi_pid == child.id(),
+    };
+    let pid = nix::unistd::Pid::from_raw(child.id().cast_signed());
+    if !already_has_it && let Err(error) = kill(pid, signal) {
+        tracing::warn!("cannot pass {signal} on to the command: {error}");
+    }
+}
+
+/// Ends as the command did. A shell stops a loop only if its child really died of Ctrl-C.
+pub(super) fn pass_on(status: ExitStatus) -> ExitCode {
+    let Some(number) = status.signal() else {
+        return ExitCode::from(status.code().unwrap_or(1) as u8);
+    };
+    if let Ok(signal) = Signal::try_from(number) {
+        sys::restore_default(signal);
+        // Our own core dump would land in the real folder. If a step fails, the code below serves.
+        let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+            .map(|()| SigSet::from(signal).thread_unblock().and(raise(signal)));
+    }
+    ExitCode::from(128 + number as u8)
+}

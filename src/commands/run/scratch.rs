@@ -1,0 +1,106 @@
+//! A temporary place for an upper that will be discarded.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, bail};
+use plyfs_overlay::Config;
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+const PREFIX: &str = "plyfs-run-";
+
+/// A folder that is removed, with all in it, when dropped.
+pub(super) struct Scratch {
+    path: PathBuf,
+    is_tmpfs: bool,
+}
+
+impl Scratch {
+    /// Finds a place outside the layers of `config` that can hold an upper.
+    pub(super) fn outside(config: &Config) -> Result<Self> {
+        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+        let places = [env::temp_dir(), "/var/tmp".into(), "/tmp".into()];
+        let places: Vec<_> = (places.into_iter().chain(cache))
+            .chain(["/dev/shm".into()])
+            .filter_map(|place| place.canonicalize().ok())
+            .collect();
+        let mut reasons = Vec::new();
+        // A tmpfs of our own comes last, since it keeps the changes in memory.
+        for is_tmpfs in [false, true] {
+            reasons.clear();
+            for place in &places {
+                match Self::create(config, place, is_tmpfs) {
+                    Ok(scratch) => return Ok(scratch),
+                    Err(error) => reasons.push(format!("\n  {place:?}: {error:#}")),
+                }
+            }
+        }
+        reasons.dedup();
+        bail!(
+            "found no temporary place for the changes; set TMPDIR to a folder outside the layers \
+             on ext4, xfs, btrfs or tmpfs, or give --upper{}",
+            reasons.concat()
+        )
+    }
+
+    fn create(config: &Config, place: &Path, is_tmpfs: bool) -> Result<Self> {
+        // Before creating anything, which inside a lower would be a write to it.
+        with_upper_in(config, &place.join(PREFIX))?;
+        let mut builder = tempfile::Builder::new();
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let folder = builder.prefix(PREFIX).permissions(private);
+        let mut scratch = Self { path: folder.tempdir_in(place)?.keep(), is_tmpfs: false };
+        if is_tmpfs {
+            let flags = MountFlags::empty();
+            mount("plyfs", &scratch.path, "tmpfs", flags, c"mode=700")?;
+            scratch.is_tmpfs = true;
+        }
+        (scratch.probe()).context("cannot hold extended attributes and whiteouts")?;
+        Ok(scratch)
+    }
+
+    fn probe(&self) -> io::Result<()> {
+        setxattr(&self.path, "user.plyfs", b"y", XattrFlags::empty())?;
+        let (whiteout, kind) = (self.path.join("whiteout"), FileType::CharacterDevice);
+        Ok(mknodat(CWD, whiteout, kind, Mode::empty(), 0)?)
+    }
+
+    /// `config` with its upper in here.
+    pub(super) fn with_upper(&self, config: &Config) -> Result<Config> {
+        with_upper_in(config, &self.path)
+    }
+
+    /// An empty folder to mount on.
+    pub(super) fn mountpoint(&self) -> Result<PathBuf> {
+        let path = self.path.join("view");
+        fs::create_dir(&path).with_context(|| format!("cannot create {path:?}"))?;
+        Ok(path)
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        if self.is_tmpfs {
+            unmount(&self.path, UnmountFlags::DETACH)?;
+        }
+        // Modes are no obstacle: in its own namespace this process may override them.
+        fs::remove_dir_all(&self.path)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) = self.remove() {
+            crate::output::note(format_args!("cannot remove {:?}: {error}", self.path));
+        }
+    }
+}
+
+fn with_upper_in(config: &Config, folder: &Path) -> Result<Config> {
+    let mut config = config.clone();
+    (config.upper, config.work) = (Some(folder.join("upper")), None);
+    config.create_upper = true;
+    // What will be discarded need not reach the disk.
+    config.volatile = true;
+    Ok(config.checked()?)
+}

@@ -1,0 +1,214 @@
+//! A live mount's control channel: one line of JSON each way over a Unix socket.
+//!
+//! The socket is abstract, so it needs no folder and vanishes with its server. Its name is
+//! `plyfs/MAJOR:MINOR/START`. The device finds it from the mount table, without a FUSE request.
+//! The start time keeps it apart from a server that is still exiting with the same device number,
+//! and from a name that someone took in advance. Anyone can connect to or bind such a name, so
+//! both ends check the other's credentials.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::socket::{UnixCredentials, getsockopt, sockopt::PeerCredentials};
+use plyfs_kernel_overlay::MountEntry;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::geteuid;
+use rustix::time::{ClockId, clock_gettime};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::report::Report;
+
+const VERSION: u32 = 1;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_LINE: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    version: u32,
+    command: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Reply {
+    Status(Box<Report>),
+    /// Unlike the report's, this path keeps bytes that are not UTF-8.
+    Upper(Option<OsString>),
+    Error(String),
+}
+
+/// The server's end.
+pub(crate) struct Listener(UnixListener);
+
+impl Listener {
+    pub(crate) fn bind(device: (u32, u32)) -> io::Result<Self> {
+        let now = clock_gettime(ClockId::Monotonic);
+        let name = format!("{}{:012}{:09}", prefix(device), now.tv_sec, now.tv_nsec);
+        UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?).map(Self)
+    }
+
+    /// Answers for as long as the process lives. `status` gives `None` once serving has ended.
+    pub(crate) fn answer(&self, upper: Option<&Path>, status: impl Fn() -> Option<Report>) {
+        loop {
+            let answered = match self.0.accept() {
+                Ok((client, _)) => answer_one(&client, upper, &status),
+                Err(error) => {
+                    // Out of descriptors, most likely, which spinning would not mend.
+                    std::thread::sleep(Duration::from_millis(100));
+                    Err(error.into())
+                }
+            };
+            if let Err(error) = answered {
+                tracing::debug!("control channel: {error:#}");
+            }
+        }
+    }
+}
+
+fn answer_one(
+    client: &UnixStream,
+    upper: Option<&Path>,
+    status: impl Fn() -> Option<Report>,
+) -> Result<()> {
+    let refuse = |reason: &str| send(client, &Reply::Error(reason.into()));
+    limit_waits(client)?;
+    // Before reading, so that a stranger cannot hold the channel up.
+    if !is_owner_or_root(peer(client)?.uid()) {
+        return refuse("it answers only the user who mounted it, and root");
+    }
+    let request: Request = receive(client)?;
+    match (request.version, request.command.as_str()) {
+        (VERSION, "status") => match status() {
+            Some(report) => send(client, &Reply::Status(report.into())),
+            None => refuse("it is shutting down"),
+        },
+        (VERSION, "upper") => send(client, &Reply::Upper(upper.map(Into::into))),
+        _ => refuse("it runs another version of plyfs; mount again with this one"),
+    }
+}
+
+fn is_owner_or_root(uid: u32) -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    // A user namespace shows every user that it does not map under this one id.
+    let could_be_anyone = read("/proc/sys/kernel/overflowuid").trim() == uid.to_string()
+        && !read("/proc/self/uid_map").contains(&u32::MAX.to_string());
+    (uid == 0 || uid == geteuid().as_raw()) && !could_be_anyone
+}
+
+/// The way to the server of one mount.
+pub(crate) struct Client {
+    name: String,
+    uid: u32,
+}
+
+impl Client {
+    /// Gives `None` if no server listens for `mount` in this network namespace.
+    pub(crate) fn find(mount: &MountEntry) -> Result<Option<Self>> {
+        let owner = mount.option("user_id");
+        let owner = owner.and_then(|uid| uid.to_str()?.parse().ok());
+        for name in socket_names(mount.device)? {
+            let Ok(stream) = connect(&name) else { continue };
+            let uid = peer(&stream)?.uid();
+            if [owner, Some(0), Some(geteuid().as_raw())].contains(&Some(uid)) {
+                return Ok(Some(Self { name, uid }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn status(&self) -> Result<Report> {
+        match self.ask("status")? {
+            Reply::Status(report) => Ok(*report),
+            _ => bail!("its server answered another question"),
+        }
+    }
+
+    pub(crate) fn upper(&self) -> Result<Option<PathBuf>> {
+        match self.ask("upper")? {
+            Reply::Upper(path) => Ok(path.map(Into::into)),
+            _ => bail!("its server answered another question"),
+        }
+    }
+
+    fn ask(&self, command: &str) -> Result<Reply> {
+        let stream = connect(&self.name).context("cannot reach its server")?;
+        ensure!(peer(&stream)?.uid() == self.uid, "its server has gone");
+        limit_waits(&stream)?;
+        let request = Request { version: VERSION, command: command.into() };
+        // A refusal can come before the request is read, and says more than the failed write.
+        let sent = send(&stream, &request);
+        match receive(&stream) {
+            Ok(Reply::Error(reason)) => bail!("its server refused: {reason}"),
+            Ok(reply) => Ok(reply),
+            Err(error) => Err(sent.err().unwrap_or(error)).context("its server did not answer"),
+        }
+    }
+
+    /// Waits up to `patience` for the server to exit, and returns whether it did.
+    pub(crate) fn wait_for_exit(&self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        while !connect(&self.name).is_err_and(refused) {
+            if Instant::now() > deadline {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        true
+    }
+}
+
+fn prefix((major, minor): (u32, u32)) -> String {
+    format!("plyfs/{major}:{minor}/")
+}
+
+/// The sockets that claim to serve `device`, newest first.
+fn socket_names(device: (u32, u32)) -> Result<Vec<String>> {
+    let table = fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
+    let prefix = prefix(device);
+    let mut names: Vec<_> = String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(|line| Some(line.split_once(" @")?.1.to_owned()))
+        .filter(|name| name.starts_with(&prefix))
+        .collect();
+    names.sort_by(|a, b| b.cmp(a));
+    names.dedup();
+    Ok(names)
+}
+
+/// Fails at once, and does not wait, where a stopped server's backlog is full.
+fn connect(name: &str) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    rustix::net::connect(&socket, &address)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false)?;
+    Ok(stream)
+}
+
+fn peer(stream: &UnixStream) -> Result<UnixCredentials> {
+    Ok(getsockopt(stream, PeerCredentials)?)
+}
+
+fn limit_waits(stream: &UnixStream) -> io::Result<()> {
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))
+}
+
+fn send(mut stream: &UnixStream, message: &impl Serialize) -> Result<()> {
+    Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+}
+
+fn receive<T: DeserializeOwned>(stream: &UnixStream) -> Result<T> {
+    let mut line = String::new();
+    BufReader::new(stream.take(MAX_LINE)).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}

@@ -1,0 +1,98 @@
+//! The life of a FUSE server: mounted without threads, so that it can still fork, then served.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result};
+use plyfs_fusefs::Mount;
+use plyfs_kernel_overlay::MountEntry;
+use plyfs_overlay::{Config, Overlay};
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+
+use crate::backend::{Backend, Failure};
+use crate::control::Listener;
+use crate::report::{Activity, Report};
+use crate::{mounts, output};
+
+pub(crate) struct Server {
+    overlay: Arc<Overlay>,
+    mount: Mount,
+    control: Listener,
+    report: Report,
+    upper: Option<PathBuf>,
+    /// Tells this mount from a later one on the same folder.
+    pub device: (u32, u32),
+}
+
+impl Server {
+    /// Opens the layers and mounts them. Requests queue until [`Server::serve`].
+    pub(crate) fn mount(config: &Config, mountpoint: &Path) -> Result<Self, Failure> {
+        // The kernel has already applied the caller's umask, or left it to a default ACL.
+        umask(Mode::empty());
+        raise_descriptor_limit();
+        let overlay = Overlay::open(config).map_err(|error| Failure::BadInput(error.into()))?;
+        let overlay = Arc::new(overlay);
+        let mount = Mount::new(overlay.clone(), config, mountpoint)
+            .map_err(|error| Failure::Unavailable(error.into()))?;
+        let listen = || -> std::io::Result<_> {
+            let device = MountEntry::device_of(mountpoint)?;
+            Ok((device, Listener::bind(device)?))
+        };
+        match listen().context("cannot open the control channel") {
+            Ok((device, control)) => Ok(Self {
+                overlay,
+                mount,
+                control,
+                report: Report::new(Backend::Fuse, config, mountpoint),
+                upper: config.upper.clone(),
+                device,
+            }),
+            Err(error) => {
+                drop(mount);
+                if let Err(error) = mounts::detach_if_dead(mountpoint) {
+                    tracing::warn!("{error:#}");
+                }
+                Err(Failure::Unavailable(error))
+            }
+        }
+    }
+
+    /// Answers the kernel and the control channel until the mount is gone.
+    pub(crate) fn serve(mut self, log: Option<PathBuf>) -> Result<()> {
+        self.report.pid = Some(std::process::id());
+        self.report.log = log.map(output::lossy);
+        let requests = self.mount.requests();
+        // Weak, so that the upper is let go as soon as serving ends.
+        let overlay = Arc::downgrade(&self.overlay);
+        let status = move || {
+            let counters = overlay.upgrade()?.counters();
+            let requests = requests.snapshot().into_iter();
+            let mut report = self.report.clone();
+            report.activity = Activity {
+                requests: Some(requests.map(|(kind, n)| (kind.into(), n)).collect()),
+                copy_ups: Some(counters.copy_ups),
+                copied_bytes: Some(counters.copied_bytes),
+                nodes: Some(counters.nodes),
+                descriptors: Some(counters.descriptors),
+            };
+            Some(report)
+        };
+        spawn("control", move || self.control.answer(self.upper.as_deref(), status))?;
+        self.mount.serve().context("the FUSE server failed")
+    }
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(name.into()).spawn(work);
+    started.map(drop).context("cannot start a thread")
+}
+
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
+        tracing::debug!("keeping the soft descriptor limit: {error}");
+    }
+}

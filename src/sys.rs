@@ -1,0 +1,53 @@
+//! The process calls that Rust cannot check.
+#![expect(unsafe_code)]
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::libc;
+use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::unistd::ForkResult;
+use rustix::thread::UnshareFlags;
+
+/// Returns the child's process id to the parent, and `None` to the child.
+///
+/// The process must not have started a thread yet.
+pub(crate) fn fork() -> io::Result<Option<u32>> {
+    // SAFETY: with one thread, the child inherits no lock that another thread holds.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child.as_raw().unsigned_abs()),
+        ForkResult::Child => None,
+    })
+}
+
+/// Closes what the caller passed beyond stderr, so that a daemon keeps no pipe or lock of theirs.
+///
+/// The process must not have opened anything yet. Does nothing before Linux 5.9.
+pub(crate) fn close_inherited_descriptors() {
+    // SAFETY: no Rust value owns these descriptors.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Enters a new mount namespace, and with `user` a new user namespace that owns it.
+pub(crate) fn unshare_mounts(user: bool) -> io::Result<()> {
+    let mut flags = UnshareFlags::NEWNS;
+    flags.set(UnshareFlags::NEWUSER, user);
+    // SAFETY: only unsharing the descriptor table is unsafe, and these flags do not.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+/// Gives `which` its default action, which the caller may have set to "ignore".
+pub(crate) fn restore_default(which: Signal) {
+    // SAFETY: no handler is installed. The call fails only for signals that cannot be changed.
+    let _ = unsafe { signal(which, SigHandler::SigDfl) };
+}
+
+/// Runs `prepare` in the child before it executes. It may only make system calls.
+pub(crate) fn before_exec(
+    command: &mut Command,
+    prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+) {
+    // SAFETY: `prepare` neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
