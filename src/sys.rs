@@ -43,6 +43,16 @@ pub(crate) fn restore_default(which: Signal) {
     let _ = unsafe { signal(which, SigHandler::SigDfl) };
 }
 
+/// Whether the caller has set `which` to "ignore", as nohup(1) does.
+pub(crate) fn is_ignored(which: Signal) -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and without a new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(which as i32, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Runs `prepare` in the child before it executes. It may only make system calls.
 pub(crate) fn before_exec(
     command: &mut Command,

@@ -68,11 +68,7 @@ fn attach_padded(
     // Nothing may be created in the lower or hidden by the new mount.
     let covered = |dir: &Path| dir.starts_with(mountpoint) || dir.starts_with(&config.lowers[0]);
     let temp = std::env::temp_dir();
-    let parent = if covered(&temp) {
-        Path::new("/dev/shm")
-    } else {
-        &temp
-    };
+    let parent = if covered(&temp) { Path::new("/dev/shm") } else { &temp };
     let empty = tempfile::Builder::new()
         .prefix(PADDING_PREFIX)
         .tempdir_in(parent)
@@ -93,10 +89,7 @@ fn through_context(
     mountpoint: &Path,
 ) -> Result<()> {
     fsconfig_set_string(context, "source", SOURCE)?;
-    for (key, layers) in [
-        ("lowerdir+", &config.lowers),
-        ("datadir+", &config.data_lowers),
-    ] {
+    for (key, layers) in [("lowerdir+", &config.lowers), ("datadir+", &config.data_lowers)] {
         for layer in layers {
             set_layer(context, key, layer, layer.as_os_str())?;
         }
@@ -158,8 +151,7 @@ fn flags(config: &Config) -> impl Iterator<Item = (MountFlags, NewFlag)> {
         (given.strict_atime, Old::STRICTATIME, Mount(New::MOUNT_ATTR_STRICTATIME)),
         (given.no_dir_atime, Old::NODIRATIME, Mount(New::MOUNT_ATTR_NODIRATIME)),
     ];
-    all.into_iter()
-        .filter_map(|(wanted, old, new)| wanted.then_some((old, new)))
+    all.into_iter().filter_map(|(wanted, old, new)| wanted.then_some((old, new)))
 }
 
 /// What the kernel has queued on `context`, each message followed by a semicolon.

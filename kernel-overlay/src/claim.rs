@@ -49,10 +49,7 @@ fn lock(path: &Path) -> Result<File, Error> {
             Ok(()) => return Ok(folder),
             Err(TryLockError::Error(cause)) => return Err(Error::io("lock", path)(cause)),
             Err(TryLockError::WouldBlock) if start.elapsed() > PATIENCE => {
-                return Err(Error::InUse {
-                    path: path.into(),
-                    user: "another plyfs mount".into(),
-                });
+                return Err(Error::InUse { path: path.into(), user: "another plyfs mount".into() });
             }
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
         }

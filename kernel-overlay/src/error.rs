@@ -16,10 +16,7 @@ pub enum Error {
     )]
     NotPermitted,
     #[error("kernel overlayfs cannot honour {option}: {reason}; use the fuse backend")]
-    Unsupported {
-        option: String,
-        reason: &'static str,
-    },
+    Unsupported { option: String, reason: &'static str },
     #[error("kernel overlayfs refused the mount: {cause}; {details}")]
     Refused { cause: io::Error, details: String },
     #[error("{path:?} is already in use by {user}; unmount that first, or use another folder")]
@@ -34,27 +31,16 @@ pub enum Error {
     )]
     Volatile(PathBuf),
     #[error("cannot {action} {path:?}: {cause}")]
-    Io {
-        action: &'static str,
-        path: PathBuf,
-        cause: io::Error,
-    },
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
 }
 
 impl Error {
     /// Whether the layers are at fault, so that no other backend would do better.
     pub fn is_bad_input(&self) -> bool {
-        matches!(
-            self,
-            Self::InUse { .. } | Self::NoXattrs(_) | Self::Volatile(_)
-        )
+        matches!(self, Self::InUse { .. } | Self::NoXattrs(_) | Self::Volatile(_))
     }
 
     pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl Fn(E) -> Self {
-        move |cause| Self::Io {
-            action,
-            path: path.to_owned(),
-            cause: cause.into(),
-        }
+        move |cause| Self::Io { action, path: path.to_owned(), cause: cause.into() }
     }
 }

@@ -18,10 +18,7 @@ pub(crate) fn features(config: &Config) -> Result<Vec<Feature>, Error> {
     refuse_unsupported(config)?;
     let switch = |on| Some(if on { "on" } else { "off" });
     // Always spelt out, because the module's parameters can change the defaults.
-    let mut features = vec![
-        ("index", switch(config.index)),
-        ("metacopy", switch(config.metacopy)),
-    ];
+    let mut features = vec![("index", switch(config.index)), ("metacopy", switch(config.metacopy))];
     if config.user_xattr {
         // This implies redirect_dir=nofollow.
         features.push(("userxattr", None));

@@ -74,7 +74,9 @@ pub(crate) fn mount(args: &MountArgs) -> Result<()> {
 }
 
 fn stop_signals() -> SigSet {
-    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])
+    let from_terminal = [Signal::SIGINT, Signal::SIGHUP].into_iter();
+    let heeded = from_terminal.filter(|&signal| !sys::is_ignored(signal));
+    heeded.chain([Signal::SIGTERM]).collect()
 }
 
 /// Lets go of the caller's terminal and pipes, which it may be reading to their end.

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::libc::{SI_KERNEL, signalfd_siginfo};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getsid};
 use rustix::fs::Mode;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 
@@ -119,14 +120,14 @@ fn forward(received: &signalfd_siginfo, child: &Child) {
         return;
     };
     // A terminal signals the whole process group, but its hang-up only the session's leader.
-    let leads_session = || process::getsid(None) == Ok(process::getpid());
+    let leads_session = || getsid(None) == Ok(Pid::this());
     let already_has_it = match signal {
         Signal::SIGCHLD => return,
         Signal::SIGHUP if leads_session() => false,
         Signal::SIGALRM => false,
         _ => received.ssi_code == SI_KERNEL || received.ssi_pid == child.id(),
     };
-    let pid = nix::unistd::Pid::from_raw(child.id().cast_signed());
+    let pid = Pid::from_raw(child.id().cast_signed());
     if !already_has_it && let Err(error) = kill(pid, signal) {
         tracing::warn!("cannot pass {signal} on to the command: {error}");
     }
