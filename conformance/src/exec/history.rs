@@ -1,0 +1,90 @@
+//! Follows files through renames, so that a transcript can say whether an inode number was kept
+//! without holding the number.
+
+use std::collections::BTreeMap;
+
+/// A device, counted as 0 if it is the mount's own, and an inode number.
+pub(super) type Identity = (u64, u64);
+
+const UNKNOWN_DEVICE: u64 = u64::MAX;
+
+/// What is known about one file.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Past {
+    identity: Option<Identity>,
+    /// It has several names in a layer.
+    pub(super) hard_linked: bool,
+    /// It is a directory that was renamed.
+    pub(super) renamed: bool,
+}
+
+impl Past {
+    /// Remembers `identity`, and says how it compares with the one seen last.
+    pub(super) fn see(&mut self, identity: Identity) -> &'static str {
+        match self.identity.replace(identity) {
+            None => "first",
+            Some(last) if last == identity => "kept",
+            Some((UNKNOWN_DEVICE, ino)) if ino == identity.1 => "kept",
+            Some(_) => "moved",
+        }
+    }
+}
+
+/// The past of each file, by its path from the root.
+#[derive(Default)]
+pub(super) struct History {
+    files: BTreeMap<Vec<u8>, Past>,
+    pub(super) any_directory_renamed: bool,
+}
+
+impl History {
+    pub(super) fn of(&mut self, path: &[u8]) -> &mut Past {
+        self.files.entry(path.to_vec()).or_default()
+    }
+
+    pub(super) fn forget_identities(&mut self) {
+        for past in self.files.values_mut() {
+            past.identity = None;
+        }
+    }
+
+    /// Each mount is given new device numbers.
+    pub(super) fn forget_devices(&mut self) {
+        for (device, _) in self.files.values_mut().flat_map(|past| &mut past.identity) {
+            *device = UNKNOWN_DEVICE;
+        }
+    }
+
+    /// Takes out `path` and all below it, keyed by what follows `path`.
+    pub(super) fn take(&mut self, path: &[u8]) -> Vec<(Vec<u8>, Past)> {
+        let below = [path, b"/"].concat()..[path, b"0"].concat();
+        let mut paths: Vec<_> = self.files.range(below).map(|(p, _)| p.clone()).collect();
+        paths.push(path.to_vec());
+        let take = |full: Vec<u8>| Some((full[path.len()..].to_vec(), self.files.remove(&full)?));
+        paths.into_iter().filter_map(take).collect()
+    }
+
+    pub(super) fn put(&mut self, path: &[u8], taken: Vec<(Vec<u8>, Past)>) {
+        let rooted = |(rest, past): (Vec<u8>, Past)| ([path, &rest].concat(), past);
+        self.files.extend(taken.into_iter().map(rooted));
+    }
+
+    /// Whether `path` is a renamed directory or lies in one.
+    pub(super) fn in_renamed_directory(&self, path: &[u8]) -> bool {
+        let ends = (0..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
+        ends.filter_map(|end| self.files.get(&path[..end])).any(|past| past.renamed)
+    }
+}
+
+/// `path` seen from `directory`, without `.` and `..`. The root is the empty path.
+pub(super) fn join(directory: &[u8], path: &[u8]) -> Vec<u8> {
+    let mut names = Vec::new();
+    for name in [directory, path].into_iter().flat_map(|p| p.split(|&byte| byte == b'/')) {
+        match name {
+            b"" | b"." => {}
+            b".." => drop(names.pop()),
+            _ => names.push(name),
+        }
+    }
+    names.join(&b'/')
+}

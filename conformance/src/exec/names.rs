@@ -1,0 +1,134 @@
+//! Steps that make, move and remove names.
+
+use std::ffi::OsStr;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::args::{Args, Operand};
+use super::failure::Outcome;
+use super::history::Past;
+use super::{DONE, Executor};
+
+pub(super) fn mkdir(args: &mut Args) -> Outcome {
+    fs::mkdir(args.path()?, args.mode_or(0o777)?)?;
+    DONE
+}
+
+/// `mkdirs PATH...` makes each path with its missing parents.
+pub(super) fn mkdirs(args: &mut Args) -> Outcome {
+    while let Some(path) = args.optional(Args::path)? {
+        std::fs::create_dir_all(OsStr::from_bytes(&path)).map_err(errno_of)?;
+    }
+    DONE
+}
+
+fn errno_of(error: std::io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+pub(super) fn symlink(args: &mut Args) -> Outcome {
+    let path = args.path()?;
+    fs::symlink(args.path()?, path)?;
+    DONE
+}
+
+pub(super) fn mknod(args: &mut Args) -> Outcome {
+    let path = args.path()?;
+    let kind = args.choice(&[
+        ("file", FileType::RegularFile),
+        ("fifo", FileType::Fifo),
+        ("socket", FileType::Socket),
+        ("char", FileType::CharacterDevice),
+        ("block", FileType::BlockDevice),
+    ])?;
+    // 60 and 4000 are majors that no driver owns, so opening such a node reaches no device.
+    let device = args.flag(&[("small", (60, 7)), ("large", (4000, 300_000))])?;
+    let device = fs::makedev(device.0, device.1);
+    fs::mknodat(CWD, path, kind, Mode::from_raw_mode(0o666), device)?;
+    DONE
+}
+
+pub(super) fn whiteout(args: &mut Args) -> Outcome {
+    let kind = FileType::CharacterDevice;
+    fs::mknodat(CWD, args.path()?, kind, Mode::empty(), 0)?;
+    DONE
+}
+
+impl Executor {
+    /// A path that reaches the operand, even if it is a descriptor of a file without a name.
+    pub(super) fn reach(&self, operand: &Operand) -> Outcome<Vec<u8>> {
+        Ok(match operand {
+            Operand::Path(path) => path.clone(),
+            Operand::Descriptor(name) => {
+                format!("/proc/self/fd/{}", self.descriptor(name)?.as_raw_fd()).into()
+            }
+        })
+    }
+
+    pub(super) fn past_of(&mut self, operand: &Operand) -> Outcome<&mut Past> {
+        Ok(match operand {
+            Operand::Path(path) => self.history.of(&self.path_from_root(path)),
+            Operand::Descriptor(name) => {
+                &mut self.descriptors.get_mut(*name).ok_or(Errno::BADF)?.past
+            }
+        })
+    }
+
+    pub(super) fn link(&mut self, args: &mut Args) -> Outcome {
+        let (source, name) = (args.operand()?, args.path()?);
+        let flags = match source {
+            Operand::Path(_) => AtFlags::empty(),
+            Operand::Descriptor(_) => AtFlags::SYMLINK_FOLLOW,
+        };
+        fs::linkat(CWD, self.reach(&source)?, CWD, &name[..], flags)?;
+        *self.past_of(&Operand::Path(name))? = *self.past_of(&source)?;
+        DONE
+    }
+
+    pub(super) fn unlink(&mut self, args: &mut Args, flags: AtFlags) -> Outcome {
+        let path = args.path()?;
+        fs::unlinkat(CWD, &path[..], flags)?;
+        self.history.take(&self.path_from_root(&path));
+        DONE
+    }
+
+    pub(super) fn remove_all(&mut self, args: &mut Args) -> Outcome {
+        let path = args.path()?;
+        self.history.take(&self.path_from_root(&path));
+        std::fs::remove_dir_all(OsStr::from_bytes(&path)).map_err(errno_of)?;
+        DONE
+    }
+
+    pub(super) fn rename(&mut self, args: &mut Args) -> Outcome {
+        let (old, new) = (args.path()?, args.path()?);
+        let flags = args.flag(&[
+            ("replace", RenameFlags::empty()),
+            ("noreplace", RenameFlags::NOREPLACE),
+            ("exchange", RenameFlags::EXCHANGE),
+            ("whiteout", RenameFlags::WHITEOUT),
+        ])?;
+        fs::renameat_with(CWD, &old[..], CWD, &new[..], flags)?;
+
+        let (from, to) = (self.path_from_root(&old), self.path_from_root(&new));
+        let (moved, displaced) = (self.history.take(&from), self.history.take(&to));
+        self.history.put(&to, moved);
+        self.note_if_directory(&new);
+        if flags == RenameFlags::EXCHANGE {
+            self.history.put(&from, displaced);
+            self.note_if_directory(&old);
+        }
+        DONE
+    }
+
+    fn note_if_directory(&mut self, renamed: &[u8]) {
+        // Not `stat`, which would refresh attributes that a later step should find stale.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        if fs::open(renamed, flags, Mode::empty()).is_ok() {
+            self.history.of(&self.path_from_root(renamed)).renamed = true;
+            self.history.any_directory_renamed = true;
+        }
+    }
+}

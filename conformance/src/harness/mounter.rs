@@ -1,0 +1,95 @@
+//! The things that can mount an overlay.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::mount::{MountFlags, UnmountFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::script::Privilege;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Mounter {
+    Kernel,
+    Plyfs(PathBuf),
+    /// Called as `PROGRAM -o OPTIONS DIR`, as container engines call a mount program.
+    Program(PathBuf),
+}
+
+/// A column of the matrix.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub(crate) name: String,
+    pub(crate) mounter: Mounter,
+    pub(crate) privilege: Privilege,
+}
+
+impl Target {
+    /// Reads `kernel`, `plyfs` or `NAME=PROGRAM`; a name that ends in `-rootless` is run so.
+    pub(crate) fn parse(text: &str, plyfs: &Path) -> Result<Self> {
+        let (name, program) = text.split_once('=').unwrap_or((text, ""));
+        let (base, privilege) = match name.strip_suffix("-rootless") {
+            Some(base) => (base, Privilege::Rootless),
+            None => (name, Privilege::Root),
+        };
+        let mounter = match (base, program) {
+            ("kernel", "") => Mounter::Kernel,
+            ("plyfs", "") => Mounter::Plyfs(plyfs.into()),
+            (_, "") => bail!("unknown target `{text}`: use kernel, plyfs or NAME=PROGRAM"),
+            _ => Mounter::Program(program.into()),
+        };
+        Ok(Self { name: name.into(), mounter, privilege })
+    }
+
+    pub(crate) fn is_plyfs(&self) -> bool {
+        matches!(self.mounter, Mounter::Plyfs(_))
+    }
+}
+
+impl Mounter {
+    pub(super) fn mount(&self, options: &str, at: &Path) -> Result<()> {
+        let covered = rustix::fs::stat(at)?.st_dev;
+        match self {
+            Self::Kernel => {
+                let options = CString::new(options)?;
+                rustix::mount::mount("overlay", at, "overlay", MountFlags::empty(), &*options)?;
+            }
+            Self::Plyfs(plyfs) => call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?,
+            Self::Program(program) => call(program, &["-o", options], at)?,
+        }
+        let mounted = rustix::fs::stat(at)?.st_dev != covered;
+        ensure!(mounted, "the program succeeded but mounted nothing");
+        Ok(())
+    }
+
+    pub(super) fn unmount(&self, at: &Path) -> Result<()> {
+        match self {
+            Self::Plyfs(plyfs) => call(plyfs, &["unmount"], at),
+            _ => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
+        }
+    }
+}
+
+fn call(program: &Path, arguments: &[&str], mountpoint: &Path) -> Result<()> {
+    // A file and not a pipe, which a server in the background would hold open.
+    let mut log: File = tempfile::tempfile_in(super::sandbox::PRIVATE_FOLDER)?;
+    let status = Command::new(program)
+        .args(arguments)
+        .arg(mountpoint)
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?)
+        .status()
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    if !status.success() {
+        let mut message = String::new();
+        log.rewind()?;
+        log.read_to_string(&mut message)?;
+        bail!("{status}: {}", message.trim());
+    }
+    Ok(())
+}

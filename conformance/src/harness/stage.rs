@@ -1,0 +1,241 @@
+//! One run of one script: builds its layers, mounts them, and hands the other steps to `exec`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::mount::{MountFlags, UnmountFlags};
+use serde::{Deserialize, Serialize};
+
+use super::layers::{self, Fingerprint};
+use super::mounter::Mounter;
+use crate::exec::Executor;
+use crate::script::{Backing, Privilege, Script, verb};
+use crate::text::encode;
+use crate::transcript::Transcript;
+
+const LOWERS: [&str; 3] = ["l1", "l2", "l3"];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    pub(super) script: Script,
+    pub(super) mounter: Mounter,
+    pub(super) privilege: Privilege,
+    /// An empty folder for the layers and the mount points.
+    pub(super) folder: PathBuf,
+}
+
+/// The arguments of `mount [by=kernel] [at=FOLDER] [OPTIONS]`.
+#[derive(Clone, Default, PartialEq)]
+struct Request {
+    by_kernel: bool,
+    at: String,
+    options: String,
+}
+
+struct Mount {
+    request: Request,
+    lowers: Vec<(PathBuf, Fingerprint)>,
+}
+
+struct Stage<'a> {
+    job: &'a Job,
+    executor: Executor,
+    mounts: Vec<Mount>,
+    /// The latest mount, or none during the set-up.
+    latest: Option<Request>,
+}
+
+pub(super) fn mount_tmpfs(at: &Path) -> Result<()> {
+    let options = c"mode=755,size=256m,nr_inodes=100000";
+    rustix::mount::mount("tmpfs", at, "tmpfs", MountFlags::empty(), options)
+        .with_context(|| format!("cannot mount a tmpfs on {}", at.display()))
+}
+
+/// Runs `job`, telling `progress` of each step before it starts.
+pub(super) fn run(job: &Job, progress: impl Fn(usize) -> Result<()>) -> Result<Transcript> {
+    let user_attributes = job.script.userxattr || job.privilege == Privilege::Rootless;
+    let namespace = if user_attributes { "user" } else { "trusted" };
+    let mut stage = Stage {
+        job,
+        executor: Executor::new(&job.folder, namespace),
+        mounts: Vec::new(),
+        latest: None,
+    };
+    stage.make_folders()?;
+    let mut aborted = None;
+    for (index, step) in job.script.all_steps().into_iter().enumerate() {
+        progress(index)?;
+        stage.executor.step = index;
+        if let Err(error) = stage.step(step) {
+            aborted = Some((index, format!("{error:#}")));
+            break;
+        }
+    }
+    stage.executor.prepare("as 0")?;
+    stage.executor.enter(Path::new("/"))?;
+    // After an abort, the worker is replaced and takes its mounts with it.
+    if aborted.is_none() && job.script.backing != Backing::Disk {
+        rustix::mount::unmount(&job.folder, UnmountFlags::DETACH)?;
+    }
+    Ok(Transcript { records: stage.executor.records, aborted })
+}
+
+impl Stage<'_> {
+    fn make_folders(&mut self) -> Result<()> {
+        let Job { folder, script, .. } = self.job;
+        if script.backing != Backing::Disk {
+            mount_tmpfs(folder)?;
+        }
+        for name in LOWERS.iter().chain(&["upper", "work", "merged"]) {
+            std::fs::create_dir(folder.join(name))?;
+            if script.backing == Backing::Split && LOWERS.contains(name) {
+                mount_tmpfs(&folder.join(name))?;
+            }
+        }
+        self.executor.enter(folder)
+    }
+
+    fn step(&mut self, step: &str) -> Result<()> {
+        match verb(step) {
+            "mount" => self.mount(Request::parse(step, None)?),
+            "try-mount" => self.try_mount(Request::parse(step, None)?),
+            "remount" => {
+                let request = Request::parse(step, self.latest.as_ref())?;
+                self.unmount()?;
+                self.mount(request)
+            }
+            "unmount" => {
+                while !self.mounts.is_empty() {
+                    self.unmount()?;
+                }
+                Ok(())
+            }
+            _ if self.latest.is_none() => self.executor.prepare(step),
+            _ => self.executor.run(step),
+        }
+    }
+
+    fn finish_set_up(&mut self) -> Result<()> {
+        let mut serial = 0;
+        for layer in LOWERS.iter().chain(&["upper"]) {
+            for path in layers::age(&self.job.folder.join(layer), &mut serial)? {
+                self.executor.note_hard_link(&path);
+            }
+        }
+        self.executor.mark_time();
+        Ok(())
+    }
+
+    fn mounter(&self, request: &Request) -> &Mounter {
+        if request.by_kernel { &Mounter::Kernel } else { &self.job.mounter }
+    }
+
+    /// A mount whose refusal is an observation. It is undone at once.
+    fn try_mount(&mut self, request: Request) -> Result<()> {
+        let (result, message) = match self.mount(request) {
+            Ok(()) => ("ok", self.unmount().map(|()| String::new())?),
+            Err(error) => ("refused", format!("{error:#}")),
+        };
+        let facts = format!("result={result}");
+        self.executor.record(String::new(), facts, message);
+        Ok(())
+    }
+
+    fn mount(&mut self, request: Request) -> Result<()> {
+        if self.latest.is_none() {
+            self.finish_set_up()?;
+        }
+        // Inode numbers need only last from one mount to the next that is just like it.
+        if self.latest.replace(request.clone()).as_ref() != Some(&request) {
+            self.executor.forget_inode_numbers();
+        }
+        self.executor.prepare("as 0")?;
+        self.executor.enter(&self.job.folder)?;
+        let options = self.options(&request);
+        let lowers = lower_folders(&options)
+            .filter(|lower| lower.is_dir())
+            .map(|lower| Ok((lower.into(), Fingerprint::of(lower)?)))
+            .collect::<Result<_>>()?;
+        let at = self.job.folder.join(&request.at);
+        let mounted = self.mounter(&request).mount(&options, &at);
+        mounted.context("cannot mount")?;
+        self.executor.reports_inode_numbers = !request.by_kernel;
+        self.mounts.push(Mount { request, lowers });
+        self.executor.enter(&at)
+    }
+
+    /// Undoes the latest mount, and records whether its lowers are as they were.
+    fn unmount(&mut self) -> Result<()> {
+        let Mount { request, lowers } = self.mounts.pop().context("nothing is mounted")?;
+        self.executor.prepare("as 0")?;
+        self.executor.enter(&self.job.folder)?;
+        let at = self.job.folder.join(&request.at);
+        let unmounted = self.mounter(&request).unmount(&at);
+        unmounted.context("cannot unmount")?;
+        let mut state = "untouched".to_owned();
+        for (lower, before) in lowers {
+            if let Some(path) = before.changed_path(&Fingerprint::of(&lower)?) {
+                let lower = lower.strip_prefix(&self.job.folder)?.display();
+                state = format!("changed:{lower}/{}", encode(path));
+            }
+        }
+        let facts = format!("lowers={state}");
+        self.executor.record(request.at, facts, String::new());
+        Ok(())
+    }
+
+    /// The script's options, with the layers and the defaults that it leaves unsaid.
+    fn options(&self, request: &Request) -> String {
+        let mut options: Vec<&str> = request.options.split(',').collect();
+        let names = |word: &str| request.options.contains(word);
+        if !names("lowerdir") {
+            options.insert(0, "lowerdir=@l1:@l2:@l3");
+        }
+        if !names("upperdir") && !names("noupper") {
+            options.push("upperdir=@upper,workdir=@work");
+        }
+        options.retain(|option| !["", "noupper"].contains(option));
+
+        let by_kernel = matches!(self.mounter(request), Mounter::Kernel);
+        let is_oracle = matches!(self.job.mounter, Mounter::Kernel);
+        if self.job.script.userxattr || (by_kernel && self.job.privilege == Privilege::Rootless) {
+            options.push("userxattr");
+        } else if is_oracle && !names("redirect_dir") && !names("metacopy=on") {
+            // Renaming a lower directory has to succeed, and for that the kernel needs redirects.
+            // It reads a target's layers without them, as a rootless kernel would have to.
+            options.push(if request.by_kernel { "redirect_dir=follow" } else { "redirect_dir=on" });
+        }
+        let folder = format!("{}/", self.job.folder.display());
+        options.join(",").replace('@', &folder)
+    }
+}
+
+impl Request {
+    /// What `step` leaves unsaid, except for who mounts, is as in `previous`.
+    fn parse(step: &str, previous: Option<&Self>) -> Result<Self> {
+        let mut request = Self {
+            by_kernel: false,
+            at: previous.map_or("merged", |previous| &previous.at).into(),
+            options: previous.map_or("", |previous| &previous.options).into(),
+        };
+        for word in step.split(' ').skip(1) {
+            match word.split_once('=') {
+                Some(("by", "kernel")) => request.by_kernel = true,
+                Some(("by", "target")) => {}
+                Some(("by", other)) => bail!("`{other}` is neither kernel nor target"),
+                Some(("at", folder)) => request.at = folder.into(),
+                None if word == "defaults" => request.options.clear(),
+                _ => request.options = word.into(),
+            }
+        }
+        Ok(request)
+    }
+}
+
+fn lower_folders(options: &str) -> impl Iterator<Item = &Path> {
+    let pairs = options.split(',').filter_map(|pair| pair.split_once('='));
+    pairs
+        .filter(|(key, _)| ["lowerdir", "lowerdir+", "datadir+"].contains(key))
+        .flat_map(|(_, folders)| folders.split(':'))
+        .map(Path::new)
+}

@@ -1,1 +1,0 @@
-//! Compares any overlay with kernel overlayfs.
