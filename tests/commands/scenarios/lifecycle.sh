@@ -2,10 +2,12 @@
 # Mounting, unmounting and the life of the server.
 
 test_mount_write_unmount() { # as root userns user
-    local before
+    local before output
     before=$(tree_of top && tree_of base)
     # Reading the output to its end shows that the server has let go of it.
-    same "$(plyfs mount --lower top --lower base --upper upper merged 2>&1)" ""
+    output=$(plyfs mount --lower top --lower base --upper upper merged 2>&1)
+    # A libfuse older than fuser's bindings says this, although it only does the mounting.
+    same "${output#fuse: warning: library too old, some operations may not work}" ""
     same "$(type_of merged)" fuse.plyfs
     same "$(<merged/both)" top
     echo more >>merged/dir/file
