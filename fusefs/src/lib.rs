@@ -9,6 +9,7 @@ mod mount;
 mod pacing;
 mod report;
 mod requests;
+mod serving;
 
 pub use mount::Mount;
 pub use requests::Requests;

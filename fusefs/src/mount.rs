@@ -10,8 +10,8 @@ use plyfs_overlay::{Config, Overlay};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Requests;
-use crate::adapter::Adapter;
 use crate::pacing::{Pacing, WORKERS};
+use crate::serving::Adapter;
 
 /// An overlay that is mounted. Dropping it unmounts.
 pub struct Mount {

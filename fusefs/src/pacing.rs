@@ -1,13 +1,195 @@
-//! Pacing.
+//! Which worker takes the next request.
+//!
+//! Most of a round trip is the waking of an idle core. So only one worker listens, and after a
+//! reply it looks for the next request for a moment before it sleeps. The others are parked until
+//! requests queue up or one takes long.
+
+use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
-pub(crate) const WORKERS: usize = 4;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::requests::Kind;
+
+/// How many requests can be slow at once before the rest must wait.
+pub(crate) const WORKERS: usize = 16;
+
+/// How long a request may keep the others waiting before another worker is called.
+const PATIENCE: Duration = Duration::from_millis(1);
+/// About the cost of being woken, so that looking in vain at most doubles it.
+const LOOKOUT: Duration = Duration::from_micros(60);
+/// A lookout that overruns by this much lost its core, so others need the cores.
+const PREEMPTED: Duration = Duration::from_micros(500);
+const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(50);
+const MOST_SKIPPED: u32 = 64;
+
 #[derive(Default)]
-pub(crate) struct Pacing {}
-impl Pacing {
-    pub(crate) fn attach(&self, _device: OwnedFd) {}
-    pub(crate) fn supervise<T>(&self, run: impl FnOnce() -> T) -> T {
-        run()
+pub(crate) struct Pacing {
+    device: OnceLock<OwnedFd>,
+    crew: Mutex<Crew>,
+    parked: Condvar,
+    supervisor: Condvar,
+}
+
+#[derive(Default)]
+struct Crew {
+    /// Workers that have had a request. Those neither busy nor parked are listening.
+    members: usize,
+    busy: usize,
+    parked: usize,
+    /// Parked workers that were called and have not woken yet.
+    called: usize,
+    begun: u64,
+    supervisor_sleeps: bool,
+    stopped: bool,
+    lookout: Lookout,
+}
+
+/// Looking out burns time, so it stops while it does not pay.
+#[derive(Default)]
+struct Lookout {
+    misses: u32,
+    to_skip: u32,
+    paused_until: Option<Instant>,
+}
+
+/// A worker that finds the session over leaves without a word, and the parked ones must follow.
+struct Membership(Arc<Pacing>);
+
+thread_local! {
+    static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.0.stop();
     }
-    pub(crate) fn begin(&self) {}
-    pub(crate) fn end(&self) {}
+}
+
+impl Crew {
+    fn listening(&self) -> usize {
+        self.members - self.busy - self.parked
+    }
+}
+
+impl Lookout {
+    fn is_due(&mut self, now: Instant) -> bool {
+        let skip = self.to_skip > 0;
+        self.to_skip -= u32::from(skip);
+        !skip && self.paused_until.is_none_or(|until| now >= until)
+    }
+
+    fn learn(&mut self, found: bool, start: Instant, end: Instant) {
+        if end - start > LOOKOUT + PREEMPTED {
+            self.paused_until = Some(end + PAUSE_WHEN_BUSY);
+        }
+        self.misses = if found { 0 } else { self.misses.saturating_add(1) };
+        self.to_skip = (2_u32.saturating_pow(self.misses.saturating_sub(2)) - 1).min(MOST_SKIPPED);
+    }
+}
+
+impl Pacing {
+    pub(crate) fn attach(&self, device: OwnedFd) {
+        self.device.get_or_init(|| device);
+    }
+
+    /// Runs `session`, whose workers call [`begin`](Self::begin) and [`end`](Self::end).
+    pub(crate) fn supervise<T>(&self, session: impl FnOnce() -> T) -> T {
+        thread::scope(|scope| {
+            scope.spawn(|| self.relieve_slow_workers());
+            let outcome = session();
+            self.stop();
+            outcome
+        })
+    }
+
+    pub(crate) fn begin(self: &Arc<Self>, kind: Kind) {
+        let mut crew = self.crew.lock();
+        MEMBERSHIP.with(|membership| {
+            membership.get_or_init(|| {
+                crew.members += 1;
+                Membership(self.clone())
+            });
+        });
+        crew.busy += 1;
+        crew.begun += 1;
+        if std::mem::take(&mut crew.supervisor_sleeps) {
+            self.supervisor.notify_one();
+        }
+        if crew.listening() > 0 {
+            return;
+        }
+        drop(crew);
+        let needs_relief = match kind {
+            Kind::Fsync | Kind::FsyncDir | Kind::SyncFs => true,
+            // Its sender does not wait, so what queues behind it is no sign of a second client.
+            Kind::Release => false,
+            _ => self.has_request(),
+        };
+        if needs_relief {
+            self.call_worker(&mut self.crew.lock());
+        }
+    }
+
+    /// Returns when this worker is to read the next request.
+    pub(crate) fn end(&self) {
+        let mut crew = self.crew.lock();
+        crew.busy -= 1;
+        if crew.listening() > 1 {
+            crew.parked += 1;
+            self.parked.wait_while(&mut crew, |crew| crew.called == 0 && !crew.stopped);
+            crew.called = crew.called.saturating_sub(1);
+            return;
+        }
+        let start = Instant::now();
+        if crew.busy > 0 || !crew.lookout.is_due(start) {
+            return;
+        }
+        drop(crew);
+        let (found, end) = loop {
+            let (found, now) = (self.has_request(), Instant::now());
+            if found || now - start >= LOOKOUT {
+                break (found, now);
+            }
+        };
+        self.crew.lock().lookout.learn(found, start, end);
+    }
+
+    fn call_worker(&self, crew: &mut Crew) {
+        if crew.listening() == 0 && crew.parked > 0 {
+            crew.parked -= 1;
+            crew.called += 1;
+            self.parked.notify_one();
+        }
+    }
+
+    fn has_request(&self) -> bool {
+        let ready =
+            |device| poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&Timespec::default()));
+        self.device.get().is_none_or(|device| ready(device) != Ok(0))
+    }
+
+    /// Ticks only while requests come, so that an idle server uses no CPU.
+    fn relieve_slow_workers(&self) {
+        let mut crew = self.crew.lock();
+        while !crew.stopped {
+            let begun = crew.begun;
+            self.supervisor.wait_for(&mut crew, PATIENCE);
+            if crew.begun == begun && !crew.stopped {
+                self.call_worker(&mut crew);
+                crew.supervisor_sleeps = true;
+                self.supervisor.wait(&mut crew);
+            }
+        }
+    }
+
+    fn stop(&self) {
+        self.crew.lock().stopped = true;
+        self.parked.notify_all();
+        self.supervisor.notify_all();
+    }
 }

@@ -1,0 +1,199 @@
+//! What every request goes through: counting, pacing, and the shaping of each kind of reply.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{
+    Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr,
+};
+use plyfs_overlay::{DirEntry, FileKind, Found, NodeId, Overlay, Result};
+
+use crate::Requests;
+use crate::convert::{attr, blank_attr};
+use crate::pacing::Pacing;
+use crate::report::Report;
+use crate::requests::Kind;
+
+/// Every change goes through the kernel, so nothing that it caches goes stale.
+const FOREVER: Duration = Duration::from_secs(1 << 31);
+const GENERATION: Generation = Generation(0);
+
+pub(crate) struct Adapter {
+    overlay: Arc<Overlay>,
+    requests: Requests,
+    pacing: Arc<Pacing>,
+    report: Report,
+}
+
+impl Adapter {
+    pub(crate) fn new(overlay: Arc<Overlay>, requests: Requests, pacing: Arc<Pacing>) -> Self {
+        Self { overlay, requests, pacing, report: Report::default() }
+    }
+
+    /// Runs `work` and has `answer` reply. A panic fails this request alone.
+    pub(crate) fn serve<T>(
+        &self,
+        kind: Kind,
+        work: impl FnOnce(&Overlay) -> Result<T>,
+        answer: impl FnOnce(std::result::Result<T, Errno>),
+    ) {
+        self.requests.count(kind);
+        self.pacing.begin(kind);
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.overlay)));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(io::Error::other("the server panicked").into()));
+        answer(outcome.map_err(|error| {
+            self.report.failed(kind, &error);
+            Errno::from_i32(error.errno())
+        }));
+        self.pacing.end();
+    }
+
+    /// The kernel takes `ENOSYS` for success, and never sends this kind of request again.
+    pub(crate) fn decline(&self, kind: Kind, reply: impl FnOnce(Errno)) {
+        self.serve(kind, |_| Ok(()), |_| reply(Errno::ENOSYS));
+    }
+
+    pub(crate) fn serve_empty(
+        &self,
+        kind: Kind,
+        reply: ReplyEmpty,
+        work: impl FnOnce(&Overlay) -> Result<()>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_entry(
+        &self,
+        kind: Kind,
+        reply: ReplyEntry,
+        work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(Some(found)) => reply.entry_with_ttls(
+                &attr_ttl(&found),
+                &FOREVER,
+                &attr(&found.metadata, found.id.0),
+                GENERATION,
+            ),
+            // Node 0 says that the name is missing in a way that the kernel may cache.
+            Ok(None) => reply.entry(&FOREVER, &blank_attr(0, FileKind::File), GENERATION),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_create(
+        &self,
+        kind: Kind,
+        reply: ReplyCreate,
+        work: impl FnOnce(&Overlay) -> Result<Found>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(found) => {
+                let (attr, flags) =
+                    (attr(&found.metadata, found.id.0), FopenFlags::FOPEN_KEEP_CACHE);
+                reply.created_with_ttls(
+                    &attr_ttl(&found),
+                    &FOREVER,
+                    &attr,
+                    GENERATION,
+                    FileHandle(0),
+                    flags,
+                );
+            }
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_attr(
+        &self,
+        kind: Kind,
+        reply: ReplyAttr,
+        work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(metadata) => reply.attr(&FOREVER, &attr(&metadata, metadata.ino)),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_written(
+        &self,
+        kind: Kind,
+        reply: ReplyWrite,
+        work: impl FnOnce(&Overlay) -> Result<usize>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(count) => reply.written(count as u32),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_xattr(
+        &self,
+        kind: Kind,
+        room: u32,
+        reply: ReplyXattr,
+        work: impl FnOnce(&Overlay) -> Result<Vec<u8>>,
+    ) {
+        self.serve(kind, work, |outcome| match outcome {
+            Ok(value) if room == 0 => reply.size(value.len() as u32),
+            Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
+            Ok(value) => reply.data(&value),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_listing(&self, dir: NodeId, position: u64, mut reply: ReplyDirectoryPlus) {
+        let work = |overlay: &Overlay| {
+            let mut added = false;
+            let listed = overlay.read_dir(dir, position, |entry| {
+                let fitted = add_entry(overlay, &mut reply, entry);
+                added |= fitted;
+                fitted
+            });
+            // What was added holds references, so it must arrive. The next request meets the error.
+            Ok((if added { Ok(()) } else { listed }, reply))
+        };
+        self.serve(Kind::ReadDirPlus, work, |outcome| match outcome {
+            Ok((Ok(()), reply)) => reply.ok(),
+            Ok((Err(error), reply)) => {
+                self.report.failed(Kind::ReadDirPlus, &error);
+                reply.error(Errno::from_i32(error.errno()));
+            }
+            // After a panic the dropped reply has answered EIO.
+            Err(_) => {}
+        });
+    }
+}
+
+/// A lookup's reply has one field for the node id and the inode number. Where they differ, its
+/// attributes expire at once, and the `getattr` that follows gives the number.
+fn attr_ttl(found: &Found) -> Duration {
+    if found.id.0 == found.metadata.ino { FOREVER } else { Duration::ZERO }
+}
+
+/// Returns whether the entry fitted.
+fn add_entry(overlay: &Overlay, reply: &mut ReplyDirectoryPlus, entry: &DirEntry<'_>) -> bool {
+    let cacheable = entry.found.filter(|found| found.id.0 == entry.ino);
+    // The kernel lists an entry whose size is impossible, but forgets its node instead of using it.
+    // That gives `d_ino` the inode number even where the node id is another.
+    let attr = match cacheable {
+        Some(found) => attr(&found.metadata, entry.ino),
+        None => fuser::FileAttr { size: u64::MAX, ..blank_attr(entry.ino, entry.kind) },
+    };
+    if reply.add(attr.ino, entry.position, entry.name, &FOREVER, &attr, GENERATION) {
+        return false;
+    }
+    if cacheable.is_none() && entry.name != "." && entry.name != ".." {
+        overlay.reserve(NodeId(entry.ino));
+        entry.found.inspect(|found| overlay.forget(found.id, 1));
+    }
+    true
+}
