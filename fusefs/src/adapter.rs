@@ -423,7 +423,7 @@ impl Filesystem for Adapter {
         ino: INodeNo,
         _: FileHandle,
         position: u64,
-        mut reply: ReplyDirectoryPlus,
+        reply: ReplyDirectoryPlus,
     ) {
         self.serve_listing(node(ino), position, reply);
     }

@@ -10,6 +10,7 @@ mod pacing;
 mod report;
 mod requests;
 mod serving;
+mod sys;
 
 pub use mount::Mount;
 pub use requests::Requests;

@@ -7,11 +7,10 @@ use std::sync::Arc;
 
 use fuser::{INodeNo, MountOption, Session, SessionACL};
 use plyfs_overlay::{Config, Overlay};
-use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::Requests;
 use crate::pacing::{Pacing, WORKERS};
 use crate::serving::Adapter;
+use crate::{Requests, sys};
 
 /// An overlay that is mounted. Dropping it unmounts.
 pub struct Mount {
@@ -24,6 +23,7 @@ impl Mount {
     /// Mounts `overlay` with the flags of `config`, through `fusermount3` if the process may not
     /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
+        sys::keep_large_buffers_lazy();
         let (requests, pacing) = (Requests::new(), Arc::new(Pacing::default()));
         let adapter = Adapter::new(overlay.clone(), requests.clone(), pacing.clone());
         let session =
@@ -54,8 +54,7 @@ impl Mount {
 fn session_config(config: &Config, read_only: bool) -> fuser::Config {
     let flags = &config.flags;
     // Whoever may mount gets the kernel overlay's defaults; `fusermount3` would refuse them.
-    let may_mount =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+    let may_mount = sys::may_mount();
     let chosen = [
         (read_only, MountOption::RO),
         (flags.suid.unwrap_or(may_mount), MountOption::Suid),
