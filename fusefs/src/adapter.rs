@@ -115,8 +115,9 @@ impl Filesystem for Adapter {
         let mut change = AttributeChange::default();
         (change.permissions, change.uid, change.gid, change.size) = (mode, uid, gid, size);
         (change.atime, change.mtime) = (atime.map(new_time), mtime.map(new_time));
-        // An empty request is all that `fallocate` and `chown(-1, -1)` send to clear the bits.
-        change.drop_privileges = kill_suid_gid || change == AttributeChange::default();
+        let is_empty = change == AttributeChange::default();
+        change.drop_privileges = kill_suid_gid
+            || is_empty && self.privileges.empty_change_drops_bits(node(ino), &caller(request));
         self.serve_attr(Kind::SetAttr, reply, |overlay| {
             overlay.set_attributes(node(ino), &change, &caller(request))
         });
@@ -478,7 +479,8 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn removexattr(&self, _: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.privileges.note_removal(node(ino), name, &caller(request));
         self.serve_empty(Kind::RemoveXattr, reply, |overlay| overlay.remove_xattr(node(ino), name));
     }
 }

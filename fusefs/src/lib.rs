@@ -7,6 +7,7 @@ mod adapter;
 mod convert;
 mod mount;
 mod pacing;
+mod privileges;
 mod report;
 mod requests;
 mod serving;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fuser::{INodeNo, MountOption, Session, SessionACL};
-use plyfs_overlay::{Config, Overlay};
+use plyfs_overlay::{Config, Overlay, Stale};
 
 use crate::pacing::{Pacing, WORKERS};
 use crate::serving::Adapter;
@@ -30,10 +30,11 @@ impl Mount {
             Session::new(adapter, mountpoint, &session_config(config, overlay.is_read_only()))?;
         pacing.attach(session.as_fd().try_clone_to_owned()?);
         let notifier = session.notifier();
-        overlay.observe(move |id| {
-            // A negative offset drops the attributes alone, which waits for no lock of a request's.
-            if let Err(error) = notifier.inval_inode(INodeNo(id.0), -1, 0) {
-                tracing::debug!("cannot drop the cached attributes of node {}: {error}", id.0);
+        overlay.observe(move |id, stale| {
+            // From a negative offset on, no cached page is dropped.
+            let offset = if stale == Stale::Listing { 0 } else { -1 };
+            if let Err(error) = notifier.inval_inode(INodeNo(id.0), offset, 0) {
+                tracing::debug!("cannot drop the kernel's cache of node {}: {error}", id.0);
             }
         });
         Ok(Self { session, requests, pacing })

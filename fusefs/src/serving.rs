@@ -14,6 +14,7 @@ use plyfs_overlay::{DirEntry, FileKind, Found, NodeId, Overlay, Result};
 use crate::Requests;
 use crate::convert::{attr, blank_attr};
 use crate::pacing::Pacing;
+use crate::privileges::Privileges;
 use crate::report::Report;
 use crate::requests::Kind;
 
@@ -26,11 +27,18 @@ pub(crate) struct Adapter {
     requests: Requests,
     pacing: Arc<Pacing>,
     report: Report,
+    pub(crate) privileges: Privileges,
 }
 
 impl Adapter {
     pub(crate) fn new(overlay: Arc<Overlay>, requests: Requests, pacing: Arc<Pacing>) -> Self {
-        Self { overlay, requests, pacing, report: Report::default() }
+        Self {
+            overlay,
+            requests,
+            pacing,
+            report: Report::default(),
+            privileges: Privileges::default(),
+        }
     }
 
     /// Runs `work` and has `answer` reply. A panic fails this request alone.

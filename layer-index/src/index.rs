@@ -11,7 +11,7 @@ use crate::entry::{Data, Dir, Entry, Source};
 use crate::folder::{Folder, Found};
 use crate::host::{Access, Descriptors, Handle, Object, is_plain_name};
 use crate::listing::Listing;
-use crate::markers::{self, Markers};
+use crate::markers::Markers;
 use crate::search::Search;
 use crate::{Error, Metadata, Namespace, Result};
 
@@ -174,7 +174,10 @@ impl Index {
         let (folder, name) = match entry.data() {
             Data::Here => (folder, name),
             Data::Below(folder, name) => (folder, &**name),
-            Data::Missing => return Err(folder.blame(name, markers::metacopy_data_missing())),
+            Data::Missing => {
+                return Err(folder
+                    .blame(name, Error::because(Errno::NOENT, "no data-only layer has its data")));
+            }
         };
         Ok(folder.handle(&self.descriptors)?.open(name, Access::Read)?)
     }

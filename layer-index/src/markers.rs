@@ -150,7 +150,9 @@ impl Markers {
         let parse = |value: &Vec<u8>| {
             Redirect::parse(value).ok_or_else(|| {
                 let cause = format!("its redirect \"{}\" is malformed", value.escape_ascii());
-                Error::because(Errno::INVAL, cause)
+                let climbs =
+                    value.split(|&byte| byte == b'/').any(|name| matches!(name, b"." | b".."));
+                Error::because(if climbs { Errno::ACCESS } else { Errno::INVAL }, cause)
             })
         };
         self.redirect.as_ref().map(parse).transpose()

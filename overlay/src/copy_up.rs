@@ -19,7 +19,7 @@ use crate::locking::Dir;
 use crate::node::{Node, Place, Storage};
 use crate::upper::{Shape, Staged, Upper};
 use crate::xattr::CAPABILITY;
-use crate::{Overlay, sys};
+use crate::{Overlay, Stale, sys};
 
 /// What the upper layer must hold for the change to come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,20 +70,23 @@ impl Overlay {
         match (storage, source) {
             (Storage::Lower, Some(source)) => {
                 let (staged, copy) = self.stage_copy(upper, node, &source, need)?;
+                let keeps_number = copy.keeps_number;
                 match self.shares_names(node) {
                     true => self.publish_under_all_names(upper, node, staged, copy)?,
                     false => self.publish(upper, node, staged, copy)?,
                 }
                 self.copy_ups.fetch_add(1, Relaxed);
+                // The client knows what it changed, but not of a new link count or inode number.
+                if node.is_dir() {
+                    self.report(node, Stale::Attributes);
+                } else if let Some(parent) = node.parent().filter(|_| !keeps_number) {
+                    self.report(&parent, Stale::Listing);
+                }
             }
             (Storage::Both, Some(source)) if !node.is_dir() && need != Need::Attributes => {
                 self.fill_in_data(upper, node, &source, need)?;
             }
-            _ => return Ok(()),
-        }
-        // The client knows what it changed, but not that this moved a directory's link count.
-        if node.is_dir() {
-            self.report_changed(node);
+            _ => {}
         }
         Ok(())
     }

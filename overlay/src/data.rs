@@ -12,7 +12,7 @@ use crate::copy_up::Need;
 use crate::handles::require_file;
 use crate::node::Node;
 use crate::upper::Upper;
-use crate::{Caller, NodeId, Overlay, sys};
+use crate::{Caller, NodeId, Overlay, Stale, sys};
 
 /// What to look for in a sparse file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Overlay {
             if let Some(caller) = unprivileged
                 && self.drop_privileges(upper, &node, &file, caller)?
             {
-                self.report_changed(&node);
+                self.report(&node, Stale::Attributes);
             }
             Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(&*file, data, offset))?)
         })

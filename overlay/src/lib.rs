@@ -41,7 +41,7 @@ pub use data::Seek;
 pub use lookup::Found;
 pub use node_table::NodeId;
 pub use open::OpenError;
-pub use overlay::{Counters, Overlay, Space};
+pub use overlay::{Counters, Overlay, Space, Stale};
 pub use plyfs_layer_index::{Device, Error, FileKind, Metadata, Result, Timestamp};
 pub use read_dir::DirEntry;
 pub use rename::RenameMode;

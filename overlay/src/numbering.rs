@@ -21,7 +21,9 @@ const INO_BITS: u32 = 44;
 const MOST_FILESYSTEMS: usize = 256;
 const FIRST_SPARE: u64 = (MOST_FILESYSTEMS as u64) << INO_BITS;
 
-const SOURCE_VERSION: u8 = 1;
+// A marker's first byte says what follows the copy's own inode number. Other values are ignored.
+const SOURCE_BY_PATH: u8 = 1;
+const SOURCE_BY_NUMBER: u8 = 2;
 const LONGEST_SOURCE: usize = 1024;
 
 type RealFile = (Device, u64);
@@ -87,7 +89,7 @@ impl Numbering {
 impl Overlay {
     /// Lets `copy` keep the number `ino` of its `source`.
     ///
-    /// The marker names the source by path, because a number from an earlier mount may belong to
+    /// The marker names the source by path where that fits, because a number from an earlier mount may belong to
     /// another file by now. It holds the copy's own inode number too, which voids it on any
     /// duplicate that is made while unmounted.
     pub(crate) fn keep_number(
@@ -98,19 +100,18 @@ impl Overlay {
         source: &Entry,
         ino: u64,
     ) -> Result<()> {
-        let path = source.path();
-        if path.as_os_str().len() <= LONGEST_SOURCE {
-            let value =
-                [&[SOURCE_VERSION][..], &real.ino.to_le_bytes(), path.as_os_str().as_bytes()]
-                    .concat();
-            match upper.set_marker(copy, SOURCE, &value) {
-                // Only files and directories take user attributes, and those of the user come first.
-                Err(error)
-                    if [Errno::PERM, Errno::NOSPC, Errno::TOOBIG]
-                        .iter()
-                        .any(|&errno| error.is(errno)) => {}
-                other => return other,
-            }
+        let (path, own, number) = (source.path(), real.ino.to_le_bytes(), ino.to_le_bytes());
+        let value = match path.as_os_str().as_bytes() {
+            path if path.len() <= LONGEST_SOURCE => [&[SOURCE_BY_PATH][..], &own, path].concat(),
+            _ => [&[SOURCE_BY_NUMBER][..], &own, &number].concat(),
+        };
+        match upper.set_marker(copy, SOURCE, &value) {
+            // Only files and directories take user attributes, and those of the user come first.
+            Err(error)
+                if [Errno::PERM, Errno::NOSPC, Errno::TOOBIG]
+                    .iter()
+                    .any(|&errno| error.is(errno)) => {}
+            other => return other,
         }
         self.numbering.assigned.lock().insert((real.filesystem, real.ino), ino);
         Ok(())
@@ -128,12 +129,13 @@ impl Overlay {
             return Ok(self.numbering.assigned.lock().get(&(real.filesystem, real.ino)).copied());
         }
         let value = upper.marker(object, SOURCE)?.unwrap_or_default();
-        let path = value
-            .strip_prefix(&[SOURCE_VERSION])
-            .and_then(|rest| rest.strip_prefix(&real.ino.to_le_bytes()));
+        let payload = |form| value.strip_prefix(&[form])?.strip_prefix(&real.ino.to_le_bytes());
+        if let Some(number) = payload(SOURCE_BY_NUMBER).and_then(|bytes| bytes.try_into().ok()) {
+            return Ok(Some(u64::from_le_bytes(number)).filter(|&number| number < FIRST_SPARE));
+        }
         // A source that is gone or refused costs the copy its old number, and nothing else.
-        let source =
-            path.and_then(|path| self.index.resolve(Path::new(OsStr::from_bytes(path))).ok()?);
+        let source = payload(SOURCE_BY_PATH)
+            .and_then(|path| self.index.resolve(Path::new(OsStr::from_bytes(path))).ok()?);
         let source =
             source.filter(|(_, source)| source.kind == real.kind && self.copy_keeps_number(source));
         Ok(source.map(|(_, source)| self.numbering.of(&source)))

@@ -36,7 +36,18 @@ pub struct Overlay {
     pub(crate) name_hasher: RandomState,
     pub(crate) copy_ups: AtomicU64,
     pub(crate) copied_bytes: AtomicU64,
-    pub(crate) observer: OnceLock<Box<dyn Fn(NodeId) + Send + Sync>>,
+    pub(crate) observer: OnceLock<Observer>,
+}
+
+type Observer = Box<dyn Fn(NodeId, Stale) + Send + Sync>;
+
+/// What a client may have cached of a node, and cannot know to be out of date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stale {
+    /// Its attributes, as those of the ancestors of a file that was copied up.
+    Attributes,
+    /// A directory's listing, in which an inode number has changed.
+    Listing,
 }
 
 /// What an overlay has done and holds.
@@ -86,9 +97,8 @@ impl Overlay {
         self.nodes.reserve(id);
     }
 
-    /// Has `observer` told of each node whose attributes change in a way that the client cannot
-    /// expect, such as the ancestors of a file that is copied up. Only the first observer counts.
-    pub fn observe(&self, observer: impl Fn(NodeId) + Send + Sync + 'static) {
+    /// Has `observer` told whenever something goes [`Stale`]. Only the first observer counts.
+    pub fn observe(&self, observer: impl Fn(NodeId, Stale) + Send + Sync + 'static) {
         self.observer.get_or_init(|| Box::new(observer));
     }
 
@@ -145,10 +155,10 @@ impl Overlay {
         operation(upper).map_err(|error| upper.explain(error))
     }
 
-    pub(crate) fn report_changed(&self, node: &Node) {
+    pub(crate) fn report(&self, node: &Node, stale: Stale) {
         let id = node.id.load(Relaxed);
         if let Some(observer) = self.observer.get().filter(|_| id != 0) {
-            observer(NodeId(id));
+            observer(NodeId(id), stale);
         }
     }
 }

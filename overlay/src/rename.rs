@@ -17,7 +17,7 @@ use crate::lookup::{Slot, check_name};
 use crate::node::{Node, Storage};
 use crate::open::DirRename;
 use crate::upper::Upper;
-use crate::{NodeId, Overlay};
+use crate::{NodeId, Overlay, Stale};
 
 /// The kernel's default `redirect_max`.
 const LONGEST_REDIRECT: usize = 256;
@@ -86,6 +86,11 @@ impl Overlay {
                 let locked =
                     self.lock([&old_parent, &new_parent].into_iter().chain(&planned.replaced))?;
                 if self.try_move(upper, &locked, &planned)? {
+                    drop(locked);
+                    // A directory's listing names its parent.
+                    for dir in planned.moving().filter(|node| node.is_dir() && from.0 != to.0) {
+                        self.report(dir, Stale::Listing);
+                    }
                     break;
                 }
             }

@@ -10,12 +10,12 @@ use plyfs_layer_index::host::Object;
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 
-use crate::Overlay;
 use crate::copy_up::Need;
 use crate::locking::Dir;
 use crate::lookup::Slot;
 use crate::node::{Node, Storage};
 use crate::upper::Upper;
+use crate::{Overlay, Stale};
 
 impl Overlay {
     pub(crate) fn copy_up_subtree(&self, upper: &Upper, top: &Arc<Node>) -> Result<()> {
@@ -51,7 +51,7 @@ impl Overlay {
             self.keep_number(upper, object, &handle.metadata()?, lower, ino)?;
             upper.set_marker(object, OPAQUE, b"y")?;
             dir.node.state().storage = Storage::Upper;
-            self.report_changed(dir.node);
+            self.report(dir.node, Stale::Attributes);
             upper.remove_marker(object, REDIRECT)?;
         }
         upper.keeping_times(handle, || {
