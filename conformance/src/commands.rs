@@ -54,6 +54,13 @@ impl Setup {
         Ok((scratch, targets))
     }
 
+    fn intended(&self) -> Result<Intended> {
+        match &self.intended {
+            Some(file) => Intended::parse(&read(file)?),
+            None => Intended::parse(Intended::BUILT_IN),
+        }
+    }
+
     fn jobs(&self) -> usize {
         // Much of a run is spent waiting for unmounts and for the clock to tick.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -76,7 +83,7 @@ pub(crate) fn run(
     junit: Option<&Path>,
     semantics: &Path,
 ) -> Result<bool> {
-    let (scripts, intended) = (selection.scripts()?, Intended::load()?);
+    let (scripts, intended) = (selection.scripts()?, setup.intended()?);
     let (scratch, targets) = setup.prepare()?;
     eprintln!("running {} cases", scripts.len());
     let cases = in_parallel(&scratch, setup.jobs(), scripts.iter(), |runner, script| {
@@ -120,7 +127,7 @@ pub(crate) fn run(
 }
 
 pub(crate) fn show(selection: &Selection, setup: &Setup) -> Result<bool> {
-    let (scripts, intended) = (selection.scripts()?, Intended::load()?);
+    let (scripts, intended) = (selection.scripts()?, setup.intended()?);
     let (scratch, targets) = setup.prepare()?;
     let (mut runner, mut out, mut passed) = (Runner::new(&scratch), stdout(), true);
     for script in &scripts {
@@ -155,7 +162,7 @@ pub(crate) fn show(selection: &Selection, setup: &Setup) -> Result<bool> {
 
 pub(crate) fn random(plan: &random::Plan, setup: &Setup) -> Result<bool> {
     let (scratch, targets) = setup.prepare()?;
-    let summary = random::run(plan, &scratch, setup.jobs(), &targets)?;
+    let summary = random::run(plan, &setup.intended()?, &scratch, setup.jobs(), &targets)?;
     if setup.json {
         print_json(&json!({ "version": REPORT_VERSION, "random": summary }))?;
     } else {
@@ -177,7 +184,7 @@ pub(crate) fn exec(folder: &Path, json: bool) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     let mut executor = Executor::new(&folder, "trusted");
     executor.enter(&folder)?;
-    executor.mark_time();
+    executor.begin_observing(&[]);
     for (index, step) in std::io::stdin().lines().enumerate() {
         let step = step?;
         executor.step = index;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
-use crate::script::{Privilege, Script};
+use crate::script::{Backing, Privilege, Script};
 use crate::transcript::Difference;
 
 /// Alternatives separated by ` | `, with `*` and `?` as wildcards. Left out, it matches anything.
@@ -43,12 +43,23 @@ struct Observation {
     when: Vec<Pattern>,
     #[serde(default)]
     fewer: bool,
-    oracle: Option<Privilege>,
+}
+
+/// The words for `when` that describe the whole run.
+fn setting(script: &Script, target: Privilege) -> impl Iterator<Item = &str> {
+    let userxattr = |privilege| script.userxattr || privilege == Privilege::Rootless;
+    let words = [
+        (userxattr(script.oracle_for(target)), "kernel-userxattr"),
+        (userxattr(target), "plyfs-userxattr"),
+        (script.backing == Backing::Split, "backing-split"),
+    ];
+    words.into_iter().filter_map(|(holds, word)| holds.then_some(word))
 }
 
 impl Observation {
-    fn covers(&self, script: &Script, oracle: Privilege, seen: &Difference) -> bool {
-        let holds = |pattern: &Pattern| seen.context.split(' ').any(|word| pattern.matches(word));
+    fn covers(&self, script: &Script, target: Privilege, seen: &Difference) -> bool {
+        let context = || seen.context.split(' ').chain(setting(script, target));
+        let holds = |pattern: &Pattern| context().any(|word| pattern.matches(word));
         let mut earlier = script.steps.iter().take(seen.step + 1);
         let count = |value: &str| value.parse::<u64>().ok();
         self.field.matches(&seen.field)
@@ -57,7 +68,6 @@ impl Observation {
             && self.case.matches(&script.name)
             && self.step.matches(&seen.operation)
             && self.subject.matches(&seen.subject)
-            && self.oracle.is_none_or(|only| only == oracle)
             && self.when.iter().all(holds)
             && (!self.fewer || count(&seen.target) < count(&seen.kernel))
             && earlier.any(|step| self.after.matches(step))
@@ -79,8 +89,10 @@ pub(crate) struct Intended {
 }
 
 impl Intended {
-    pub(crate) fn load() -> Result<Self> {
-        toml::from_str(include_str!("../intended.toml")).context("conformance/intended.toml")
+    pub(crate) const BUILT_IN: &str = include_str!("../intended.toml");
+
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        toml::from_str(text).context("bad list of intended differences")
     }
 
     fn observations(&self) -> impl Iterator<Item = (String, &Observation)> {
@@ -94,11 +106,11 @@ impl Intended {
     pub(crate) fn explain(
         &self,
         script: &Script,
-        oracle: Privilege,
+        target: Privilege,
         seen: &Difference,
     ) -> Option<String> {
         let mut observations = self.observations();
-        let found = observations.find(|(_, listed)| listed.covers(script, oracle, seen));
+        let found = observations.find(|(_, listed)| listed.covers(script, target, seen));
         found.map(|(name, _)| name)
     }
 
@@ -175,6 +187,6 @@ mod tests {
 
     #[test]
     fn the_real_list_loads() {
-        assert!(Intended::load().unwrap().names().count() > 0);
+        assert!(Intended::parse(Intended::BUILT_IN).unwrap().names().count() > 0);
     }
 }

@@ -86,7 +86,7 @@ pub(crate) fn judge(
         let seen = runner.run(script, &target.mounter, target.privilege)?;
         cell.seconds = start.elapsed().as_secs_f64();
         for difference in compare(&steps, expected, &seen) {
-            let listed = || intended.explain(script, oracle, &difference);
+            let listed = || intended.explain(script, target.privilege, &difference);
             match target.is_plyfs().then(listed).flatten() {
                 Some(name) => drop(cell.intended.insert(name)),
                 None => cell.differences.push(difference),

@@ -87,6 +87,9 @@ struct Setup {
     /// The plyfs binary [default: the one beside this program].
     #[arg(long)]
     plyfs: Option<PathBuf>,
+    /// The list of plyfs's intended differences [default: the built-in intended.toml].
+    #[arg(long)]
+    intended: Option<PathBuf>,
     /// Scripts to run at once [default: two for each core].
     #[arg(short, long)]
     jobs: Option<usize>,

@@ -72,7 +72,11 @@ impl Executor {
         } else {
             *self.past_of(&operand)?
         };
-        self.descriptors.insert(name.into(), Descriptor { fd, past });
+        let path = match &operand {
+            Operand::Path(path) if !flags.contains(OFlags::TMPFILE) => self.path_from_root(path),
+            _ => Vec::new(),
+        };
+        self.descriptors.insert(name.into(), Descriptor { fd, past, path });
         if let Some(data) = data {
             io::write(self.descriptor(name)?, &data)?;
         }

@@ -14,8 +14,12 @@ pub(super) struct Past {
     identity: Option<Identity>,
     /// It has several names in a layer.
     pub(super) hard_linked: bool,
-    /// It is a directory that was renamed.
-    pub(super) renamed: bool,
+    /// It is a directory with such a file somewhere below it.
+    pub(super) above_hard_link: bool,
+    /// It is a directory that was renamed, or has been inside one.
+    pub(super) in_renamed_directory: bool,
+    /// The name that it was opened by has been removed.
+    pub(super) unlinked: bool,
 }
 
 impl Past {
@@ -25,6 +29,7 @@ impl Past {
             None => "first",
             Some(last) if last == identity => "kept",
             Some((UNKNOWN_DEVICE, ino)) if ino == identity.1 => "kept",
+            Some((UNKNOWN_DEVICE, _)) => "moved-by-remount",
             Some(_) => "moved",
         }
     }
@@ -69,11 +74,36 @@ impl History {
         self.files.extend(taken.into_iter().map(rooted));
     }
 
-    /// Whether `path` is a renamed directory or lies in one.
-    pub(super) fn in_renamed_directory(&self, path: &[u8]) -> bool {
-        let ends = (0..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
-        ends.filter_map(|end| self.files.get(&path[..end])).any(|past| past.renamed)
+    pub(super) fn note_hard_link(&mut self, path: &[u8]) {
+        self.of(path).hard_linked = true;
+        for ancestor in ancestors(path) {
+            self.of(ancestor).above_hard_link = true;
+        }
     }
+
+    /// Marks what lies in the renamed directory `path`, so that it stays marked if it moves out.
+    pub(super) fn note_renamed_directory(&mut self, path: &[u8]) {
+        self.any_directory_renamed = true;
+        let mut inside = self.take(path);
+        for (_, past) in &mut inside {
+            past.in_renamed_directory = true;
+        }
+        self.put(path, inside);
+        self.of(path).in_renamed_directory = true;
+    }
+
+    /// The past of `path`, with what follows from that of its ancestors.
+    pub(super) fn inherited(&mut self, path: &[u8]) -> &mut Past {
+        let mut above = ancestors(path).filter_map(|ancestor| self.files.get(ancestor));
+        let renamed = above.any(|past| past.in_renamed_directory);
+        let past = self.of(path);
+        past.in_renamed_directory |= renamed;
+        past
+    }
+}
+
+fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    (0..path.len()).filter(|&end| path[end] == b'/').map(|end| &path[..end])
 }
 
 /// `path` seen from `directory`, without `.` and `..`. The root is the empty path.
@@ -87,4 +117,10 @@ pub(super) fn join(directory: &[u8], path: &[u8]) -> Vec<u8> {
         }
     }
     names.join(&b'/')
+}
+
+/// What follows `ancestor` in `path`, if `path` is that or lies below it.
+pub(super) fn below<'a>(ancestor: &[u8], path: &'a [u8]) -> Option<&'a [u8]> {
+    let rest = path.strip_prefix(ancestor)?;
+    matches!(rest.first(), None | Some(b'/')).then_some(rest)
 }

@@ -31,13 +31,16 @@ const DONE: Outcome = Ok(String::new());
 struct Descriptor {
     fd: OwnedFd,
     past: Past,
+    /// The name it was opened by, from the root, as later renames have left it.
+    path: Vec<u8>,
 }
 
 pub(crate) struct Executor {
     layers: PathBuf,
     namespace: &'static str,
-    /// The folder that steps run in, and its device.
-    root: (PathBuf, u64),
+    /// The folder that steps run in.
+    root: PathBuf,
+    root_identity: history::Identity,
     /// The working directory, from the root.
     directory: Vec<u8>,
     descriptors: HashMap<String, Descriptor>,
@@ -58,7 +61,8 @@ impl Executor {
         Self {
             layers: layers.into(),
             namespace,
-            root: Default::default(),
+            root: PathBuf::new(),
+            root_identity: (0, 0),
             directory: Vec::new(),
             descriptors: HashMap::new(),
             mappings: HashMap::new(),
@@ -77,7 +81,8 @@ impl Executor {
         self.directory.clear();
         self.history.forget_devices();
         std::env::set_current_dir(folder).with_context(|| format!("cannot enter {folder:?}"))?;
-        self.root = (folder.into(), rustix::fs::stat(".")?.st_dev);
+        let root = rustix::fs::stat(".")?;
+        (self.root, self.root_identity) = (folder.into(), (root.st_dev, root.st_ino));
         Ok(())
     }
 
@@ -86,9 +91,13 @@ impl Executor {
         self.history.forget_identities();
     }
 
-    /// Has records about `path` note that it is hard-linked in a layer.
-    pub(crate) fn note_hard_link(&mut self, path: &[u8]) {
-        self.history.of(path).hard_linked = true;
+    /// Forgets the set-up, except that the `hard_linked` paths have several names in a layer.
+    pub(crate) fn begin_observing(&mut self, hard_linked: &[Vec<u8>]) {
+        self.history = History::default();
+        for path in hard_linked {
+            self.history.note_hard_link(path);
+        }
+        self.mark_time();
     }
 
     pub(crate) fn record(&mut self, subject: String, facts: String, notes: String) {

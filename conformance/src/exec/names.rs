@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use super::args::{Args, Operand};
 use super::failure::Outcome;
-use super::history::Past;
-use super::{DONE, Executor};
+use super::history::{self, Past};
+use super::{DONE, Descriptor, Executor};
 
 pub(super) fn mkdir(args: &mut Args) -> Outcome {
     fs::mkdir(args.path()?, args.mode_or(0o777)?)?;
@@ -70,7 +70,7 @@ impl Executor {
 
     pub(super) fn past_of(&mut self, operand: &Operand) -> Outcome<&mut Past> {
         Ok(match operand {
-            Operand::Path(path) => self.history.of(&self.path_from_root(path)),
+            Operand::Path(path) => self.history.inherited(&self.path_from_root(path)),
             Operand::Descriptor(name) => {
                 &mut self.descriptors.get_mut(*name).ok_or(Errno::BADF)?.past
             }
@@ -91,13 +91,13 @@ impl Executor {
     pub(super) fn unlink(&mut self, args: &mut Args, flags: AtFlags) -> Outcome {
         let path = args.path()?;
         fs::unlinkat(CWD, &path[..], flags)?;
-        self.history.take(&self.path_from_root(&path));
+        self.note_removal(&path);
         DONE
     }
 
     pub(super) fn remove_all(&mut self, args: &mut Args) -> Outcome {
         let path = args.path()?;
-        self.history.take(&self.path_from_root(&path));
+        self.note_removal(&path);
         std::fs::remove_dir_all(OsStr::from_bytes(&path)).map_err(errno_of)?;
         DONE
     }
@@ -113,22 +113,45 @@ impl Executor {
         fs::renameat_with(CWD, &old[..], CWD, &new[..], flags)?;
 
         let (from, to) = (self.path_from_root(&old), self.path_from_root(&new));
+        let exchange = flags == RenameFlags::EXCHANGE;
+        for Descriptor { path, past, .. } in self.descriptors.values_mut() {
+            if let Some(rest) = history::below(&from, path) {
+                *path = [&to, rest].concat();
+            } else if let Some(rest) = history::below(&to, path) {
+                past.unlinked |= !exchange;
+                *path = [&from, rest].concat();
+            }
+        }
+        self.history.inherited(&from);
+        self.history.inherited(&to);
         let (moved, displaced) = (self.history.take(&from), self.history.take(&to));
         self.history.put(&to, moved);
         self.note_if_directory(&new);
-        if flags == RenameFlags::EXCHANGE {
+        if exchange {
             self.history.put(&from, displaced);
             self.note_if_directory(&old);
         }
         DONE
     }
 
+    fn open_below(&mut self, path: &[u8]) -> impl Iterator<Item = &mut Past> {
+        let descriptors = self.descriptors.values_mut();
+        descriptors.filter_map(|open| history::below(path, &open.path).and(Some(&mut open.past)))
+    }
+
+    pub(super) fn note_removal(&mut self, removed: &[u8]) {
+        let path = self.path_from_root(removed);
+        self.history.take(&path);
+        self.open_below(&path).for_each(|past| past.unlinked = true);
+    }
+
     fn note_if_directory(&mut self, renamed: &[u8]) {
         // Not `stat`, which would refresh attributes that a later step should find stale.
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         if fs::open(renamed, flags, Mode::empty()).is_ok() {
-            self.history.of(&self.path_from_root(renamed)).renamed = true;
-            self.history.any_directory_renamed = true;
+            let path = self.path_from_root(renamed);
+            self.history.note_renamed_directory(&path);
+            self.open_below(&path).for_each(|past| past.in_renamed_directory = true);
         }
     }
 }

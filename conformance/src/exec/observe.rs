@@ -12,7 +12,7 @@ use rustix::process::fchdir;
 use super::args::{Args, Operand};
 use super::attributes::describe_xattrs;
 use super::failure::{Outcome, errno_name, or_errno};
-use super::history::{Identity, join};
+use super::history::{Identity, Past, join};
 use super::{DONE, Executor, data};
 use crate::text::{encode, summarize};
 
@@ -108,7 +108,7 @@ impl Executor {
     }
 
     fn identity(&self, stat: &Stat) -> Identity {
-        let own = stat.st_dev == self.root.1;
+        let own = stat.st_dev == self.root_identity.0;
         (if own { 0 } else { stat.st_dev }, stat.st_ino)
     }
 
@@ -116,15 +116,19 @@ impl Executor {
     fn describe(&self, stat: &Stat, ino: &str) -> String {
         let kind = FileType::from_raw_mode(stat.st_mode);
         let mut facts = format!(
-            "type={} mode={:o} owner={}:{} nlink={} mtime={} ctime={}",
+            "type={} mode={:o} owner={}:{} nlink={} mtime={}",
             type_name(kind),
             stat.st_mode & 0o7777,
             stat.st_uid,
             stat.st_gid,
             stat.st_nlink,
             self.describe_time(stat.st_mtime, stat.st_mtime_nsec as i64),
-            self.describe_time(stat.st_ctime, stat.st_ctime_nsec as i64),
         );
+        // Mounting may change the root's attributes, for the mounter's own bookkeeping.
+        if (stat.st_dev, stat.st_ino) != self.root_identity {
+            let ctime = self.describe_time(stat.st_ctime, stat.st_ctime_nsec as i64);
+            let _ = write!(facts, " ctime={ctime}");
+        }
         let _ = match kind {
             // A directory's size is the backing filesystem's own affair.
             FileType::Directory => Ok(()),
@@ -142,11 +146,12 @@ impl Executor {
         facts
     }
 
-    fn circumstances(&self, path: Option<&[u8]>, hard_linked: bool) -> String {
-        let renamed = path.is_some_and(|path| self.history.in_renamed_directory(path));
+    fn circumstances(&self, past: Past) -> String {
         let notes = [
-            (hard_linked, "hard-linked"),
-            (renamed, "in-renamed-directory"),
+            (past.hard_linked, "hard-linked"),
+            (past.above_hard_link, "above-hard-link"),
+            (past.in_renamed_directory, "in-renamed-directory"),
+            (past.unlinked, "unlinked"),
             (self.history.any_directory_renamed, "after-directory-rename"),
             (!self.reports_inode_numbers, "read-by-kernel"),
         ];
@@ -159,12 +164,12 @@ impl Executor {
         let stat = self.stat_of(&file)?;
         let identity = self.identity(&stat);
         let past = self.past_of(&file)?;
-        let (ino, hard_linked) = (past.see(identity), past.hard_linked);
-        let (subject, path) = match file {
-            Operand::Path(path) => (encode(&path), Some(self.path_from_root(&path))),
-            Operand::Descriptor(name) => (name.into(), None),
+        let (ino, past) = (past.see(identity), *past);
+        let subject = match file {
+            Operand::Path(path) => encode(&path),
+            Operand::Descriptor(name) => name.into(),
         };
-        let notes = self.circumstances(path.as_deref(), hard_linked);
+        let notes = self.circumstances(past);
         self.record(subject, self.describe(&stat, ino), notes);
         DONE
     }
@@ -193,7 +198,7 @@ impl Executor {
     /// `drain PATH` unlinks each entry as soon as it is listed, a few entries to a call.
     pub(super) fn drain(&mut self, args: &mut Args) -> Outcome {
         let path = args.path()?;
-        self.history.take(&self.path_from_root(&path));
+        self.note_removal(&path);
         let entries = self.with_file(&Operand::Path(path), OFlags::DIRECTORY, |fd| {
             read_directory(fd, 512, |entry| {
                 if is_dots(&entry.name) {
@@ -208,7 +213,7 @@ impl Executor {
     /// Records everything about every file under the root.
     pub(super) fn tree(&mut self) -> Outcome {
         let back = data::open(b".", OFlags::PATH, Mode::empty())?;
-        rustix::process::chdir(&self.root.0)?;
+        rustix::process::chdir(&self.root)?;
         let walked = self.visit(b".", &[], None, &mut HashMap::new());
         fchdir(back)?;
         walked?;
@@ -230,13 +235,13 @@ impl Executor {
             Ok(stat) => stat,
             Err(errno) => {
                 let facts = format!("result={} d_type={d_type}", errno_name(errno));
-                self.record(subject, facts, self.circumstances(Some(path), false));
+                self.record(subject, facts, String::new());
                 return Ok(());
             }
         };
         let identity = self.identity(&stat);
-        let past = self.history.of(path);
-        let (ino, hard_linked) = (past.see(identity), past.hard_linked);
+        let past = self.history.inherited(path);
+        let (ino, past) = (past.see(identity), *past);
         let mut facts = self.describe(&stat, ino);
         if let Some(entry) = listed.filter(|_| self.reports_inode_numbers) {
             let _ = write!(facts, " d_ino={}", agreement(entry, &stat));
@@ -258,7 +263,7 @@ impl Executor {
             },
             _ => {}
         }
-        self.record(subject, facts, self.circumstances(Some(path), hard_linked));
+        self.record(subject, facts, self.circumstances(past));
         let Some((directory, entries)) = below else {
             return Ok(());
         };

@@ -37,7 +37,7 @@ impl Executor {
     /// `cd PATH`, or `cd /` for the root.
     pub(super) fn cd(&mut self, args: &mut Args) -> Outcome {
         if args.words.next_if_eq(&"/").is_some() {
-            rustix::process::chdir(&self.root.0)?;
+            rustix::process::chdir(&self.root)?;
             self.directory.clear();
         } else {
             let path = args.path()?;
@@ -48,7 +48,7 @@ impl Executor {
     }
 
     /// Makes every time set so far count as kept, and every later one as moved.
-    pub(crate) fn mark_time(&mut self) {
+    pub(super) fn mark_time(&mut self) {
         let now = clock_gettime(ClockId::Realtime);
         self.mark = (now.tv_sec, now.tv_nsec);
         // File times come from a clock that lags by up to a tick.

@@ -14,6 +14,7 @@ use crate::text::encode;
 use crate::transcript::Transcript;
 
 const LOWERS: [&str; 3] = ["l1", "l2", "l3"];
+const UNTOUCHED: &str = "lowers=untouched";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -116,13 +117,11 @@ impl Stage<'_> {
     }
 
     fn finish_set_up(&mut self) -> Result<()> {
-        let mut serial = 0;
+        let (mut serial, mut hard_linked) = (0, Vec::new());
         for layer in LOWERS.iter().chain(&["upper"]) {
-            for path in layers::age(&self.job.folder.join(layer), &mut serial)? {
-                self.executor.note_hard_link(&path);
-            }
+            hard_linked.extend(layers::age(&self.job.folder.join(layer), &mut serial)?);
         }
-        self.executor.mark_time();
+        self.executor.begin_observing(&hard_linked);
         Ok(())
     }
 
@@ -133,7 +132,12 @@ impl Stage<'_> {
     /// A mount whose refusal is an observation. It is undone at once.
     fn try_mount(&mut self, request: Request) -> Result<()> {
         let (result, message) = match self.mount(request) {
-            Ok(()) => ("ok", self.unmount().map(|()| String::new())?),
+            Ok(()) => {
+                self.unmount()?;
+                // Otherwise one difference, mounted or not, would show as two.
+                self.executor.records.pop_if(|last| last.facts == UNTOUCHED);
+                ("ok", String::new())
+            }
             Err(error) => ("refused", format!("{error:#}")),
         };
         let facts = format!("result={result}");
@@ -172,14 +176,13 @@ impl Stage<'_> {
         let at = self.job.folder.join(&request.at);
         let unmounted = self.mounter(&request).unmount(&at);
         unmounted.context("cannot unmount")?;
-        let mut state = "untouched".to_owned();
+        let mut facts = UNTOUCHED.to_owned();
         for (lower, before) in lowers {
             if let Some(path) = before.changed_path(&Fingerprint::of(&lower)?) {
                 let lower = lower.strip_prefix(&self.job.folder)?.display();
-                state = format!("changed:{lower}/{}", encode(path));
+                facts = format!("lowers=changed:{lower}/{}", encode(path));
             }
         }
-        let facts = format!("lowers={state}");
         self.executor.record(request.at, facts, String::new());
         Ok(())
     }

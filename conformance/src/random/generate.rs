@@ -51,7 +51,7 @@ const STEPS: [(u32, &str); 50] = [
     (3, "rename $A $A exchange"),
     (3, "append $F $data"),
     (3, "write $F $offset $data"),
-    (2, "truncate $F $offset"),
+    (2, "truncate $F $size"),
     (3, "cat $F"),
     (3, "chmod $A $mode"),
     (2, "chown $A $id $id"),
@@ -99,6 +99,8 @@ struct Generator {
     /// The descriptors that have been opened since the last mount.
     open: Vec<String>,
     steps: Vec<String>,
+    /// Steps that contain one of these words are left out, because the oracle cannot judge them.
+    avoided: &'static [&'static str],
     /// The directories that the options make it impossible to rename.
     pinned: Vec<String>,
 }
@@ -109,6 +111,7 @@ pub(super) fn script(seed: u64, target: &Target, length: usize) -> Script {
         tree: BTreeMap::new(),
         open: Vec::new(),
         steps: Vec::new(),
+        avoided: &[],
         pinned: Vec::new(),
     };
     let mut script = Script {
@@ -153,10 +156,14 @@ impl Generator {
             Privilege::Root => script.userxattr = true,
             Privilege::Rootless if heads && !matches!(target.mounter, Mounter::Kernel) => {
                 script.root_oracle = true;
+                // A write by real root keeps these modes' setuid and setgid bits.
+                self.avoided = &["6777", "2775"];
                 return "";
             }
             Privilege::Rootless => {}
         }
+        // With `userxattr`, the kernel takes a new link to a copied-up file for another file.
+        self.avoided = &["link"];
         "redirect_dir=nofollow"
     }
 
@@ -217,7 +224,13 @@ impl Generator {
 
     fn set_up(&mut self, step: &str, stored: &str) {
         let step = self.expand(&step.replace("$P", stored));
-        self.steps.push(step);
+        if self.allows(&step) {
+            self.steps.push(step);
+        }
+    }
+
+    fn allows(&self, step: &str) -> bool {
+        !step.split(' ').any(|word| self.avoided.contains(&word))
     }
 
     fn step(&mut self, take_turns: bool) {
@@ -229,7 +242,7 @@ impl Generator {
                 let step = self.operation();
                 let mut descriptors = step.split(' ').filter(|word| word.starts_with('&'));
                 let is_open = |name: &str| self.open.iter().any(|open| open == name);
-                if step.starts_with("open") || descriptors.all(is_open) {
+                if self.allows(&step) && (verb(&step) == "open" || descriptors.all(is_open)) {
                     break step;
                 }
             },
@@ -285,6 +298,8 @@ impl Generator {
                 format!("{{{}*{length}}}", self.rng.alphanumeric())
             }
             "offset" => self.pick(&["0", "0", "3", "50", "4095", "4096", "9000"]).into(),
+            // Never the same twice: whether truncating to the same size moves a time is unspecified.
+            "size" => (self.steps.len() * 997 % 9973).to_string(),
             "time" => self.rng.u32(..1_000_000).to_string(),
             "name" => self.pick(&NAMES).into(),
             "id" => self.pick(&IDS).into(),

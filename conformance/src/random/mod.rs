@@ -77,11 +77,12 @@ impl fmt::Display for Summary {
 
 pub(crate) fn run(
     plan: &Plan,
+    intended: &Intended,
     scratch: &Scratch,
     jobs: usize,
     targets: &[Target],
 ) -> Result<Summary> {
-    let (intended, length) = (Intended::load()?, usize::from(plan.length));
+    let length = usize::from(plan.length);
     let count = plan.operations.div_ceil(length);
     let failed = AtomicUsize::new(0);
     let sequences = (0..count).take_while(|_| failed.load(Relaxed) < plan.max_failures);
@@ -91,7 +92,7 @@ pub(crate) fn run(
         }
         let seed = plan.seed.wrapping_add(index as u64);
         let target = &targets[(seed % targets.len() as u64) as usize];
-        let outcome = try_seed(runner, &intended, target, seed, length)?;
+        let outcome = try_seed(runner, intended, target, seed, length)?;
         failed.fetch_add(usize::from(outcome.1.is_some()), Relaxed);
         Ok(outcome)
     })?;
