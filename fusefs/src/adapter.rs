@@ -1,6 +1,5 @@
 //! Each FUSE request as a call of the engine.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -13,6 +12,7 @@ use fuser::{
     ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen,
     ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow, WriteFlags,
 };
+use parking_lot::Mutex;
 use plyfs_overlay::{AttributeChange, FileKind, NewFile, Overlay, RenameMode, Seek, XattrMode};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno as Os;
@@ -34,9 +34,8 @@ const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_ASYNC_DIO);
 
-thread_local! {
-    static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
+/// Only ever tried, because the courier may be starved while it gives one back.
+static READ_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
     let mut file = NewFile::new(kind, mode & 0o7777);
@@ -56,33 +55,35 @@ impl Filesystem for Adapter {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.serve_entry(Kind::Lookup, reply, |overlay| overlay.lookup(node(parent), name));
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.serve_entry(request, Kind::Lookup, reply, |overlay| {
+            overlay.lookup(node(parent), name)
+        });
     }
 
-    fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
+    fn forget(&self, request: &Request, ino: INodeNo, count: u64) {
         let work = |overlay: &Overlay| {
             overlay.forget(node(ino), count);
             Ok(())
         };
-        self.serve(Kind::Forget, work, drop);
+        self.serve(request, Kind::Forget, work, drop);
     }
 
-    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
+    fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
         let work = |overlay: &Overlay| {
             nodes.iter().for_each(|gone| overlay.forget(node(gone.ino()), gone.nlookup()));
             Ok(())
         };
-        self.serve(Kind::Forget, work, drop);
+        self.serve(request, Kind::Forget, work, drop);
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve_attr(Kind::GetAttr, reply, |overlay| overlay.metadata(node(ino)));
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve_attr(request, Kind::GetAttr, reply, |overlay| overlay.metadata(node(ino)));
     }
 
     fn statx(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         _: Option<FileHandle>,
         _: u32,
@@ -90,7 +91,7 @@ impl Filesystem for Adapter {
         reply: ReplyStatx,
     ) {
         // It only adds the birth time, which a listing cannot cache: every `ls -l` would ask.
-        self.decline(Kind::Statx, |errno| reply.error(errno));
+        self.decline(request, Kind::Statx, move |errno| reply.error(errno));
     }
 
     fn setattr(
@@ -118,16 +119,17 @@ impl Filesystem for Adapter {
         let is_empty = change == AttributeChange::default();
         change.drop_privileges = kill_suid_gid
             || is_empty && self.privileges.empty_change_drops_bits(node(ino), &caller(request));
-        self.serve_attr(Kind::SetAttr, reply, |overlay| {
+        self.serve_attr(request, Kind::SetAttr, reply, |overlay| {
             overlay.set_attributes(node(ino), &change, &caller(request))
         });
     }
 
-    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+    fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
         self.serve(
+            request,
             Kind::ReadLink,
             |overlay| overlay.read_link(node(ino)),
-            |outcome| match outcome {
+            move |outcome| match outcome {
                 Ok(target) => reply.data(target.as_bytes()),
                 Err(errno) => reply.error(errno),
             },
@@ -145,7 +147,7 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.serve_entry(Kind::Mknod, reply, |overlay| {
+        self.serve_entry(request, Kind::Mknod, reply, |overlay| {
             let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
             file.rdev = device(rdev);
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
@@ -163,7 +165,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let file = new_file(FileKind::Directory, mode, umask);
-        self.serve_entry(Kind::Mkdir, reply, |overlay| {
+        self.serve_entry(request, Kind::Mkdir, reply, |overlay| {
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }
@@ -179,7 +181,7 @@ impl Filesystem for Adapter {
     ) {
         let mut file = NewFile::new(FileKind::Symlink, 0o777);
         file.target = target.as_os_str();
-        self.serve_entry(Kind::Symlink, reply, |overlay| {
+        self.serve_entry(request, Kind::Symlink, reply, |overlay| {
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }
@@ -197,7 +199,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let file = new_file(FileKind::File, mode, umask);
-        self.serve_create(Kind::Create, reply, |overlay| {
+        self.serve_create(request, Kind::Create, reply, |overlay| {
             overlay.create(node(parent), name, &file, &creator(request, owner))
         });
     }
@@ -214,7 +216,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let file = new_file(FileKind::File, mode, umask);
-        self.serve_create(Kind::TmpFile, reply, |overlay| {
+        self.serve_create(request, Kind::TmpFile, reply, |overlay| {
             let mut found =
                 overlay.create_unnamed(node(parent), &file, &creator(request, owner))?;
             // The kernel takes one link away, as from a file that was created and then unlinked.
@@ -223,23 +225,34 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.serve_entry(Kind::Link, reply, |overlay| {
+    fn link(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        self.serve_entry(request, Kind::Link, reply, |overlay| {
             overlay.link(node(ino), node(parent), name).map(Some)
         });
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.serve_empty(Kind::Unlink, reply, |overlay| overlay.unlink(node(parent), name));
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.serve_empty(request, Kind::Unlink, reply, |overlay| {
+            overlay.unlink(node(parent), name)
+        });
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.serve_empty(Kind::Rmdir, reply, |overlay| overlay.remove_dir(node(parent), name));
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.serve_empty(request, Kind::Rmdir, reply, |overlay| {
+            overlay.remove_dir(node(parent), name)
+        });
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -248,7 +261,7 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(Kind::Rename, reply, |overlay| {
+        self.serve_empty(request, Kind::Rename, reply, |overlay| {
             let mode = match flags {
                 RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
                 RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
@@ -259,21 +272,21 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.decline(Kind::Open, |errno| reply.error(errno));
+    fn open(&self, request: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.decline(request, Kind::Open, move |errno| reply.error(errno));
     }
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.decline(Kind::OpenDir, |errno| reply.error(errno));
+    fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        self.decline(request, Kind::OpenDir, move |errno| reply.error(errno));
     }
 
-    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.decline(Kind::Flush, |errno| reply.error(errno));
+    fn flush(&self, request: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.decline(request, Kind::Flush, move |errno| reply.error(errno));
     }
 
     fn release(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         _: FileHandle,
         _: OpenFlags,
@@ -281,12 +294,12 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(Kind::Release, reply, |_| Ok(()));
+        self.serve_empty(request, Kind::Release, reply, |_| Ok(()));
     }
 
     fn ioctl(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         _: FileHandle,
         _: IoctlFlags,
@@ -295,12 +308,12 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyIoctl,
     ) {
-        self.serve(Kind::Ioctl, |_| Ok(()), |_| reply.error(Errno::ENOTTY));
+        self.serve(request, Kind::Ioctl, |_| Ok(()), move |_| reply.error(Errno::ENOTTY));
     }
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -309,14 +322,17 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (mut buffer, size) = (READ_BUFFER.take(), size as usize);
+        let spare = READ_BUFFERS.try_lock().and_then(|mut spare| spare.pop());
+        let (mut buffer, size) = (spare.unwrap_or_default(), size as usize);
         buffer.resize(buffer.len().max(size), 0);
         let work =
             |overlay: &Overlay| Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer));
-        self.serve(Kind::Read, work, |outcome| match outcome {
+        self.serve(request, Kind::Read, work, move |outcome| match outcome {
             Ok((length, buffer)) => {
                 reply.data(&buffer[..length]);
-                READ_BUFFER.set(buffer);
+                if let Some(mut spare) = READ_BUFFERS.try_lock() {
+                    spare.push(buffer);
+                }
             }
             Err(errno) => reply.error(errno),
         });
@@ -336,14 +352,14 @@ impl Filesystem for Adapter {
     ) {
         let unprivileged =
             flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then(|| caller(request));
-        self.serve_written(Kind::Write, reply, |overlay| {
+        self.serve_written(request, Kind::Write, reply, |overlay| {
             overlay.write(node(ino), offset, data, unprivileged.as_ref())
         });
     }
 
     fn copy_file_range(
         &self,
-        _: &Request,
+        request: &Request,
         from: INodeNo,
         _: FileHandle,
         from_offset: u64,
@@ -356,14 +372,14 @@ impl Filesystem for Adapter {
     ) {
         // The reply has 32 bits for the count, and a whole number of blocks can still be shared.
         let length = length.min(1 << 30) as usize;
-        self.serve_written(Kind::CopyFileRange, reply, |overlay| {
+        self.serve_written(request, Kind::CopyFileRange, reply, |overlay| {
             overlay.copy_range((node(from), from_offset), (node(to), to_offset), length)
         });
     }
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -371,14 +387,14 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(Kind::Fallocate, reply, |overlay| {
+        self.serve_empty(request, Kind::Fallocate, reply, |overlay| {
             overlay.allocate(node(ino), offset, length, mode as u32)
         });
     }
 
     fn lseek(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: i64,
@@ -393,44 +409,53 @@ impl Filesystem for Adapter {
             };
             overlay.seek(node(ino), offset.try_into().map_err(|_| Os::NXIO)?, what)
         };
-        self.serve(Kind::Lseek, work, |outcome| match outcome {
+        self.serve(request, Kind::Lseek, work, move |outcome| match outcome {
             Ok(offset) => reply.offset(offset as i64),
             Err(errno) => reply.error(errno),
         });
     }
 
-    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        self.serve_empty(Kind::Fsync, reply, |overlay| overlay.sync(node(ino), data_only));
-    }
-
-    fn fsyncdir(
+    fn fsync(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(Kind::FsyncDir, reply, |overlay| overlay.sync(node(ino), data_only));
+        self.serve_empty(request, Kind::Fsync, reply, |overlay| overlay.sync(node(ino), data_only));
     }
 
-    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
-        self.serve_empty(Kind::SyncFs, reply, Overlay::sync_all);
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(request, Kind::FsyncDir, reply, |overlay| {
+            overlay.sync(node(ino), data_only)
+        });
+    }
+
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        self.serve_empty(request, Kind::SyncFs, reply, Overlay::sync_all);
     }
 
     fn readdirplus(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         position: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        self.serve_listing(node(ino), position, reply);
+        self.serve_listing(request, node(ino), position, reply);
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.serve(Kind::StatFs, Overlay::space, |outcome| match outcome {
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        self.serve(request, Kind::StatFs, Overlay::space, move |outcome| match outcome {
             Ok(space) => reply.statfs(
                 space.blocks,
                 space.blocks_free,
@@ -445,14 +470,21 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        self.serve_xattr(Kind::GetXattr, room, reply, |overlay| {
+    fn getxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        room: u32,
+        reply: ReplyXattr,
+    ) {
+        self.serve_xattr(request, Kind::GetXattr, room, reply, |overlay| {
             Ok(overlay.xattr(node(ino), name)?.ok_or(Os::NODATA)?)
         });
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
-        self.serve_xattr(Kind::ListXattr, room, reply, |overlay| {
+        self.serve_xattr(request, Kind::ListXattr, room, reply, |overlay| {
             let names = overlay.xattr_names(node(ino), &caller(request))?;
             Ok(names.iter().flat_map(|name| name.as_bytes().iter().chain(&[0])).copied().collect())
         });
@@ -468,7 +500,7 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(Kind::SetXattr, reply, |overlay| {
+        self.serve_empty(request, Kind::SetXattr, reply, |overlay| {
             let mode = match XattrFlags::from_bits_retain(flags as _) {
                 XattrFlags::CREATE => XattrMode::Create,
                 XattrFlags::REPLACE => XattrMode::Replace,
@@ -481,6 +513,8 @@ impl Filesystem for Adapter {
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.privileges.note_removal(node(ino), name, &caller(request));
-        self.serve_empty(Kind::RemoveXattr, reply, |overlay| overlay.remove_xattr(node(ino), name));
+        self.serve_empty(request, Kind::RemoveXattr, reply, |overlay| {
+            overlay.remove_xattr(node(ino), name)
+        });
     }
 }

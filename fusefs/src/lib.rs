@@ -5,6 +5,7 @@
 
 mod adapter;
 mod convert;
+mod courier;
 mod mount;
 mod pacing;
 mod privileges;

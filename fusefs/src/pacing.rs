@@ -1,8 +1,8 @@
 //! Which worker takes the next request.
 //!
 //! Most of a round trip is the waking of an idle core. So only one worker listens, and after a
-//! reply it looks for the next request for a moment before it sleeps. The others are parked until
-//! requests queue up or one takes long.
+//! reply it looks for the next request for a moment before it sleeps, unless it shares the caller's
+//! core (see `courier`). The others are parked until requests queue up or one takes long.
 
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
@@ -10,9 +10,10 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::courier::Courier;
 use crate::requests::Kind;
 
 /// How many requests can be slow at once before the rest must wait.
@@ -27,9 +28,9 @@ const PREEMPTED: Duration = Duration::from_micros(500);
 const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(50);
 const MOST_SKIPPED: u32 = 64;
 
-#[derive(Default)]
 pub(crate) struct Pacing {
     device: OnceLock<OwnedFd>,
+    courier: Courier,
     crew: Mutex<Crew>,
     parked: Condvar,
     supervisor: Condvar,
@@ -93,6 +94,11 @@ impl Lookout {
 }
 
 impl Pacing {
+    pub(crate) fn new() -> Self {
+        let (device, crew, parked, supervisor) = Default::default();
+        Self { device, courier: Courier::new(), crew, parked, supervisor }
+    }
+
     pub(crate) fn attach(&self, device: OwnedFd) {
         self.device.get_or_init(|| device);
     }
@@ -101,6 +107,7 @@ impl Pacing {
     pub(crate) fn supervise<T>(&self, session: impl FnOnce() -> T) -> T {
         thread::scope(|scope| {
             scope.spawn(|| self.relieve_slow_workers());
+            scope.spawn(|| self.courier.run());
             let outcome = session();
             self.stop();
             outcome
@@ -117,9 +124,7 @@ impl Pacing {
         });
         crew.busy += 1;
         crew.begun += 1;
-        if std::mem::take(&mut crew.supervisor_sleeps) {
-            self.supervisor.notify_one();
-        }
+        self.wake_supervisor(&mut crew);
         if crew.listening() > 0 {
             return;
         }
@@ -135,18 +140,31 @@ impl Pacing {
         }
     }
 
-    /// Returns when this worker is to read the next request.
-    pub(crate) fn end(&self) {
+    /// Sends `reply` to the thread `caller`, and returns when this worker is to read the next request.
+    pub(crate) fn end(&self, kind: Kind, caller: u32, reply: impl FnOnce() + Send + 'static) {
+        let left_to_courier = if matches!(kind, Kind::Forget | Kind::Release) {
+            // Nobody waits for these, so they say nothing about who the caller is.
+            reply();
+            self.courier.is_following()
+        } else if self.courier.follows(caller) {
+            self.courier.deliver(reply)
+        } else {
+            reply();
+            self.courier.unpin();
+            false
+        };
         let mut crew = self.crew.lock();
         crew.busy -= 1;
+        self.wake_supervisor(&mut crew);
         if crew.listening() > 1 {
             crew.parked += 1;
+            MutexGuard::unlocked(&mut crew, || self.courier.unpin());
             self.parked.wait_while(&mut crew, |crew| crew.called == 0 && !crew.stopped);
             crew.called = crew.called.saturating_sub(1);
             return;
         }
         let start = Instant::now();
-        if crew.busy > 0 || !crew.lookout.is_due(start) {
+        if left_to_courier || crew.busy > 0 || !crew.lookout.is_due(start) {
             return;
         }
         drop(crew);
@@ -157,6 +175,12 @@ impl Pacing {
             }
         };
         self.crew.lock().lookout.learn(found, start, end);
+    }
+
+    fn wake_supervisor(&self, crew: &mut Crew) {
+        if std::mem::take(&mut crew.supervisor_sleeps) {
+            self.supervisor.notify_one();
+        }
     }
 
     fn call_worker(&self, crew: &mut Crew) {
@@ -176,19 +200,28 @@ impl Pacing {
     /// Ticks only while requests come, so that an idle server uses no CPU.
     fn relieve_slow_workers(&self) {
         let mut crew = self.crew.lock();
+        // The request may have taken that long itself, so its reply gets one more tick.
+        let mut late = None;
         while !crew.stopped {
             let begun = crew.begun;
             self.supervisor.wait_for(&mut crew, PATIENCE);
-            if crew.begun == begun && !crew.stopped {
-                self.call_worker(&mut crew);
+            if crew.begun != begun || crew.stopped {
+                continue;
+            }
+            self.call_worker(&mut crew);
+            if !self.courier.has_reply() {
                 crew.supervisor_sleeps = true;
                 self.supervisor.wait(&mut crew);
+            } else if late == Some(begun) {
+                MutexGuard::unlocked(&mut crew, || self.courier.rescue());
             }
+            late = Some(begun);
         }
     }
 
     fn stop(&self) {
         self.crew.lock().stopped = true;
+        self.courier.stop();
         self.parked.notify_all();
         self.supervisor.notify_all();
     }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use fuser::{
     Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr,
+    ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
 };
-use plyfs_overlay::{DirEntry, FileKind, Found, NodeId, Overlay, Result};
+use plyfs_overlay::{DirEntry, Error, FileKind, Found, NodeId, Overlay, Result};
 
 use crate::Requests;
 use crate::convert::{attr, blank_attr};
@@ -42,36 +42,45 @@ impl Adapter {
     }
 
     /// Runs `work` and has `answer` reply. A panic fails this request alone.
-    pub(crate) fn serve<T>(
+    pub(crate) fn serve<T: Send + 'static>(
         &self,
+        request: &Request,
         kind: Kind,
         work: impl FnOnce(&Overlay) -> Result<T>,
-        answer: impl FnOnce(std::result::Result<T, Errno>),
+        answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
         self.requests.count(kind);
         self.pacing.begin(kind);
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.overlay)));
         let outcome =
             outcome.unwrap_or_else(|_| Err(io::Error::other("the server panicked").into()));
-        answer(outcome.map_err(|error| {
-            self.report.failed(kind, &error);
-            Errno::from_i32(error.errno())
-        }));
-        self.pacing.end();
+        let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
+        self.pacing.end(kind, request.pid(), move || answer(outcome));
+    }
+
+    fn errno_of(&self, kind: Kind, error: &Error) -> Errno {
+        self.report.failed(kind, error);
+        Errno::from_i32(error.errno())
     }
 
     /// The kernel takes `ENOSYS` for success, and never sends this kind of request again.
-    pub(crate) fn decline(&self, kind: Kind, reply: impl FnOnce(Errno)) {
-        self.serve(kind, |_| Ok(()), |_| reply(Errno::ENOSYS));
+    pub(crate) fn decline(
+        &self,
+        request: &Request,
+        kind: Kind,
+        reply: impl FnOnce(Errno) + Send + 'static,
+    ) {
+        self.serve(request, kind, |_| Ok(()), |_| reply(Errno::ENOSYS));
     }
 
     pub(crate) fn serve_empty(
         &self,
+        request: &Request,
         kind: Kind,
         reply: ReplyEmpty,
         work: impl FnOnce(&Overlay) -> Result<()>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         });
@@ -79,11 +88,12 @@ impl Adapter {
 
     pub(crate) fn serve_entry(
         &self,
+        request: &Request,
         kind: Kind,
         reply: ReplyEntry,
         work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(Some(found)) => reply.entry_with_ttls(
                 &attr_ttl(&found),
                 &FOREVER,
@@ -98,11 +108,12 @@ impl Adapter {
 
     pub(crate) fn serve_create(
         &self,
+        request: &Request,
         kind: Kind,
         reply: ReplyCreate,
         work: impl FnOnce(&Overlay) -> Result<Found>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(found) => {
                 let (attr, flags) =
                     (attr(&found.metadata, found.id.0), FopenFlags::FOPEN_KEEP_CACHE);
@@ -121,11 +132,12 @@ impl Adapter {
 
     pub(crate) fn serve_attr(
         &self,
+        request: &Request,
         kind: Kind,
         reply: ReplyAttr,
         work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(metadata) => reply.attr(&FOREVER, &attr(&metadata, metadata.ino)),
             Err(errno) => reply.error(errno),
         });
@@ -133,11 +145,12 @@ impl Adapter {
 
     pub(crate) fn serve_written(
         &self,
+        request: &Request,
         kind: Kind,
         reply: ReplyWrite,
         work: impl FnOnce(&Overlay) -> Result<usize>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(count) => reply.written(count as u32),
             Err(errno) => reply.error(errno),
         });
@@ -145,12 +158,13 @@ impl Adapter {
 
     pub(crate) fn serve_xattr(
         &self,
+        request: &Request,
         kind: Kind,
         room: u32,
         reply: ReplyXattr,
         work: impl FnOnce(&Overlay) -> Result<Vec<u8>>,
     ) {
-        self.serve(kind, work, |outcome| match outcome {
+        self.serve(request, kind, work, move |outcome| match outcome {
             Ok(value) if room == 0 => reply.size(value.len() as u32),
             Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
             Ok(value) => reply.data(&value),
@@ -158,7 +172,13 @@ impl Adapter {
         });
     }
 
-    pub(crate) fn serve_listing(&self, dir: NodeId, position: u64, mut reply: ReplyDirectoryPlus) {
+    pub(crate) fn serve_listing(
+        &self,
+        request: &Request,
+        dir: NodeId,
+        position: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
         let work = |overlay: &Overlay| {
             let mut added = false;
             let listed = overlay.read_dir(dir, position, |entry| {
@@ -167,14 +187,12 @@ impl Adapter {
                 fitted
             });
             // What was added holds references, so it must arrive. The next request meets the error.
-            Ok((if added { Ok(()) } else { listed }, reply))
+            let listed = if added { Ok(()) } else { listed };
+            Ok((listed.map_err(|error| self.errno_of(Kind::ReadDirPlus, &error)), reply))
         };
-        self.serve(Kind::ReadDirPlus, work, |outcome| match outcome {
+        self.serve(request, Kind::ReadDirPlus, work, move |outcome| match outcome {
             Ok((Ok(()), reply)) => reply.ok(),
-            Ok((Err(error), reply)) => {
-                self.report.failed(Kind::ReadDirPlus, &error);
-                reply.error(Errno::from_i32(error.errno()));
-            }
+            Ok((Err(errno), reply)) => reply.error(errno),
             // After a panic the dropped reply has answered EIO.
             Err(_) => {}
         });

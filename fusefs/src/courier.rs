@@ -1,0 +1,184 @@
+//! Keeping a lone caller and the server on one core.
+//!
+//! Waking an idle core costs more than most requests do. The scheduler wakes a caller on its own
+//! core only if that looks idle, which it does while nothing but an idle-priority thread runs there.
+//! So the worker moves to the caller's core, and leaves the reply to such a thread, the courier.
+//!
+//! Busy cores starve the courier. It therefore does no work and holds no lock that others wait for,
+//! and the supervisor takes over a reply that it leaves lying.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::sys::{Cores, ThreadId};
+
+/// After this many requests in a row from one thread, it is followed.
+const STREAK: u32 = 8;
+/// The caller's core is looked up once in this many replies.
+const REPLIES_PER_LOOK: u32 = 64;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// This many replies on time show that the cores are no longer busy.
+const REPLIES_TO_FORGIVE: u32 = 256;
+const NO_CORE: usize = usize::MAX;
+
+type Reply = Box<dyn FnOnce() + Send>;
+
+pub(crate) struct Courier {
+    cores: Cores,
+    thread: OnceLock<(Thread, ThreadId)>,
+    /// Only ever tried, because the courier may be starved while it holds this.
+    mailbox: Mutex<Option<Reply>>,
+    /// A reply was posted and has not left yet.
+    pending: AtomicBool,
+    caller: AtomicU32,
+    core: AtomicUsize,
+    stopped: AtomicBool,
+    history: Mutex<History>,
+}
+
+#[derive(Default)]
+struct History {
+    streak: u32,
+    since_late: u32,
+    pause: Duration,
+    paused_until: Option<Instant>,
+}
+
+thread_local! {
+    static PINNED_TO: Cell<usize> = const { Cell::new(NO_CORE) };
+}
+
+impl Courier {
+    pub(crate) fn new() -> Self {
+        Self {
+            cores: Cores::allowed(),
+            thread: OnceLock::new(),
+            mailbox: Mutex::default(),
+            pending: AtomicBool::new(false),
+            caller: AtomicU32::new(0),
+            core: AtomicUsize::new(NO_CORE),
+            stopped: AtomicBool::new(false),
+            history: Mutex::default(),
+        }
+    }
+
+    /// Notes a request from the thread `caller`, and returns whether to follow that thread.
+    pub(crate) fn follows(&self, caller: u32) -> bool {
+        let mut history = self.history.lock();
+        if self.caller.swap(caller, Relaxed) != caller {
+            history.streak = 0;
+            self.core.store(NO_CORE, Relaxed);
+        }
+        history.streak = history.streak.saturating_add(1);
+        history.paused_until.take_if(|until| *until <= Instant::now());
+        let follows = caller != 0 && history.streak > STREAK && history.paused_until.is_none();
+        history.since_late = history.since_late.saturating_add(follows.into());
+        follows && self.thread.get().is_some()
+    }
+
+    /// Has the courier send `reply` once this worker sleeps. Returns false if it was sent here.
+    pub(crate) fn deliver(&self, reply: impl FnOnce() + Send + 'static) -> bool {
+        let mailbox = self.mailbox.try_lock().filter(|mailbox| mailbox.is_none());
+        let (Some(mut mailbox), Some((courier, _))) = (mailbox, self.thread.get()) else {
+            reply();
+            return false;
+        };
+        *mailbox = Some(Box::new(reply));
+        self.pending.store(true, Relaxed);
+        drop(mailbox);
+        self.move_to(self.core.load(Relaxed));
+        courier.unpark();
+        true
+    }
+
+    /// Lets this worker run on any core again.
+    pub(crate) fn unpin(&self) {
+        self.move_to(NO_CORE);
+    }
+
+    /// Whether this worker is on a caller's core.
+    pub(crate) fn is_following(&self) -> bool {
+        PINNED_TO.get() != NO_CORE
+    }
+
+    pub(crate) fn has_reply(&self) -> bool {
+        self.pending.load(Relaxed)
+    }
+
+    /// Sends a reply that the courier has left lying, and gives it none for a while.
+    pub(crate) fn rescue(&self) {
+        let mut history = self.history.lock();
+        if std::mem::take(&mut history.since_late) >= REPLIES_TO_FORGIVE {
+            history.pause = Duration::ZERO;
+        }
+        history.pause = (history.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        history.paused_until = Some(Instant::now() + history.pause);
+        drop(history);
+        self.core.store(NO_CORE, Relaxed);
+        if let Some((_, courier)) = self.thread.get() {
+            self.cores.pin(Some(*courier), None);
+        }
+        self.send();
+    }
+
+    /// The courier's own thread. It ends at once where following cannot work.
+    pub(crate) fn run(&self) {
+        let Some(id) = self.cores.are_several().then(ThreadId::make_idle_priority).flatten() else {
+            return;
+        };
+        self.thread.get_or_init(|| (thread::current(), id));
+        let mut sent = 0_u32;
+        while !self.stopped.load(Relaxed) {
+            if !self.has_reply() {
+                thread::park();
+                continue;
+            }
+            // A worker that has gone to sleep still counts as running until the scheduler next looks.
+            thread::yield_now();
+            if !self.send() {
+                continue;
+            }
+            sent = sent.wrapping_add(1);
+            // Not by a worker: the answer can wait for an `execve` that waits for a request.
+            let known = self.core.load(Relaxed);
+            if known == NO_CORE || sent.is_multiple_of(REPLIES_PER_LOOK) {
+                let core = self.cores.last_used_by(self.caller.load(Relaxed));
+                if core.unwrap_or(NO_CORE) != known {
+                    self.core.store(core.unwrap_or(NO_CORE), Relaxed);
+                    self.cores.pin(None, core);
+                }
+                if core.is_none() {
+                    self.caller.store(0, Relaxed);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+        if let Some((courier, id)) = self.thread.get() {
+            self.cores.pin(Some(*id), None);
+            courier.unpark();
+        }
+    }
+
+    fn send(&self) -> bool {
+        let reply = self.mailbox.try_lock().and_then(|mut mailbox| {
+            self.pending.store(false, Relaxed);
+            mailbox.take()
+        });
+        reply.map(|reply| reply()).is_some()
+    }
+
+    fn move_to(&self, core: usize) {
+        if PINNED_TO.replace(core) != core {
+            self.cores.pin(None, Some(core).filter(|&core| core != NO_CORE));
+        }
+    }
+}
