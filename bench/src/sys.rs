@@ -22,3 +22,10 @@ pub(crate) fn cpu_time(pid: Pid) -> io::Result<Duration> {
     }
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
+
+/// How many pages the kernel has taken from the page cache since it started.
+pub(crate) fn reclaimed_pages() -> std::io::Result<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat")?;
+    let count = counters.lines().find_map(|line| line.strip_prefix("pgsteal_file ")?.parse().ok());
+    Ok(count.unwrap_or(0))
+}

@@ -24,6 +24,7 @@ use crate::workload::{Group, Tree, Workload};
 
 /// Every timed pass follows the same pause, so that none finds the cores more awake than another.
 const PAUSE: Duration = Duration::from_millis(10);
+const MOST_REPEATS: usize = 3;
 
 #[derive(Default)]
 pub(crate) struct Sample {
@@ -75,7 +76,25 @@ impl<'a> Stage<'a> {
         })
     }
 
+    /// A pass is not warm if the kernel took pages from the cache meanwhile, as hosts with proactive
+    /// reclaim do even when idle. Such a sample is taken again if it reached the server.
     pub(crate) fn measure(&self, workload: &Workload, contender: &Contender) -> Result<Sample> {
+        for _ in 0..MOST_REPEATS {
+            let before = sys::reclaimed_pages()?;
+            let sample = self.measure_once(workload, contender)?;
+            let asked = sample.requests.as_ref().is_some_and(|requests| !requests.is_empty());
+            let reclaimed = sys::reclaimed_pages()? - before;
+            if workload.group != Group::Warm || !asked || reclaimed == 0 {
+                return Ok(sample);
+            }
+            eprintln!(
+                "the kernel reclaimed {reclaimed} cached pages during a warm sample; repeating it"
+            );
+        }
+        self.measure_once(workload, contender)
+    }
+
+    fn measure_once(&self, workload: &Workload, contender: &Contender) -> Result<Sample> {
         self.on_fresh_mount(workload, contender, |mounted| match workload.timed {
             Some(work) => {
                 let sample = self.timed_pass(work, mounted)?;
