@@ -13,9 +13,10 @@ macro_rules! embed {
 }
 
 /// Built in, so that the binary can be copied anywhere by itself.
-const FILES: [(&str, &str); 9] = embed!(
+const FILES: [(&str, &str); 10] = embed!(
     "attributes.ply",
     "copy-up.ply",
+    "features.ply",
     "files.ply",
     "interchange.ply",
     "layers.ply",

@@ -1,19 +1,21 @@
 //! Random differential tests.
 
 mod generate;
+mod progress;
 mod shrink;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use clap::Args;
 use serde::Serialize;
 
+use self::progress::Progress;
 use crate::harness::{Runner, Scratch, Target, in_parallel};
 use crate::intended::Intended;
-use crate::judge::judge;
+use crate::judge::{Judgement, judge};
+use crate::script::Script;
 
 #[derive(Args)]
 pub(crate) struct Plan {
@@ -29,9 +31,18 @@ pub(crate) struct Plan {
     /// Start no further sequence after this many have failed.
     #[arg(long, default_value_t = 3)]
     max_failures: usize,
-    /// Also write the shrunk failures to this file, for `show --file`.
+    /// Go on after any number of failures, and shrink only --max-failures of each kind.
+    #[arg(long)]
+    keep_going: bool,
+    /// Also add each failure to this file as it is found, for `show --file`.
     #[arg(long)]
     save: Option<PathBuf>,
+}
+
+impl Plan {
+    fn sequences(&self) -> usize {
+        self.operations.div_ceil(self.length.into())
+    }
 }
 
 #[derive(Serialize)]
@@ -82,59 +93,45 @@ pub(crate) fn run(
     jobs: usize,
     targets: &[Target],
 ) -> Result<Summary> {
-    let length = usize::from(plan.length);
-    let count = plan.operations.div_ceil(length);
-    let failed = AtomicUsize::new(0);
-    let sequences = (0..count).take_while(|_| failed.load(Relaxed) < plan.max_failures);
-    let outcomes = in_parallel(scratch, jobs, sequences, |runner, index| {
-        if index > 0 && index % 1000 == 0 {
-            eprintln!("{index} of {count} sequences");
-        }
-        let seed = plan.seed.wrapping_add(index as u64);
+    let progress = Progress::new(plan)?;
+    let seeds = (0..plan.sequences()).map(|index| plan.seed.wrapping_add(index as u64));
+    in_parallel(scratch, jobs, seeds.take_while(|_| progress.goes_on()), |runner, seed| {
         let target = &targets[(seed % targets.len() as u64) as usize];
-        let outcome = try_seed(runner, intended, target, seed, length)?;
-        failed.fetch_add(usize::from(outcome.1.is_some()), Relaxed);
-        Ok(outcome)
+        let script = generate::script(seed, target, plan.length.into());
+        let (refused, failure) = try_script(runner, intended, target, script, &progress)
+            .with_context(|| format!("seed {seed}"))?;
+        let failure = failure.map(|(script, cell)| Failure {
+            seed,
+            target: target.name.clone(),
+            complaints: cell.complaints().collect(),
+            script: script.to_string(),
+        });
+        progress.finish(seed, refused, failure)
     })?;
-    let mut summary = Summary::default();
-    for (refused, failure) in outcomes {
-        summary.sequences += 1;
-        summary.operations += length;
-        summary.refused += refused;
-        summary.failures.extend(failure);
-    }
-    if let Some(path) = &plan.save {
-        let saved = std::fs::write(path, summary.to_string());
-        saved.with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(summary)
+    Ok(progress.into_summary())
 }
 
-/// Returns how many operations the kernel refused, and the shrunk failure if there is one.
-fn try_seed(
+/// Returns how many operations the kernel refused, and the failure if there is one.
+fn try_script(
     runner: &mut Runner,
     intended: &Intended,
     target: &Target,
-    seed: u64,
-    length: usize,
-) -> Result<(usize, Option<Failure>)> {
+    script: Script,
+    progress: &Progress,
+) -> Result<(usize, Option<(Script, Judgement)>)> {
     let mut attempt = |script: &_| {
         let mut cells = judge(runner, intended, script, std::slice::from_ref(target))?;
         cells.pop().context("no verdict")
     };
-    let script = generate::script(seed, target, length);
     let cell = attempt(&script)?;
     let kernel = cell.transcripts.iter().flat_map(|both| &both[0].records);
     let refused = kernel.filter(|r| r.facts.starts_with("result=E")).count();
-    if !cell.failed() {
-        return Ok((refused, None));
-    }
-    let (script, cell) = shrink::shrink(script, cell, attempt)?;
-    let failure = Failure {
-        seed,
-        target: target.name.clone(),
-        complaints: cell.complaints().collect(),
-        script: script.to_string(),
+    let failure = match cell.differences.first() {
+        _ if !cell.failed() => None,
+        Some(first) if progress.is_worth_shrinking(first) => {
+            Some(shrink::shrink(script, cell, attempt)?)
+        }
+        _ => Some((script, cell)),
     };
-    Ok((refused, Some(failure)))
+    Ok((refused, failure))
 }

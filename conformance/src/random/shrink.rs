@@ -11,9 +11,10 @@ use crate::transcript::Difference;
 /// Reached only if the failure is a hang, where every attempt waits out the time limit.
 const PATIENCE: Duration = Duration::from_secs(180);
 
-fn same_kind(a: &Difference, b: &Difference) -> bool {
-    let is_error = a.field == "result";
-    a.field == b.field && (!is_error || (&a.kernel, &a.target) == (&b.kernel, &b.target))
+/// What two differences share if they are likely to have one cause.
+pub(super) fn kind(difference: &Difference) -> String {
+    let Difference { field, kernel, target, .. } = difference;
+    if field == "result" { format!("{kernel} {target}") } else { field.clone() }
 }
 
 pub(super) fn shrink(
@@ -41,7 +42,7 @@ pub(super) fn shrink(
                 ..script.clone()
             };
             let outcome = attempt(&candidate)?;
-            if outcome.differences.first().is_some_and(|seen| same_kind(&first, seen)) {
+            if outcome.differences.first().is_some_and(|seen| kind(&first) == kind(seen)) {
                 (script, verdict) = (candidate, outcome);
             }
         }
