@@ -125,7 +125,10 @@ impl Markers {
             match str::from_utf8(marker).unwrap_or_default() {
                 OPAQUE => markers.opaque = metadata.is_dir() && value()?.is_some_and(|v| v == b"y"),
                 WHITEOUT => markers.whiteout = is_file && metadata.size == 0,
-                METACOPY => markers.metacopy = is_file,
+                METACOPY if is_file => {
+                    check_metacopy(&value()?.unwrap_or_default())?;
+                    markers.metacopy = true;
+                }
                 IMPURE => markers.impure = true,
                 REDIRECT => markers.redirect = value()?,
                 SOURCE => markers.has_source = true,
@@ -156,6 +159,14 @@ impl Markers {
             })
         };
         self.redirect.as_ref().map(parse).transpose()
+    }
+}
+
+/// The marker is empty, or has a header of four bytes. A digest after it counts only with `verity`.
+fn check_metacopy(value: &[u8]) -> Result<()> {
+    match value.len() {
+        1..4 => Err(Error::because(Errno::IO, "its metacopy marker is cut short")),
+        _ => Ok(()),
     }
 }
 

@@ -106,8 +106,9 @@ impl Overlay {
             AttributeChange { atime: None, mtime: None, drop_privileges: false, ..*change }
                 == AttributeChange::default();
         let no_times = change.atime.is_none() && change.mtime.is_none();
-        // With nothing to set, this is `chown(-1, -1)`, which still moves the ctime.
-        if change.uid.is_some() || change.gid.is_some() || (times_only && no_times) {
+        // With nothing to set, this is `chown(-1, -1)`, which moves the ctime and clears the bits.
+        let keeps_owner = times_only && no_times && change.drop_privileges;
+        if change.uid.is_some() || change.gid.is_some() || keeps_owner {
             self.set_owner(upper, node, file, change.uid, change.gid)?;
         }
         if let Some(permissions) = change.permissions {

@@ -97,8 +97,8 @@ impl Executor {
 
     pub(super) fn remove_all(&mut self, args: &mut Args) -> Outcome {
         let path = args.path()?;
-        self.note_removal(&path);
         std::fs::remove_dir_all(OsStr::from_bytes(&path)).map_err(errno_of)?;
+        self.note_removal(&path);
         DONE
     }
 
