@@ -1,7 +1,7 @@
 //! Steps that make, move and remove names.
 
 use std::ffi::OsStr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags};
@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use super::args::{Args, Operand};
 use super::failure::Outcome;
 use super::history::{self, Past};
+use super::observe::{is_dots, read_directory};
 use super::{DONE, Descriptor, Executor};
 
 pub(super) fn mkdir(args: &mut Args) -> Outcome {
@@ -97,8 +98,28 @@ impl Executor {
 
     pub(super) fn remove_all(&mut self, args: &mut Args) -> Outcome {
         let path = args.path()?;
-        std::fs::remove_dir_all(OsStr::from_bytes(&path)).map_err(errno_of)?;
-        self.note_removal(&path);
+        self.remove_tree(CWD, &path, &path)
+    }
+
+    /// In sorted order, so that what a refusal leaves does not depend on the order of listings.
+    fn remove_tree(&mut self, parent: BorrowedFd, name: &[u8], path: &[u8]) -> Outcome {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let directory = fs::openat(parent, name, flags, Mode::empty())?;
+        let entries = read_directory(directory.as_fd(), 1 << 13, |_| Ok(()))?;
+        for entry in entries.iter().filter(|entry| !is_dots(&entry.name)) {
+            let path = [path, b"/", &entry.name].concat();
+            if entry.kind == FileType::Directory {
+                self.remove_tree(directory.as_fd(), &entry.name, &path)?;
+                continue;
+            }
+            match fs::unlinkat(&directory, &entry.name[..], AtFlags::empty()) {
+                // The kernel lists some whiteouts.
+                Ok(()) | Err(Errno::NOENT) => self.note_removal(&path),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?;
+        self.note_removal(path);
         DONE
     }
 

@@ -16,14 +16,14 @@ use super::history::{Identity, Past, join};
 use super::{DONE, Executor, data};
 use crate::text::{encode, summarize};
 
-struct Entry {
-    name: Vec<u8>,
-    kind: FileType,
+pub(super) struct Entry {
+    pub(super) name: Vec<u8>,
+    pub(super) kind: FileType,
     ino: u64,
 }
 
 /// Reads on from the descriptor's position, showing `each` every entry as it arrives.
-fn read_directory(
+pub(super) fn read_directory(
     fd: BorrowedFd,
     buffer_size: usize,
     mut each: impl FnMut(&Entry) -> io::Result<()>,
@@ -44,7 +44,7 @@ fn read_directory(
     Ok(entries)
 }
 
-fn is_dots(name: &[u8]) -> bool {
+pub(super) fn is_dots(name: &[u8]) -> bool {
     name == b"." || name == b".."
 }
 
