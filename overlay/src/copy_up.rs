@@ -10,7 +10,6 @@ use plyfs_layer_index::host::{Access, Cached, Handle, Object};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, FileKind, Result};
-use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use crate::copy_data::copy_data;
@@ -18,7 +17,6 @@ use crate::handles::Anchor;
 use crate::locking::Dir;
 use crate::node::{Node, Place, Storage};
 use crate::upper::{Shape, Staged, Upper};
-use crate::xattr::CAPABILITY;
 use crate::{Overlay, Stale, sys};
 
 /// What the upper layer must hold for the change to come.
@@ -210,21 +208,22 @@ impl Overlay {
     ) -> Result<()> {
         let file = self.upper_handle(node, Access::Write)?;
         let (object, before) = (Object::Open(&file), upper.metadata(&file)?);
-        if need == Need::DataUpTo(0) {
-            rustix::fs::ftruncate(&*file, 0)?;
-        } else {
-            let capability = object.xattr(CAPABILITY.as_ref())?;
-            let copied = copy_data(&self.index.open_data(source)?, &file, before.size);
-            // Put back what writing changed, even if it failed halfway.
-            if let Some(capability) = capability {
-                object.set_xattr(CAPABILITY.as_ref(), &capability, XattrFlags::empty())?;
+        let note = upper.note_filling(&file, &before)?;
+        let fill = || {
+            if need == Need::DataUpTo(0) {
+                rustix::fs::ftruncate(&*file, 0)?;
+            } else {
+                let copied = copy_data(&self.index.open_data(source)?, &file, before.size)?;
+                self.copied_bytes.fetch_add(copied, Relaxed);
+                upper.put_back(&file, note.at().1)?;
+                upper.sync(&file)?;
             }
-            upper.set_permissions(&file, before.permissions)?;
-            sys::restore_times(&file, &before)?;
-            self.copied_bytes.fetch_add(copied?, Relaxed);
-            upper.sync(&file)?;
+            upper.remove_marker(object, METACOPY)
+        };
+        if let Err(error) = fill() {
+            upper.put_back(&file, note.at().1)?;
+            return Err(error);
         }
-        upper.remove_marker(object, METACOPY)?;
         let mut state = node.state();
         (state.storage, state.lower, state.lower_data) = (Storage::Upper, None, Cached::default());
         drop(state);

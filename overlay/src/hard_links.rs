@@ -104,26 +104,35 @@ impl Overlay {
         let real = copy.handle.metadata()?;
         staged.begin_linking()?;
         upper.sync(upper.work().dir())?;
-        let mut linked = 0;
-        let outcome = places.iter().try_for_each(|place| {
-            self.link_unnoticed(upper, &copy.handle, place)?;
-            linked += 1;
-            Ok(())
-        });
-        let outcome = outcome.and_then(|()| self.sync_parents(upper, &places));
+        let outcome = places
+            .iter()
+            .try_for_each(|place| self.link_unnoticed(upper, &copy.handle, place))
+            .and_then(|()| self.sync_parents(upper, &places))
+            // Durable before any write to the copy, or the next mount would undo that write too.
+            .and_then(|()| staged.delete())
+            .and_then(|()| upper.sync(upper.work().dir()));
         if let Err(error) = outcome {
-            for Place { parent, name } in &places[..linked] {
-                let locked = self.lock([parent])?;
-                let dir = locked.dir(parent)?.writable()?;
-                upper.keeping_times(dir, || upper.remove((dir, name), node.kind))?;
+            let undone = places.iter().try_for_each(|place| self.unlink_copy(upper, &real, place));
+            if undone.is_err() {
+                staged.left();
             }
-            return Err(error);
+            return undone.and(Err(error));
         }
-        // Durable before any write to the copy, or the next mount would undo that write too.
-        let committed = staged.delete().and_then(|()| upper.sync(upper.work().dir()));
         self.links.share(&real, node.clone());
         self.take_over(node, copy, None);
-        committed
+        Ok(())
+    }
+
+    /// Takes back the link to `copy` at `place`, if it was made.
+    fn unlink_copy(&self, upper: &Upper, copy: &Metadata, place: &Place) -> Result<()> {
+        let locked = self.lock([&place.parent])?;
+        let dir = locked.dir(&place.parent)?.writable()?;
+        match upper.metadata_of(dir, &place.name)? {
+            Some(found) if found.ino == copy.ino => {
+                upper.keeping_times(dir, || upper.remove((dir, &place.name), found.kind))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Links `file` under a name that programs already see.

@@ -47,7 +47,7 @@ pub struct Config {
 impl Config {
     /// The folder that a `volatile` mount creates, and that makes later mounts refuse the upper.
     pub fn volatile_marker(&self) -> Option<PathBuf> {
-        Some(self.work.as_ref()?.join("work/incompat/volatile"))
+        self.work.as_deref().map(crate::upper::volatile_marker)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod owner_access;
 mod prepare;
+mod undo;
 mod walk;
 mod work;
 
@@ -15,6 +16,7 @@ use rustix::fs::{self, AtFlags, RenameFlags, XattrFlags};
 use rustix::io::Errno;
 
 use self::owner_access::OwnerAccess;
+pub(crate) use self::prepare::volatile_marker;
 pub(crate) use self::walk::sync_below;
 pub use self::walk::sync_tree;
 pub(crate) use self::work::{Shape, Staged, Work, make};

@@ -2,13 +2,13 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::markers::OPAQUE;
-use plyfs_layer_index::{Device, Error, FileKind, Result, Rules};
+use plyfs_layer_index::{Error, FileKind, Result, Rules};
 use rustix::fs::{self, FlockOperation, Mode, RenameFlags};
 use rustix::io::Errno;
 
@@ -25,6 +25,15 @@ const WORK: &str = "work";
 const INCOMPATIBLE: &str = "incompat";
 const VOLATILE: &str = "volatile";
 
+/// The folder in `workdir` by which a mount says that it used `feature`.
+fn feature_marker(workdir: &Path, feature: &OsStr) -> PathBuf {
+    workdir.join(WORK).join(INCOMPATIBLE).join(feature)
+}
+
+pub(crate) fn volatile_marker(workdir: &Path) -> PathBuf {
+    feature_marker(workdir, VOLATILE.as_ref())
+}
+
 impl Upper {
     pub(crate) fn prepare(
         path: &Path,
@@ -34,12 +43,14 @@ impl Upper {
     ) -> std::result::Result<Self, OpenError> {
         let root = Arc::new(open_locked(path)?);
         let work_parent = open_locked(work_path)?;
-        let access = Arc::new(OwnerAccess::default());
         let unusable = |error| OpenError::Unusable { path: work_path.into(), error };
-        let work = Work::new(open_work(&work_parent).map_err(unusable)?, access.clone());
+        let work = open_work(&work_parent).map_err(unusable)?;
+        let notes = work.reopen(Access::Inspect).map_err(|errno| unusable(errno.into()))?;
+        let access = Arc::new(OwnerAccess::noting_in(notes));
+        let work = Work::new(work, access.clone());
         let upper = Self { root, work, work_parent, access, rules, durable };
         if let Some(feature) = upper.incompatible_feature().map_err(unusable)? {
-            let marker = work_path.join(WORK).join(INCOMPATIBLE).join(&feature);
+            let marker = feature_marker(work_path, &feature);
             return Err(match feature == VOLATILE {
                 true => OpenError::Volatile { upper: path.into(), marker },
                 false => OpenError::Incompatible { marker },
@@ -52,7 +63,7 @@ impl Upper {
 
     /// Leaves the kernel's mark, which stays until someone vouches for the upper by deleting it.
     pub(crate) fn mark_volatile(&self) -> Result<()> {
-        let shape = |kind| Shape { kind, rdev: Device::default(), target: OsStr::new("") };
+        let shape = Shape::plain;
         let features =
             make((self.work.dir(), INCOMPATIBLE.as_ref()), shape(FileKind::Directory), 0o700)?;
         let volatile = make((&features, VOLATILE.as_ref()), shape(FileKind::Directory), 0o700)?;
@@ -67,7 +78,9 @@ impl Upper {
     }
 
     fn recover(&self) -> Result<()> {
-        for name in self.list(self.work.dir())? {
+        let names = self.list(self.work.dir())?;
+        self.undo_noted(&names)?;
+        for name in names {
             if name.as_bytes().starts_with(LINKING.as_bytes()) {
                 self.undo_links(&name)?;
             }

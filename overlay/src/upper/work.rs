@@ -28,6 +28,12 @@ pub(crate) struct Shape<'a> {
     pub(crate) target: &'a OsStr,
 }
 
+impl Shape<'_> {
+    pub(super) fn plain(kind: FileKind) -> Self {
+        Self { kind, rdev: Device::default(), target: OsStr::new("") }
+    }
+}
+
 pub(crate) struct Work {
     dir: Handle,
     access: Arc<OwnerAccess>,
@@ -177,23 +183,26 @@ impl Staged {
         Ok(self.work.dir.open(&self.name, Access::Inspect)?)
     }
 
-    /// Says that the file was renamed away, so there is nothing to delete.
-    pub(super) fn left(mut self) {
+    /// Gives up deleting it: it was renamed away, or the next mount needs it.
+    pub(crate) fn left(mut self) {
         self.name.clear();
     }
 
     /// From here until it is deleted, a crash undoes every link made to this file.
     pub(crate) fn begin_linking(&mut self) -> Result<()> {
-        let name = self.work.free_name(LINKING);
+        self.rename(self.work.free_name(LINKING))
+    }
+
+    pub(super) fn rename(&mut self, name: OsString) -> Result<()> {
         fs::renameat(&self.work.dir, &self.name, &self.work.dir, &name)?;
         self.name = name;
         Ok(())
     }
 
     /// Deletes it now, for a caller that must know that it worked.
-    pub(crate) fn delete(self) -> Result<()> {
+    pub(crate) fn delete(&mut self) -> Result<()> {
         self.work.discard(&self.name)?;
-        self.left();
+        self.name.clear();
         Ok(())
     }
 }

@@ -89,7 +89,7 @@ impl Call {
     /// `None` if the call changes no file.
     pub(crate) fn decode(call: &libc::seccomp_notif) -> Option<Self> {
         let &(number, name, effect, operands) =
-            EVERYWHERE.iter().chain(HERE).find(|row| row.0 == call.data.nr.into())?;
+            EVERYWHERE.iter().chain(HERE).find(|row| row.0 as i32 == call.data.nr)?;
         let caller = Caller { thread: call.pid, arguments: call.data.args };
         let changes = match effect {
             Create(index) => {

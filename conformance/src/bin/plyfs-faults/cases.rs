@@ -55,7 +55,7 @@ impl Case {
     }
 
     fn on_metacopy(self, repaired: &'static [&'static str]) -> Self {
-        self.as_root("metacopy=on").after("chmod g+w file tool").repairing(repaired)
+        self.as_root("metacopy=on").after("chmod g+w file").repairing(repaired)
     }
 }
 

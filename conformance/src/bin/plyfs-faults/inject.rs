@@ -47,7 +47,9 @@ impl Injector {
             if !geteuid().is_root() {
                 rustix::thread::set_no_new_privs(true)?;
             }
-            send.send(sys::intercept(calls::numbers()).context("cannot install a seccomp filter")?)?;
+            send.send(
+                sys::intercept(calls::numbers()).context("cannot install a seccomp filter")?,
+            )?;
             command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))
         });
         let recording = Arc::new(Mutex::new(Recording { fault, calls: Vec::new() }));

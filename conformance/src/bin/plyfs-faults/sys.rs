@@ -51,7 +51,8 @@ pub(crate) fn shut_down(file: impl AsFd) -> io::Result<()> {
     const NO_LOG_FLUSH: u32 = 2;
     let (request, how) = (rustix::ioctl::opcode::read::<u32>(b'X', 125), NO_LOG_FLUSH);
     // SAFETY: the request reads one `u32`.
-    checked(unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request as _, &raw const how) }).map(drop)
+    checked(unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request as _, &raw const how) })
+        .map(drop)
 }
 
 pub(crate) fn unshare_mounts() -> io::Result<()> {

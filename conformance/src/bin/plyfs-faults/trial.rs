@@ -50,7 +50,8 @@ impl Layers {
 
     fn options(&self, more: &str) -> String {
         let (lower, folder) = (lower(self.user), self.folder.display());
-        let all = format!("lowerdir={},upperdir={folder}/upper,workdir={folder}/work", lower.display());
+        let all =
+            format!("lowerdir={},upperdir={folder}/upper,workdir={folder}/work", lower.display());
         if more.is_empty() { all } else { format!("{all},{more}") }
     }
 

@@ -1,0 +1,100 @@
+//! Steps that disturb the attributes of a file that programs can see.
+//!
+//! Each leaves a note in the work folder while it lasts. The note's name holds the file's inode
+//! number, so the next mount finds the file under any name and puts the attributes back.
+
+use std::ffi::{OsStr, OsString};
+
+use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::markers::METACOPY;
+use plyfs_layer_index::{FileKind, Metadata, Result};
+use rustix::fs::{self, XattrFlags};
+
+use super::owner_access::{self, LIFTED};
+use super::work::{Shape, Staged};
+use super::{Upper, walk};
+use crate::sys;
+use crate::xattr::CAPABILITY;
+
+/// Starts `#filling:INO:MODE:SIZE`, a file with the times and capabilities of a metacopy file
+/// whose data is being written.
+const FILLING: &str = "#filling";
+
+/// A note's name: its kind, then numbers.
+pub(super) fn note_name(kind: &str, numbers: &[u64]) -> OsString {
+    numbers.iter().fold(kind.to_owned(), |name, number| format!("{name}:{number}")).into()
+}
+
+fn numbers_in<const N: usize>(name: &OsStr, kind: &str) -> Option<[u64; N]> {
+    let numbers = name.to_str()?.strip_prefix(kind)?.strip_prefix(':')?.split(':');
+    numbers.map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+fn inode_in(name: &OsStr) -> Option<u64> {
+    let lifted = numbers_in(name, LIFTED).map(|[ino, _]| ino);
+    lifted.or_else(|| numbers_in(name, FILLING).map(|[ino, _, _]| ino))
+}
+
+impl Upper {
+    /// Notes all that writing would change in the metacopy `file`.
+    pub(crate) fn note_filling(&self, file: &Handle, before: &Metadata) -> Result<Staged> {
+        let (mut note, saved) = self.work.stage(Shape::plain(FileKind::File))?;
+        copy_capability(file, &saved)?;
+        sys::restore_times(&saved, before)?;
+        note.rename(note_name(FILLING, &[before.ino, before.permissions.into(), before.size]))?;
+        Ok(note)
+    }
+
+    /// Gives `file` the attributes in `note`.
+    pub(crate) fn put_back(&self, file: &Handle, note: &OsStr) -> Result<()> {
+        let Some([_, permissions, size]) = numbers_in(note, FILLING) else { return Ok(()) };
+        let saved = self.work.dir().open(note, Access::Inspect)?;
+        if file.metadata()?.size != size {
+            fs::ftruncate(file, size)?;
+        }
+        copy_capability(&saved, file)?;
+        self.set_permissions(file, permissions as u32)?;
+        Ok(sys::restore_times(file, &saved.metadata()?)?)
+    }
+
+    /// Acts on the notes among `names`, which a crash left in the work folder.
+    pub(super) fn undo_noted(&self, names: &[OsString]) -> Result<()> {
+        let notes: Vec<_> = names.iter().filter_map(|name| Some((inode_in(name)?, name))).collect();
+        if notes.is_empty() {
+            return Ok(());
+        }
+        let notes_on = |ino| notes.iter().filter(move |note| note.0 == ino).map(|note| note.1);
+        notes_on(self.root.metadata()?.ino).try_for_each(|note| self.undo(&self.root, note))?;
+        walk::walk(&self.access, &self.root, |dir, name, found| {
+            notes_on(found.ino).try_for_each(|note| {
+                self.undo(&self.open(dir, name, found.kind, Access::Inspect)?, note)
+            })
+        })
+    }
+
+    /// A note may outlive its step in a power cut, so the file must still be in that step's state.
+    fn undo(&self, file: &Handle, note: &OsStr) -> Result<()> {
+        let now = file.metadata()?;
+        match numbers_in(note, LIFTED).map(|[_, permissions]| permissions as u32) {
+            Some(permissions) if now.permissions == owner_access::lift(now.kind, permissions) => {
+                // Synced through a descriptor from before, since the true mode may allow none.
+                let readable = file.reopen(Access::Read)?;
+                self.set_permissions(file, permissions)?;
+                self.sync(&readable)
+            }
+            None if self.marker(Object::Open(file), METACOPY)?.is_some() => {
+                let file = self.reopen(file, Access::Write)?;
+                self.put_back(&file, note)?;
+                self.sync(&file)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn copy_capability(from: &Handle, to: &Handle) -> Result<()> {
+    if let Some(capability) = Object::Open(from).xattr(CAPABILITY.as_ref())? {
+        Object::Open(to).set_xattr(CAPABILITY.as_ref(), &capability, XattrFlags::empty())?;
+    }
+    Ok(())
+}
