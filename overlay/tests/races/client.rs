@@ -22,7 +22,7 @@ impl Drop for Held {
 }
 
 fn errno(error: Error) -> Errno {
-    error.errno()
+    Errno::from_raw_os_error(error.errno())
 }
 
 fn caller() -> Caller {
