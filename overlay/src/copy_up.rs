@@ -218,16 +218,18 @@ impl Overlay {
                 upper.put_back(&file, note.at().1)?;
                 upper.sync(&file)?;
             }
-            upper.remove_marker(object, METACOPY)
+            let no_lookups = self.filling.write();
+            upper.remove_marker(object, METACOPY).map(|()| no_lookups)
         };
-        if let Err(error) = fill() {
-            upper.put_back(&file, note.at().1)?;
-            return Err(error);
-        }
+        let no_lookups = match fill() {
+            Ok(guard) => guard,
+            Err(error) => return upper.put_back(&file, note.at().1).and(Err(error)),
+        };
         let mut state = node.state();
         (state.storage, state.lower, state.lower_data) = (Storage::Upper, None, Cached::default());
         drop(state);
         upper.remove_marker(object, REDIRECT)?;
+        drop(no_lookups);
         // The write to come may be synced as data only, which need not take the marker along.
         upper.sync(&file)
     }

@@ -65,6 +65,10 @@ impl Overlay {
         if handle.access() >= access {
             return Ok(handle);
         }
+        // The name may have been given to a pipe or a device behind the overlay's back.
+        if !node.is_dir() && handle.metadata()?.kind != FileKind::File {
+            return Err(Errno::STALE.into());
+        }
         Ok(self.cache_upper(node, upper.reopen(&handle, access)?))
     }
 

@@ -1,8 +1,8 @@
 //! Holding directories still.
 //!
-//! The lock order is: the rename lock, a node's `copying`, directories' `entries`, then the leaves.
-//! Several directories are locked together, by address, and none is added later. Descriptors are
-//! opened before the lock is taken, because opening one locks its ancestors.
+//! The lock order is: the rename lock, a node's `copying`, directories' `entries`, `filling`, then
+//! the leaves. Several directories are locked together, by address, and none is added later.
+//! Descriptors are opened before the lock is taken, because opening one locks its ancestors.
 
 use std::sync::Arc;
 
@@ -30,13 +30,18 @@ pub(crate) struct Locked<'a> {
 impl<'a> Dir<'a> {
     /// `None` if the directory was copied up after `upper` was opened.
     fn current(node: &'a Arc<Node>, upper: Option<Arc<Handle>>) -> Option<Self> {
+        // Its whiteouts went with it, and what they hid must not show again.
+        if node.is_removed() {
+            return Some(Self { node, upper: None, lower: None });
+        }
         let lower = node.state().visible_lower();
         (node.has_upper() == upper.is_some()).then_some(Self { node, upper, lower })
     }
 
     /// The upper part of a directory that was copied up before it was locked.
     pub(crate) fn writable(&self) -> Result<&Handle> {
-        Ok(self.upper.as_deref().ok_or(Errno::ROFS)?)
+        let missing = || if self.node.is_removed() { Errno::NOENT } else { Errno::ROFS };
+        Ok(self.upper.as_deref().ok_or_else(missing)?)
     }
 }
 
@@ -84,6 +89,9 @@ impl Overlay {
     }
 
     fn upper_part(&self, node: &Arc<Node>) -> Result<Option<Arc<Handle>>> {
-        node.has_upper().then(|| self.upper_handle(node, Access::Inspect)).transpose()
+        match node.has_upper().then(|| self.upper_handle(node, Access::Inspect)).transpose() {
+            Err(_) if node.is_removed() => Ok(None),
+            opened => opened,
+        }
     }
 }

@@ -139,6 +139,7 @@ impl Overlay {
             dir.node.adopt(name, &node)?;
             return Ok(Slot::Taken(node, None));
         }
+        let _markers_stay = self.index.rules().metacopy.then(|| self.filling.read());
         let opened = real
             .is_dir()
             .then(|| upper.open(handle, name, real.kind, Access::Inspect))
@@ -164,7 +165,8 @@ impl Overlay {
             self.cache_upper(&node, opened);
             node.directory()?.impure.store(markers.impure, Relaxed);
             node.directory()?.unsynced.store(markers.impure, Relaxed);
-        } else if real.is_hard_linked() {
+        } else if real.is_hard_linked() || markers.metacopy {
+            // A metacopy file may have got a second name since, and two nodes would each fill it.
             node = self.links.share(&real, node);
         }
         settle(dir, name, node, real)

@@ -4,7 +4,7 @@
 //! its children. The mutexes here are leaves: nothing else is locked while one is held.
 
 use std::ffi::OsStr;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -14,6 +14,7 @@ use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
+use crate::NodeId;
 use crate::handles::{Anchor, Held};
 use crate::read_dir::UpperNames;
 
@@ -121,6 +122,11 @@ impl Node {
 
     pub(crate) fn has_upper(&self) -> bool {
         self.storage() != Storage::Lower
+    }
+
+    /// Whether it has lost its last name. For a directory that is final.
+    pub(crate) fn is_removed(&self) -> bool {
+        self.id.load(Relaxed) != NodeId::ROOT.0 && self.state().places.is_empty()
     }
 
     pub(crate) fn is_dir(&self) -> bool {

@@ -4,7 +4,7 @@ use std::hash::RandomState;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use plyfs_layer_index::{Index, Result};
 use rustix::io::Errno;
 
@@ -31,6 +31,9 @@ pub struct Overlay {
     pub(crate) links: Links,
     /// Held while a directory moves, so that ancestry can be relied on.
     pub(crate) renaming: Mutex<()>,
+    /// Shared from reading a metacopy marker until its node can be found, exclusive to remove one.
+    /// A node made from an outdated marker would copy the lower data over later writes.
+    pub(crate) filling: RwLock<()>,
     /// Each removed file that holds a descriptor holds a clone.
     pub(crate) pins: Arc<()>,
     pub(crate) name_hasher: RandomState,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use plyfs_layer_index::host::Object;
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
+use rustix::io::Errno;
 
 use crate::copy_up::Need;
 use crate::locking::Dir;
@@ -23,7 +24,7 @@ impl Overlay {
         let mut next = Some(top.clone());
         loop {
             if let Some(node) = next.take().filter(|node| node.storage() != Storage::Upper) {
-                self.copy_up(upper, &node, Need::Data)?;
+                unless_removed(&node, self.copy_up(upper, &node, Need::Data))?;
                 if node.is_dir() {
                     let names = self.reading(&node, |dir| self.all_names(dir))?;
                     open.push((node, names));
@@ -34,8 +35,10 @@ impl Overlay {
                 Some(name) => next = self.child(dir, &name)?,
                 None => {
                     // The copies must be on the disk before the marker that hides their originals.
-                    self.reading(dir, |dir| upper.sync(dir.writable()?))?;
-                    self.seal(upper, self.lock([&*dir])?.dir(dir)?)?;
+                    let sealed = self
+                        .reading(dir, |dir| upper.sync(dir.writable()?))
+                        .and_then(|()| self.seal(upper, self.lock([&*dir])?.dir(dir)?));
+                    unless_removed(dir, sealed)?;
                     open.pop();
                 }
             }
@@ -62,5 +65,13 @@ impl Overlay {
             }
             Ok(())
         })
+    }
+}
+
+/// What another request has removed meanwhile needs no copy.
+fn unless_removed(node: &Node, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.is(Errno::NOENT) && node.is_removed() => Ok(()),
+        other => other,
     }
 }

@@ -22,6 +22,9 @@ impl Drop for Held {
 }
 
 fn errno(error: Error) -> Errno {
+    if error.cause().is_some() {
+        eprintln!("{error}");
+    }
     Errno::from_raw_os_error(error.errno())
 }
 

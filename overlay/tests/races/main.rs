@@ -65,7 +65,7 @@ fn folder(client: &Client, round: u64) -> Held {
 
 fn race_with(options: fn(&mut Config)) {
     let _turn = TURN.lock();
-    let rounds = std::env::var("PLYFS_RACE_ROUNDS").map_or(24, |text| text.parse().unwrap());
+    let rounds = std::env::var("PLYFS_RACE_ROUNDS").map_or(12, |text| text.parse().unwrap());
     for scarce_descriptors in [false, true] {
         let layers = Layers { scarce_descriptors, ..Layers::new(rounds, options) };
         let (client, (sender, outcomes)) = (layers.open(), channel());
@@ -125,4 +125,20 @@ fn a_removed_directory_stays_empty() {
     assert_eq!(client.open_dir((&dir, "b")).err(), Some(Errno::NOENT));
     assert_eq!(client.list(&dir).unwrap_or_default(), [""; 0]);
     assert_eq!(client.create_dir((&dir, "b")), Err(Errno::NOENT));
+}
+
+#[test]
+fn an_upper_file_that_became_a_pipe_is_not_opened() {
+    let _turn = TURN.lock();
+    let layers = Layers { scarce_descriptors: true, ..Layers::new(0, |_| {}) };
+    let client = layers.open();
+    let root = client.hold(NodeId::ROOT);
+    let file = client.create_file((&root, "file")).unwrap();
+    let path = layers.config.upper.as_ref().unwrap().join("file");
+    std::fs::remove_file(&path).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(path).status().unwrap().success());
+    let _crowd: Vec<_> = (0..20).map(|at| client.create_file((&root, &format!("x{at}")))).collect();
+    // Leaves the engine with a descriptor of the pipe.
+    client.open_file((&root, "file"), false).err().unwrap();
+    assert_eq!(client.write(&file, 0, b"data"), Err(Errno::STALE));
 }

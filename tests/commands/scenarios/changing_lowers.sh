@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Layers that change under a mount may give stale results and errors, but no crash, hang or escape.
 
-# What takes the place of an entry.
-REPLACEMENTS=(nothing file folder pipe link-to-file link-to-folder)
+# What takes the place of an entry. The first shows that the steps work where nothing changed.
+REPLACEMENTS=(itself nothing file folder pipe link-to-file link-to-folder)
 
 # Mounts with few descriptors. LAYER has a file and a folder for each replacement.
 mount_with_victims() {
@@ -14,7 +14,8 @@ mount_with_victims() {
         echo inside | tee "$1/$kind"/{file,unread,dir/file,dir/sub/file} >/dev/null
     done
     OUTSIDE=$(state_of outside)
-    (ulimit -n 100 && plyfs mount --backend fuse --lower base --upper upper merged)
+    touch log
+    (ulimit -n 100 && PLYFS_LOG_FILE=log plyfs mount --backend fuse --lower base --upper upper merged)
     # The kernel learns the names, and keeps them.
     find merged -path merged/crowd -prune -o -size +9 -print
     cat merged/*/file >/dev/null
@@ -25,7 +26,7 @@ state_of() {
 }
 
 replace() {
-    rm -rf "$2"
+    [[ $1 == itself ]] || rm -rf "$2"
     case $1 in
     file) echo other >"$2" ;;
     folder) mkdir "$2" ;;
@@ -90,7 +91,7 @@ survives() {
     same "$(state_of base)" "$below"
     echo alive >>merged/both
     same "$(<merged/both)" $'base\nalive'
-    exits 1 grep -i panic "$(status_of merged .log)"
+    exits 1 grep -i panic log
 }
 
 test_lower_entries_are_replaced() { # as root userns user
@@ -107,18 +108,6 @@ test_upper_entries_are_replaced() { # as root userns user
 
 test_upper_entries_are_replaced_while_closed() { # as root userns user
     survives upper evict_descriptors
-}
-
-test_upper_file_turns_into_a_device() { # as root
-    mount_with_victims upper
-    exec 3<>merged/file/unread
-    rm upper/file/unread
-    mknod upper/file/unread c 1 3
-    evict_descriptors
-    # This leaves the server a descriptor of the device, which it must not open for the write.
-    touch /proc/self/fd/3 2>errors || true
-    exits 1 dd if=base/both status=none >&3
-    said "Stale file handle"
 }
 
 test_whole_layers_are_deleted() { # as root userns user

@@ -72,7 +72,8 @@ fn main() -> Result<()> {
         Action::Data => {
             for round in 0..rounds {
                 let path = files.join(round.to_string());
-                data::run(&path, round, mappings_follow).with_context(|| path.display().to_string())?;
+                data::run(&path, round, mappings_follow)
+                    .with_context(|| path.display().to_string())?;
             }
         }
     }

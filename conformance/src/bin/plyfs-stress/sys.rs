@@ -13,7 +13,8 @@ pub(crate) struct Window {
 
 impl Window {
     pub(crate) fn onto(file: &File, size: usize, writable: bool) -> io::Result<Self> {
-        let (fd, access) = (file.as_raw_fd(), libc::PROT_READ | (writable as i32 * libc::PROT_WRITE));
+        let (fd, access) =
+            (file.as_raw_fd(), libc::PROT_READ | (writable as i32 * libc::PROT_WRITE));
         // SAFETY: the kernel chooses the address, so no memory in use is replaced.
         match unsafe { libc::mmap(ptr::null_mut(), size, access, libc::MAP_SHARED, fd, 0) } {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
