@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use plyfs_layer_index::host::Object;
-use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
+use plyfs_layer_index::markers::{OPAQUE, ORIGIN, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
@@ -52,6 +52,11 @@ impl Overlay {
         if let Some(lower) = &dir.lower {
             let ino = dir.node.state().ino;
             self.keep_number(upper, object, &handle.metadata()?, lower, ino)?;
+            // The kernel lists the whiteouts of an opaque directory unless it has an origin, and a
+            // crash may leave some. An empty origin stands for an unknown one.
+            if upper.marker(object, ORIGIN)?.is_none() {
+                upper.set_marker(object, ORIGIN, b"")?;
+            }
             upper.set_marker(object, OPAQUE, b"y")?;
             dir.node.state().storage = Storage::Upper;
             self.report(dir.node, Stale::Attributes);

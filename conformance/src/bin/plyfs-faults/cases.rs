@@ -6,12 +6,14 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown, symlink};
 
 use rustix::fs::{CWD, RenameFlags, XattrFlags};
 
-/// Makes the lower layer, for the user `$1`.
+/// Makes the lower layer, for the user `$1`. Files that get a synced append end on a block, or
+/// ext4 itself would commit their new size without the data.
 pub(crate) const LOWER: &str = "
     mkdir -p a/b tree/sub empty read-only
     for file in file tool linked a/b/deep tree/one tree/sub/two read-only/file; do
         echo \"the data of $file\" >$file
     done
+    truncate -s 4096 file linked a/b/deep
     echo start >sparse; truncate -s 64K sparse; echo middle >>sparse; truncate -s 128K sparse
     ln linked a/linked; ln -s file symlink; mkfifo pipe; mknod device c 1 3
     chown -hR $1:$1 .
