@@ -158,7 +158,8 @@ impl Work {
     }
 
     fn discard_or_report(&self, name: &OsStr) {
-        if let Err(error) = self.discard(name) {
+        // Tried twice, because a name that stays here counts as a link of its file.
+        if let Err(error) = self.discard(name).or_else(|_| self.discard(name)) {
             tracing::warn!(
                 "cannot delete {name:?} from the work folder, the next mount will: {error}"
             );
