@@ -112,7 +112,7 @@ impl Overlay {
             }
             // Locked, so that the flag falls only once every copy that raised it is safe.
             self.reading(&dir, |locked| {
-                upper.sync(locked.writable()?)?;
+                locked.sync(upper)?;
                 directory.unsynced.store(false, Relaxed);
                 Ok(())
             })?;

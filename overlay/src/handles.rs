@@ -128,7 +128,17 @@ impl Overlay {
                     waiting.push(place.parent);
                     continue;
                 }
-                (_, _, None, _) => return Err(Errno::NOENT.into()),
+                (_, _, None, _) => {
+                    // An ancestor was removed, so what waits for it has gone elsewhere since.
+                    waiting.pop();
+                    let is_stuck = |below: &Arc<Node>| {
+                        below.parent().is_some_and(|parent| Arc::ptr_eq(&parent, &current))
+                    };
+                    if waiting.last().is_none_or(is_stuck) {
+                        return Err(Errno::NOENT.into());
+                    }
+                    continue;
+                }
             };
             waiting.pop();
             above = Some((current, handle));

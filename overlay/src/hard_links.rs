@@ -152,8 +152,6 @@ impl Overlay {
         let mut parents: Vec<_> = places.iter().flat_map(|place| place.parent.lineage()).collect();
         parents.sort_unstable_by_key(Arc::as_ptr);
         parents.dedup_by_key(|parent| Arc::as_ptr(parent));
-        parents
-            .iter()
-            .try_for_each(|parent| self.reading(parent, |dir| upper.sync(dir.writable()?)))
+        parents.iter().try_for_each(|parent| self.reading(parent, |dir| dir.sync(upper)))
     }
 }

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::Overlay;
 use crate::node::Node;
+use crate::upper::Upper;
 
 /// A directory that is locked, with what each layer has of it.
 pub(crate) struct Dir<'a> {
@@ -42,6 +43,11 @@ impl<'a> Dir<'a> {
     pub(crate) fn writable(&self) -> Result<&Handle> {
         let missing = || if self.node.is_removed() { Errno::NOENT } else { Errno::ROFS };
         Ok(self.upper.as_deref().ok_or_else(missing)?)
+    }
+
+    /// Waits until its entries are on the disk. One that was removed meanwhile has none.
+    pub(crate) fn sync(&self, upper: &Upper) -> Result<()> {
+        if self.node.is_removed() { Ok(()) } else { upper.sync(self.writable()?) }
     }
 }
 

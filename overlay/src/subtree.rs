@@ -36,7 +36,7 @@ impl Overlay {
                 None => {
                     // The copies must be on the disk before the marker that hides their originals.
                     let sealed = self
-                        .reading(dir, |dir| upper.sync(dir.writable()?))
+                        .reading(dir, |dir| dir.sync(upper))
                         .and_then(|()| self.seal(upper, self.lock([&*dir])?.dir(dir)?));
                     unless_removed(dir, sealed)?;
                     open.pop();
