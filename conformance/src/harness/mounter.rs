@@ -5,12 +5,15 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::script::Privilege;
+
+const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Mounter {
@@ -61,8 +64,13 @@ impl Mounter {
             Self::Plyfs(plyfs) => call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?,
             Self::Program(program) => call(program, &["-o", options], at)?,
         }
-        let mounted = rustix::fs::stat(at)?.st_dev != covered;
-        ensure!(mounted, "the program succeeded but mounted nothing");
+        // Another program may return before its server has mounted. plyfs must not.
+        let patience = if matches!(self, Self::Program(_)) { PATIENCE } else { Duration::ZERO };
+        let start = Instant::now();
+        while rustix::fs::stat(at)?.st_dev == covered {
+            ensure!(start.elapsed() < patience, "the program succeeded but mounted nothing");
+            std::thread::sleep(Duration::from_millis(1));
+        }
         Ok(())
     }
 
