@@ -58,12 +58,13 @@ fn push_byte(word: &mut String, byte: u8) {
 
 /// File contents as a word: themselves where that is short, else their length and hash.
 pub(crate) fn summarize(bytes: &[u8]) -> String {
-    let word = encode(bytes);
-    if word.len() <= LONGEST_CONTENT {
+    // Each run of one byte takes a character at least.
+    let few_runs = bytes.chunk_by(|a, b| a == b).nth(LONGEST_CONTENT).is_none();
+    if let Some(word) = few_runs.then(|| encode(bytes)).filter(|w| w.len() <= LONGEST_CONTENT) {
         return word;
     }
     // FNV-1a, because a recorded transcript must mean the same to every build.
-    let hash = word.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+    let hash = bytes.iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     });
     format!("{}-bytes#{hash:016x}", bytes.len())

@@ -75,9 +75,10 @@ impl Overlay {
                 }
                 self.copy_ups.fetch_add(1, Relaxed);
                 // The client knows what it changed, but not of a new link count or inode number.
-                if node.is_dir() {
+                if node.is_dir() || !keeps_number {
                     self.report(node, Stale::Attributes);
-                } else if let Some(parent) = node.parent().filter(|_| !keeps_number) {
+                }
+                if let Some(parent) = node.parent().filter(|_| !node.is_dir() && !keeps_number) {
                     self.report(&parent, Stale::Listing);
                 }
             }

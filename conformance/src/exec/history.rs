@@ -18,6 +18,8 @@ pub(super) struct Past {
     pub(super) above_hard_link: bool,
     /// It is a directory that was renamed, or has been inside one.
     pub(super) in_renamed_directory: bool,
+    /// It is, or lies above, a directory that could not be renamed over a full one.
+    pub(super) rename_refused: bool,
     /// The name that it was opened by has been removed.
     pub(super) unlinked: bool,
 }
@@ -78,6 +80,12 @@ impl History {
         self.of(path).hard_linked = true;
         for ancestor in ancestors(path) {
             self.of(ancestor).above_hard_link = true;
+        }
+    }
+
+    pub(super) fn note_refused_rename(&mut self, path: &[u8]) {
+        for directory in ancestors(path).chain([path]) {
+            self.of(directory).rename_refused = true;
         }
     }
 

@@ -131,9 +131,13 @@ impl Executor {
             ("exchange", RenameFlags::EXCHANGE),
             ("whiteout", RenameFlags::WHITEOUT),
         ])?;
-        fs::renameat_with(CWD, &old[..], CWD, &new[..], flags)?;
-
         let (from, to) = (self.path_from_root(&old), self.path_from_root(&new));
+        let renamed = fs::renameat_with(CWD, &old[..], CWD, &new[..], flags);
+        if renamed == Err(Errno::NOTEMPTY) {
+            self.history.note_refused_rename(&from);
+        }
+        renamed?;
+
         let exchange = flags == RenameFlags::EXCHANGE;
         for Descriptor { path, past, .. } in self.descriptors.values_mut() {
             if let Some(rest) = history::below(&from, path) {

@@ -151,6 +151,7 @@ impl Executor {
             (past.hard_linked, "hard-linked"),
             (past.above_hard_link, "above-hard-link"),
             (past.in_renamed_directory, "in-renamed-directory"),
+            (past.rename_refused, "rename-refused"),
             (past.unlinked, "unlinked"),
             (self.history.any_directory_renamed, "after-directory-rename"),
             (!self.reports_inode_numbers, "read-by-kernel"),
