@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use crate::host::{Cached, Descriptors, Handle, Object};
 use crate::markers::{Markers, is_whiteout_device};
+use crate::oci_markers::OPAQUE_FILE;
 use crate::{Error, Metadata, Result, Rules};
 
 /// One directory of one layer.
@@ -81,6 +82,17 @@ impl Folder {
         }
     }
 
+    /// Whether there is an entry of this name, as far as the folder may be searched.
+    pub(crate) fn has(&self, name: &OsStr, descriptors: &Descriptors) -> Result<bool> {
+        if self.covered().is_some() {
+            return Ok(false);
+        }
+        match self.handle(descriptors)?.metadata_of(name) {
+            Err(Errno::ACCESS) => Ok(false),
+            found => Ok(found?.is_some()),
+        }
+    }
+
     pub(crate) fn find(
         self: &Arc<Self>,
         name: &OsStr,
@@ -107,7 +119,7 @@ impl Folder {
                 false => Found::Other(metadata, markers),
             });
         }
-        let (place, markers) = match dir.open_dir(name) {
+        let (place, mut markers) = match dir.open_dir(name) {
             Err(Errno::XDEV) => (Place::Covered(metadata.into()), Markers::default()),
             opened => {
                 let handle = Arc::new(opened?);
@@ -117,8 +129,11 @@ impl Folder {
                 (Place::Below { parent, name, handle }, markers)
             }
         };
-        let layer = self.layer;
-        Ok(Found::Dir(Arc::new(Self { layer, place }), metadata, markers))
+        let folder = Arc::new(Self { layer: self.layer, place });
+        if rules.oci_whiteouts && !markers.opaque {
+            markers.opaque = folder.has(OPAQUE_FILE.as_ref(), descriptors)?;
+        }
+        Ok(Found::Dir(folder, metadata, markers))
     }
 
     /// Names the entry that `error` is about.

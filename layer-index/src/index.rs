@@ -1,7 +1,6 @@
 //! The merged tree and what can be asked of its entries.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,24 +12,9 @@ use crate::host::{Access, Descriptors, Handle, Object, is_plain_name};
 use crate::listing::Listing;
 use crate::markers::Markers;
 use crate::search::Search;
-use crate::{Error, Metadata, Namespace, Result};
+use crate::{Error, Metadata, Result, Rules, oci_markers};
 
 const MOST_LAYERS: usize = u16::MAX as usize;
-
-/// How layers are read.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Rules {
-    /// Where the layers keep their markers.
-    pub namespace: Namespace,
-    /// Follow the redirects of renamed directories, rather than refuse those directories.
-    pub follow_redirects: bool,
-    /// Find the data of metadata-only copies, rather than refuse those files.
-    pub metacopy: bool,
-    /// Believe the owners that an unprivileged plyfs stored in attributes. A file's owner can
-    /// write those, so a server with power over other users must not.
-    pub stored_owners: bool,
-}
 
 /// A stack of layers as one read-only tree.
 pub struct Index {
@@ -58,12 +42,17 @@ impl Index {
         let mut roots = paths
             .map(|(layer, path)| Folder::open_layer(path, layer))
             .collect::<Result<Vec<_>>>()?;
-        Ok(Self {
-            data_roots: roots.split_off(layers.len()),
-            root: Dir::new(None, OsStr::new(""), roots),
-            rules,
-            descriptors: Descriptors::new(descriptors),
-        })
+        let (data_roots, descriptors) =
+            (roots.split_off(layers.len()), Descriptors::new(descriptors));
+        if rules.oci_whiteouts {
+            for layer in 0..roots.len() {
+                if roots[layer].has(oci_markers::OPAQUE_FILE.as_ref(), &descriptors)? {
+                    roots.truncate(layer + 1);
+                    break;
+                }
+            }
+        }
+        Ok(Self { data_roots, root: Dir::new(None, OsStr::new(""), roots), rules, descriptors })
     }
 
     /// The root directory.
@@ -76,7 +65,11 @@ impl Index {
         if !is_plain_name(name) {
             return Err(Errno::INVAL.into());
         }
-        Search::new(self, as_dir(dir)?, name).run()
+        let dir = as_dir(dir)?;
+        if self.rules.oci_whiteouts && oci_markers::is_marker(name) {
+            return Ok(None);
+        }
+        Search::new(self, dir, name).run()
     }
 
     /// The topmost layer's own attributes for `name`, even where [`lookup`](Self::lookup) refuses it.
@@ -130,7 +123,7 @@ impl Index {
                 Object::Open(dir) => dir.metadata()?,
                 Object::At(dir, name) => dir.metadata_of(name)?.ok_or(Errno::STALE)?,
             };
-            if self.rules.stored_owners {
+            if self.rules.stored_owners || self.rules.stat_override.is_some() {
                 Markers::read(object, &mut metadata, &self.rules)?;
             }
             Ok(metadata)
@@ -142,9 +135,7 @@ impl Index {
     /// The target of a symlink.
     pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
         self.inspect(entry, |object| match object {
-            Object::At(dir, name) => {
-                Ok(OsString::from_vec(rustix::fs::readlinkat(dir, name, [])?.into_bytes()))
-            }
+            Object::At(dir, name) => Ok(dir.open(name, Access::Inspect)?.link_target()?),
             Object::Open(_) => Err(Errno::INVAL.into()),
         })
     }

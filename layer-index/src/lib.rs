@@ -14,12 +14,17 @@ mod listing;
 #[doc(hidden)]
 pub mod markers;
 mod metadata;
+#[doc(hidden)]
+pub mod oci_markers;
+mod rules;
 mod search;
 #[doc(hidden)]
 pub mod stored_stat;
+mod xattr_names;
 
 pub use entry::Entry;
 pub use error::{Error, Result};
-pub use index::{Index, Rules};
+pub use index::Index;
 pub use markers::Namespace;
 pub use metadata::{Device, FileKind, Metadata, Timestamp};
+pub use rules::{Rules, StatOverride};

@@ -6,8 +6,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use rustix::io::Errno;
 
 use crate::host::{Object, is_plain_name};
+use crate::oci_markers::OPAQUE_KEYS;
 use crate::stored_stat::StoredStat;
-use crate::{Device, Error, FileKind, Metadata, Result, Rules};
+use crate::{Device, Error, FileKind, Metadata, Result, Rules, StatOverride};
 
 /// Where the overlay's own extended attributes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,11 +32,8 @@ pub const SOURCE: &str = "plyfs.source";
 /// Ours: a [`StoredStat`] for a copy whose owner the server could not set.
 pub const OWNER: &str = "plyfs.owner";
 
-/// What an attribute of an overlay stacked on this one gains when it is stored.
-const ESCAPE: &[u8] = b"overlay.";
-
 impl Namespace {
-    fn prefix(self) -> &'static [u8] {
+    pub(crate) fn prefix(self) -> &'static [u8] {
         match self {
             Self::Trusted => b"trusted.overlay.",
             Self::User => b"user.overlay.",
@@ -46,27 +44,6 @@ impl Namespace {
     #[doc(hidden)]
     pub fn key(self, marker: &str) -> OsString {
         OsString::from_vec([self.prefix(), marker.as_bytes()].concat())
-    }
-
-    /// The name under which a program's attribute is stored, so that it is never a marker.
-    #[doc(hidden)]
-    pub fn stored_name(self, shown: &OsStr) -> OsString {
-        match shown.as_bytes().strip_prefix(self.prefix()) {
-            Some(rest) => OsString::from_vec([self.prefix(), ESCAPE, rest].concat()),
-            None => shown.into(),
-        }
-    }
-
-    /// The name under which programs see a stored attribute. Markers have none.
-    #[doc(hidden)]
-    pub fn shown_name(self, stored: &OsStr) -> Option<OsString> {
-        match stored.as_bytes().strip_prefix(self.prefix()) {
-            Some(rest) => {
-                let rest = rest.strip_prefix(ESCAPE)?;
-                Some(OsString::from_vec([self.prefix(), rest].concat()))
-            }
-            None => Some(stored.into()),
-        }
     }
 }
 
@@ -116,14 +93,20 @@ impl Markers {
     pub fn read(object: Object<'_>, metadata: &mut Metadata, rules: &Rules) -> Result<Self> {
         let mut markers = Self { bare: true, ..Self::default() };
         let is_file = metadata.kind == FileKind::File;
-        for key in object.xattr_names()? {
-            markers.bare &= rules.namespace.shown_name(&key).is_none();
+        let keys = object.xattr_names()?;
+        for key in &keys {
+            markers.bare &= rules.shown_name(key).is_none();
+            let value = || object.xattr(key);
+            let says_opaque =
+                || Ok::<_, Error>(metadata.is_dir() && value()?.is_some_and(|v| v == b"y"));
+            if rules.oci_whiteouts && OPAQUE_KEYS.iter().any(|opaque| key == opaque) {
+                markers.opaque |= says_opaque()?;
+            }
             let Some(marker) = key.as_bytes().strip_prefix(rules.namespace.prefix()) else {
                 continue;
             };
-            let value = || object.xattr(&key);
             match str::from_utf8(marker).unwrap_or_default() {
-                OPAQUE => markers.opaque = metadata.is_dir() && value()?.is_some_and(|v| v == b"y"),
+                OPAQUE => markers.opaque |= says_opaque()?,
                 WHITEOUT => markers.whiteout = is_file && metadata.size == 0,
                 METACOPY if is_file => {
                     check_metacopy(&value()?.unwrap_or_default())?;
@@ -134,10 +117,18 @@ impl Markers {
                 SOURCE => markers.has_source = true,
                 OWNER if rules.stored_owners => {
                     markers.stored_stat =
-                        value()?.map(|text| parse_stat(&key, &text)).transpose()?;
+                        value()?.map(|text| parse_stat(key, &text)).transpose()?;
                 }
                 _ => {}
             }
+        }
+        let overrides = rules.stat_override.into_iter().chain(StatOverride::ALL);
+        let mut overrides = overrides.map(|kind| OsStr::new(kind.key()));
+        if rules.stat_override.is_some()
+            && let Some(key) = overrides.find(|key| keys.iter().any(|other| other == key))
+        {
+            markers.stored_stat =
+                object.xattr(key)?.map(|text| parse_stat(key, &text)).transpose()?;
         }
         if let Some(stored) = &markers.stored_stat {
             stored.apply(metadata);

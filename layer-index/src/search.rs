@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use crate::entry::{Data, Dir, Entry, Located, Source};
 use crate::folder::{Folder, Found};
 use crate::markers::{self, Markers, Redirect};
+use crate::oci_markers::whiteout_of;
 use crate::{Error, FileKind, Index, Metadata, Result};
 
 /// Redirects can rewrite a path once per layer and name; this keeps a crafted layer from growing it.
@@ -75,8 +76,28 @@ impl<'a> Search<'a> {
         let Some((part, position)) = next else {
             return Ok(None);
         };
+        if self.has_whiteout_file(name, part.layer)? {
+            return Ok(None);
+        }
         self.try_name(part, name, position)?;
         Ok(Some(part.layer))
+    }
+
+    /// Whether a `.wh.` file above `layer` hides `name`. It does not act on its own layer.
+    fn has_whiteout_file(&self, name: &OsStr, layer: usize) -> Result<bool> {
+        if !self.index.rules().oci_whiteouts {
+            return Ok(false);
+        }
+        let (marker, parts) = (whiteout_of(name), &self.parent.parts);
+        if let Some(listing) = self.index.listing(self.parent)? {
+            return Ok(listing.positions(&marker).any(|at| parts[listing.part(at)].layer < layer));
+        }
+        for part in parts.iter().take_while(|part| part.layer < layer) {
+            if part.has(&marker, self.index.descriptors())? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn try_path(&mut self, path: &[OsString], layer: usize) -> Result<Option<usize>> {
@@ -87,6 +108,7 @@ impl<'a> Search<'a> {
         };
         let mut folder = root.clone();
         for (depth, ancestor) in ancestors.iter().enumerate() {
+            self.heed_whiteout_file(&folder, ancestor)?;
             match self.index.find_in(&folder, ancestor)? {
                 Found::Dir(below, _, markers) => {
                     self.heed(&folder, ancestor, &markers, ancestors.len() - depth)?;
@@ -98,8 +120,15 @@ impl<'a> Search<'a> {
                 }
             }
         }
+        self.heed_whiteout_file(&folder, name)?;
         self.try_name(&folder, name, None)?;
         Ok(Some(layer))
+    }
+
+    fn heed_whiteout_file(&mut self, folder: &Folder, name: &OsStr) -> Result<()> {
+        self.done |= self.index.rules().oci_whiteouts
+            && folder.has(&whiteout_of(name), self.index.descriptors())?;
+        Ok(())
     }
 
     fn try_name(

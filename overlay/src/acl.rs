@@ -1,5 +1,7 @@
 //! POSIX ACLs in the form that extended attributes hold them.
 
+use std::ffi::OsStr;
+
 use plyfs_layer_index::Result;
 use rustix::io::Errno;
 
@@ -10,7 +12,9 @@ const HEADER: [u8; 4] = 2_u32.to_le_bytes();
 const ENTRY_SIZE: usize = 8;
 
 const OWNER: u16 = 0x01;
+const NAMED_USER: u16 = 0x02;
 const GROUP: u16 = 0x04;
+const NAMED_GROUP: u16 = 0x08;
 const MASK: u16 = 0x10;
 const OTHERS: u16 = 0x20;
 
@@ -22,7 +26,6 @@ pub(crate) fn inherit(default: &[u8], mut permissions: u32) -> Result<(Vec<u8>, 
     if header != HEADER || entries.len() % ENTRY_SIZE != 0 {
         return Err(Errno::INVAL.into());
     }
-    let tag = |entry: &[u8]| u16::from_le_bytes([entry[0], entry[1]]);
     let has_mask = entries.chunks(ENTRY_SIZE).any(|entry| tag(entry) == MASK);
     for entry in entries.chunks_mut(ENTRY_SIZE) {
         let shift = match tag(entry) {
@@ -36,4 +39,36 @@ pub(crate) fn inherit(default: &[u8], mut permissions: u32) -> Result<(Vec<u8>, 
         permissions = permissions & !(7 << shift) | u32::from(entry[2]) << shift;
     }
     Ok((access, permissions))
+}
+
+pub(crate) fn is_acl(name: &OsStr) -> bool {
+    name == ACCESS || name == DEFAULT
+}
+
+/// Replaces the ids of named users and groups.
+pub(crate) fn translate(acl: &mut [u8], user: impl Fn(u32) -> u32, group: impl Fn(u32) -> u32) {
+    for entry in entries(acl) {
+        let id = u32::from_le_bytes([entry[4], entry[5], entry[6], entry[7]]);
+        let id = match tag(entry) {
+            NAMED_USER => user(id),
+            NAMED_GROUP => group(id),
+            _ => continue,
+        };
+        entry[4..].copy_from_slice(&id.to_le_bytes());
+    }
+}
+
+/// Makes the owner's entry say what `permissions` say.
+pub(crate) fn set_owner_entry(acl: &mut [u8], permissions: u32) {
+    for entry in entries(acl).filter(|entry| tag(entry) == OWNER) {
+        entry[2] = (permissions >> 6) as u8 & 7;
+    }
+}
+
+fn entries(acl: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
+    acl.get_mut(HEADER.len()..).unwrap_or_default().chunks_exact_mut(ENTRY_SIZE)
+}
+
+fn tag(entry: &[u8]) -> u16 {
+    u16::from_le_bytes([entry[0], entry[1]])
 }

@@ -1,10 +1,10 @@
 //! Reading and changing a file's owner, mode, size and times.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{FileKind, Metadata, Result, Timestamp};
 use rustix::io::Errno;
 
@@ -58,9 +58,7 @@ impl Overlay {
         let lower = node.state().visible_lower();
         match lower {
             Some(lower) => self.index.read_link(&lower),
-            None => Ok(OsString::from_vec(
-                sys::read_link(&*self.upper_handle(&node, Access::Inspect)?)?.into_bytes(),
-            )),
+            None => Ok(self.upper_handle(&node, Access::Inspect)?.link_target()?),
         }
     }
 
@@ -80,12 +78,24 @@ impl Overlay {
         }
         self.change(|upper| {
             self.copy_up(upper, &node, change.size.map_or(Need::Attributes, Need::DataUpTo))?;
-            let access = if change.size.is_some() { Access::Write } else { Access::Inspect };
-            let file = self.upper_handle(&node, access)?;
-            // Neither a copy-up of this file's data nor one into this directory may undo new times.
-            let _copying = node.copying.lock();
-            let _locked = self.lock([&node])?;
-            self.apply(upper, &node, &file, change, caller)
+            let attempt = || {
+                let access = if change.size.is_some() { Access::Write } else { Access::Inspect };
+                let file = self.upper_handle(&node, access)?;
+                // Neither a copy-up of this file's data nor one into this directory may undo new times.
+                let _copying = node.copying.lock();
+                let _locked = self.lock([&node])?;
+                self.apply(upper, &node, &file, change, caller)
+            };
+            match attempt() {
+                Err(error)
+                    if (error.is(Errno::PERM) || error.is(Errno::INVAL))
+                        && self.could_stand_in(&node) =>
+                {
+                    self.replace_by_stand_in(upper, &node)?;
+                    attempt()
+                }
+                outcome => outcome,
+            }
         })?;
         self.metadata_of(&node)
     }
@@ -109,7 +119,12 @@ impl Overlay {
         // With nothing to set, this is `chown(-1, -1)`, which moves the ctime and clears the bits.
         let keeps_owner = times_only && no_times && change.drop_privileges;
         if change.uid.is_some() || change.gid.is_some() || keeps_owner {
-            self.set_owner(upper, node, file, change.uid, change.gid)?;
+            let uid = change.uid.map(|uid| self.policy.ids.users.stored(uid));
+            let gid = change.gid.map(|gid| self.policy.ids.groups.stored(gid));
+            let give = |stat: &mut StoredStat| {
+                (stat.uid, stat.gid) = (uid.unwrap_or(stat.uid), gid.unwrap_or(stat.gid));
+            };
+            self.set_stat(upper, node, file, give, || Ok(sys::set_owner(file, uid, gid)?))?;
         }
         if let Some(permissions) = change.permissions {
             self.set_permissions(upper, node, file, permissions & 0o7777)?;
@@ -131,7 +146,8 @@ impl Overlay {
         file: &Handle,
         caller: &Caller,
     ) -> Result<bool> {
-        let before = self.upper_metadata(upper, node, file)?;
+        let mut before = self.upper_metadata(upper, node, file)?;
+        before.gid = self.policy.ids.groups.shown_owner(before.gid);
         let permissions = caller.without_privileges(&before);
         let changes = !node.is_dir() && permissions != before.permissions;
         if changes {
@@ -176,12 +192,14 @@ impl Overlay {
     pub(crate) fn shown(&self, node: &Arc<Node>, mut real: Metadata) -> Result<Metadata> {
         let state = node.state();
         real.ino = state.ino;
+        real.uid = self.policy.ids.users.shown_owner(real.uid);
+        real.gid = self.policy.ids.groups.shown_owner(real.gid);
         let removed = state.places.is_empty() && !Arc::ptr_eq(node, &self.root);
         let merged = state.storage == Storage::Both
             || state.visible_lower().is_some_and(|lower| lower.is_merged());
         if removed && (node.is_dir() || state.storage == Storage::Lower) {
             real.nlink = 0;
-        } else if node.is_dir() && merged {
+        } else if node.is_dir() && (merged || self.policy.static_nlink) {
             // Counting the subdirectories would take a listing, and 1 tells programs so.
             real.nlink = 1;
         } else if state.upper.parked().is_some() {

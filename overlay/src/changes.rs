@@ -138,7 +138,7 @@ impl Side<'_> {
 
     fn xattrs(&self) -> Result<BTreeMap<OsString, Option<Vec<u8>>>> {
         let keys = self.index.xattr_names(&self.entry)?.into_iter();
-        let shown = keys.filter(|key| self.index.rules().namespace.shown_name(key).is_some());
+        let shown = keys.filter(|key| self.index.rules().shown_name(key).is_some());
         shown.map(|key| Ok((key.clone(), self.index.xattr(&self.entry, &key)?))).collect()
     }
 }

@@ -108,7 +108,8 @@ impl Overlay {
             rdev: lower.rdev,
             target: target.as_deref().unwrap_or_default(),
         };
-        let (staged, file) = upper.work().stage(shape)?;
+        let wanted = StoredStat::of(&lower);
+        let (staged, file) = self.stage(upper, &wanted, shape)?;
         let (object, real) = (Object::Open(&file), file.metadata()?);
 
         let is_file = lower.kind == FileKind::File;
@@ -131,7 +132,6 @@ impl Overlay {
 
         // After the data and in this order, because a write or a new owner clears setuid bits and
         // capabilities.
-        let wanted = StoredStat::of(&lower);
         let stored_stat = self.give_owner(upper, &file, &wanted)?;
         let bare = self.copy_xattrs(source, &file)?;
         let (own_number, keeps_number) =

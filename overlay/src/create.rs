@@ -17,7 +17,7 @@ use crate::caller::SETGID;
 use crate::copy_up::Need;
 use crate::handles::Anchor;
 use crate::locking::Dir;
-use crate::lookup::{Slot, check_name};
+use crate::lookup::Slot;
 use crate::node::{Node, State, Storage};
 use crate::upper::{Shape, Staged, Upper, make};
 use crate::{Caller, Found, NodeId, Overlay, acl};
@@ -52,11 +52,17 @@ impl NewFile<'_> {
 /// A new file with what its directory passes on to it.
 struct Plan<'a> {
     file: &'a NewFile<'a>,
-    caller: &'a Caller,
+    /// The caller's ids, as they are stored.
+    owner: (u32, u32),
     default_acl: Option<Vec<u8>>,
 }
 
 impl Plan<'_> {
+    fn stat(&self) -> StoredStat {
+        let ((uid, gid), permissions) = (self.owner, self.permissions());
+        StoredStat { uid, gid, permissions, kind: Some(self.file.kind), rdev: self.file.rdev }
+    }
+
     fn permissions(&self) -> u32 {
         let allowed = if self.file.kind == FileKind::Directory { 0o1777 } else { 0o7777 };
         let umask = if self.default_acl.is_some() { 0 } else { self.file.umask & 0o777 };
@@ -73,7 +79,7 @@ impl Overlay {
         file: &NewFile<'_>,
         caller: &Caller,
     ) -> Result<Found> {
-        check_name(name)?;
+        self.check_new_name(name)?;
         // That device is a whiteout.
         if file.kind == FileKind::CharDevice && file.rdev == Device::default() {
             return Err(Errno::PERM.into());
@@ -84,8 +90,7 @@ impl Overlay {
             let locked = self.lock([&parent])?;
             let dir = locked.dir(&parent)?;
             let (at, over_whiteout) = ((dir.writable()?, name), self.claim(dir, name)?);
-            let as_server =
-                (caller.uid, caller.gid) == self.policy.identity && !parent.state().stored_stat;
+            let as_server = self.needs_nothing_stored(&plan.stat()) && !parent.state().stored_stat;
             let (handle, stored) = if as_server && !over_whiteout {
                 (make(at, file.shape(), plan.permissions())?, false)
             } else {
@@ -128,7 +133,7 @@ impl Overlay {
 
     /// Gives the file `id` one more name.
     pub fn link(&self, id: NodeId, parent: NodeId, name: &OsStr) -> Result<Found> {
-        check_name(name)?;
+        self.check_new_name(name)?;
         let (node, parent) = (self.nodes.get(id)?, self.nodes.get(parent)?);
         if node.is_dir() {
             return Err(Errno::PERM.into());
@@ -157,6 +162,7 @@ impl Overlay {
 
     /// Fails unless `name` is free. Returns whether a whiteout holds it.
     fn claim(&self, dir: &Dir<'_>, name: &OsStr) -> Result<bool> {
+        self.replace_whiteout_file(dir, name)?;
         match self.find(dir, name)? {
             Slot::Taken(..) => Err(Errno::EXIST.into()),
             Slot::Whiteout => Ok(true),
@@ -169,7 +175,7 @@ impl Overlay {
         upper: &Upper,
         parent: &Arc<Node>,
         file: &'a NewFile<'a>,
-        caller: &'a Caller,
+        caller: &Caller,
     ) -> Result<Plan<'a>> {
         parent.directory()?;
         self.copy_up(upper, parent, Need::Attributes)?;
@@ -177,7 +183,9 @@ impl Overlay {
             FileKind::Symlink => None,
             _ => self.xattr_of(parent, acl::DEFAULT.as_ref())?,
         };
-        Ok(Plan { file, caller, default_acl })
+        let ids = &self.policy.ids;
+        let owner = (ids.users.stored(caller.uid), ids.groups.stored(caller.gid));
+        Ok(Plan { file, owner, default_acl })
     }
 
     /// Does by hand what the filesystem does for a file that is created in `dir` itself.
@@ -199,14 +207,12 @@ impl Overlay {
         let permissions =
             inherited.as_ref().map_or(plan.permissions(), |(_, permissions)| *permissions);
         let wanted = StoredStat {
-            uid: plan.caller.uid,
-            gid: if inherits_group { parent.gid } else { plan.caller.gid },
+            gid: if inherits_group { parent.gid } else { plan.owner.1 },
             permissions: if inherits_group && is_dir { permissions | SETGID } else { permissions },
-            kind: Some(plan.file.kind),
-            rdev: plan.file.rdev,
+            ..plan.stat()
         };
 
-        let (staged, file) = upper.work().stage(plan.file.shape())?;
+        let (staged, file) = self.stage(upper, &wanted, plan.file.shape())?;
         let object = Object::Open(&file);
         if opaque && is_dir {
             upper.set_marker(object, OPAQUE, b"y")?;
@@ -234,7 +240,7 @@ impl Overlay {
         (state.stored_stat, state.bare) = (stored, plan.default_acl.is_none());
         // Bits that the server's own umask took.
         let missing = plan.permissions() & 0o777 & !real.permissions;
-        if missing != 0 && state.bare && real.kind != FileKind::Symlink {
+        if missing != 0 && !stored && state.bare && real.kind != FileKind::Symlink {
             real.permissions |= missing;
             upper.set_permissions(&handle, real.permissions)?;
         }

@@ -85,6 +85,9 @@ impl Overlay {
         if let Some(node) = dir.node.known_child(name) {
             return Ok(Slot::Taken(node, None));
         }
+        if self.is_marker_file(name) {
+            return Ok(Slot::Whiteout);
+        }
         if let Some(handle) = &dir.upper {
             let upper = self.upper()?;
             if let Some(real) = upper.metadata_of(handle, name)? {
@@ -115,7 +118,12 @@ impl Overlay {
         dir: &Dir<'_>,
         name: &OsStr,
     ) -> Result<Option<(Entry, Metadata)>> {
-        dir.lower.as_ref().map_or(Ok(None), |lower| self.index.lookup(lower, name))
+        let Some(lower) = &dir.lower else { return Ok(None) };
+        match self.index.lookup(lower, name) {
+            Ok(None) => Ok(None),
+            _ if self.has_whiteout_file(dir, name)? => Ok(None),
+            found => found,
+        }
     }
 
     /// Whether removing `name` from the upper layer would uncover something.
@@ -145,7 +153,10 @@ impl Overlay {
             .then(|| upper.open(handle, name, real.kind, Access::Inspect))
             .transpose()?;
         let object = opened.as_ref().map_or(Object::At(handle, name), Object::Open);
-        let markers = upper.markers(object, &mut real)?;
+        let mut markers = upper.markers(object, &mut real)?;
+        if let Some(opened) = opened.as_ref().filter(|_| !markers.opaque) {
+            markers.opaque = self.has_opaque_file(opened)?;
+        }
         if markers.whiteout {
             return Ok(Slot::Whiteout);
         }

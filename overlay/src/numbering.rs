@@ -15,11 +15,22 @@ use rustix::io::Errno;
 use crate::Overlay;
 use crate::upper::Upper;
 
-// A number is the filesystem's place above the real inode number. All stay below 2^53, so that
-// programs which hold them as floating-point values still tell them apart.
-const INO_BITS: u32 = 44;
-const MOST_FILESYSTEMS: usize = 256;
-const FIRST_SPARE: u64 = (MOST_FILESYSTEMS as u64) << INO_BITS;
+/// A number is the filesystem's place above the real inode number, and spare ones follow those.
+#[derive(Clone, Copy)]
+struct Layout {
+    ino_bits: u32,
+    most_filesystems: usize,
+}
+
+/// Below 2^53, so that programs which hold numbers as floating-point values still tell them apart.
+const WIDE: Layout = Layout { ino_bits: 44, most_filesystems: 256 };
+const NARROW: Layout = Layout { ino_bits: 28, most_filesystems: 8 };
+
+impl Layout {
+    fn first_spare(self) -> u64 {
+        (self.most_filesystems as u64) << self.ino_bits
+    }
+}
 
 // A marker's first byte says what follows the copy's own inode number. Other values are ignored.
 const SOURCE_BY_PATH: u8 = 1;
@@ -29,6 +40,7 @@ const LONGEST_SOURCE: usize = 1024;
 type RealFile = (Device, u64);
 
 pub(crate) struct Numbering {
+    layout: Layout,
     filesystems: RwLock<Vec<Device>>,
     /// Numbers that hold for this mount alone: of files whose own is too large, and of copies that
     /// cannot carry a marker.
@@ -38,11 +50,13 @@ pub(crate) struct Numbering {
 
 impl Numbering {
     /// The order of `filesystems` is what keeps the numbers the same from mount to mount.
-    pub(crate) fn new(filesystems: impl IntoIterator<Item = Device>) -> Self {
+    pub(crate) fn new(filesystems: impl IntoIterator<Item = Device>, fit_32_bits: bool) -> Self {
+        let layout = if fit_32_bits { NARROW } else { WIDE };
         let numbering = Self {
+            layout,
             filesystems: RwLock::default(),
             assigned: Mutex::default(),
-            next_spare: AtomicU64::new(FIRST_SPARE),
+            next_spare: AtomicU64::new(layout.first_spare()),
         };
         for filesystem in filesystems {
             numbering.place_of(filesystem);
@@ -52,8 +66,9 @@ impl Numbering {
 
     /// The number of a real file in a layer.
     pub(crate) fn of(&self, real: &Metadata) -> u64 {
+        let bits = self.layout.ino_bits;
         match self.place_of(real.filesystem) {
-            Some(place) if real.ino >> INO_BITS == 0 => (place as u64) << INO_BITS | real.ino,
+            Some(place) if real.ino >> bits == 0 => (place as u64) << bits | real.ino,
             _ => *self
                 .assigned
                 .lock()
@@ -73,13 +88,18 @@ impl Numbering {
         self.of(real)
     }
 
+    /// Gives an upper file the number `ino` until the end of this mount.
+    pub(crate) fn assign(&self, real: &Metadata, ino: u64) {
+        self.assigned.lock().insert((real.filesystem, real.ino), ino);
+    }
+
     fn place_of(&self, filesystem: Device) -> Option<usize> {
         let find = |known: &[Device]| known.iter().position(|&other| other == filesystem);
         if let Some(place) = find(&self.filesystems.read()) {
             return Some(place);
         }
         let mut known = self.filesystems.write();
-        if find(&known).is_none() && known.len() < MOST_FILESYSTEMS {
+        if find(&known).is_none() && known.len() < self.layout.most_filesystems {
             known.push(filesystem);
         }
         find(&known)
@@ -113,7 +133,7 @@ impl Overlay {
                     .any(|&errno| error.is(errno)) => {}
             other => return other,
         }
-        self.numbering.assigned.lock().insert((real.filesystem, real.ino), ino);
+        self.numbering.assign(real, ino);
         Ok(())
     }
 
@@ -131,7 +151,8 @@ impl Overlay {
         let value = upper.marker(object, SOURCE)?.unwrap_or_default();
         let payload = |form| value.strip_prefix(&[form])?.strip_prefix(&real.ino.to_le_bytes());
         if let Some(number) = payload(SOURCE_BY_NUMBER).and_then(|bytes| bytes.try_into().ok()) {
-            return Ok(Some(u64::from_le_bytes(number)).filter(|&number| number < FIRST_SPARE));
+            return Ok(Some(u64::from_le_bytes(number))
+                .filter(|&number| number < self.numbering.layout.first_spare()));
         }
         // A source that is gone or refused costs the copy its old number, and nothing else.
         let source = payload(SOURCE_BY_PATH)

@@ -9,6 +9,7 @@ use plyfs_layer_index::{Error, FileKind, Index, Namespace, Rules};
 use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
 use crate::handles::Anchor;
+use crate::id_map::Ids;
 use crate::node::{Node, State, Storage};
 use crate::node_table::NodeTable;
 use crate::numbering::Numbering;
@@ -66,12 +67,19 @@ pub(crate) struct Policy {
     pub(crate) most_pins: usize,
     /// Who owns the files that the server creates.
     pub(crate) identity: (u32, u32),
+    pub(crate) ids: Ids,
+    pub(crate) static_nlink: bool,
+    pub(crate) no_acl: bool,
+    pub(crate) no_xattrs: bool,
+    ino_32_bits: bool,
 }
 
 pub(crate) fn rules_for(config: &Config) -> Rules {
     let mut rules = Rules::default();
     rules.namespace = if config.user_xattr { Namespace::User } else { Namespace::Trusted };
     rules.metacopy = config.metacopy;
+    rules.oci_whiteouts = config.oci_whiteouts;
+    rules.stat_override = config.stat_override;
     rules.stored_owners = config.user_xattr && !is_real_root();
     rules.follow_redirects = match config.redirect_dir {
         Some(RedirectDir::On | RedirectDir::Follow) => true,
@@ -102,7 +110,9 @@ impl Overlay {
         let index = Index::open(&config.lowers, &config.data_lowers, rules.clone(), share)?;
         let upper = config.upper.as_deref().zip(config.work.as_deref());
         let upper = upper
-            .map(|(upper, work)| Upper::prepare(upper, work, rules, !config.volatile))
+            .map(|(upper, work)| {
+                Upper::prepare(upper, work, rules, !config.volatile && !config.no_sync)
+            })
             .transpose()?;
         let policy = Policy {
             read_only: config.flags.read_only,
@@ -114,6 +124,11 @@ impl Overlay {
             },
             most_pins: share,
             identity: (geteuid().as_raw(), getegid().as_raw()),
+            ids: Ids { users: config.users.clone(), groups: config.groups.clone() },
+            static_nlink: config.static_nlink,
+            no_acl: config.no_acl,
+            no_xattrs: config.no_xattrs,
+            ino_32_bits: config.ino_32_bits,
         };
         let overlay = Self::assemble(index, upper, policy)?;
         if let (Some(upper), Some(path)) = (&overlay.upper, &config.upper) {
@@ -131,7 +146,8 @@ impl Overlay {
         let roots = upper_root.chain(index.layer_handles()).collect::<Result<Vec<_>, _>>()?;
         sys::make_room_for_descriptors(&roots[0], roots.len() + 2 * policy.most_pins);
         let stats = roots.iter().map(|root| root.metadata()).collect::<Result<Vec<_>, _>>()?;
-        let numbering = Numbering::new(stats.iter().map(|root| root.filesystem));
+        let numbering =
+            Numbering::new(stats.iter().map(|root| root.filesystem), policy.ino_32_bits);
 
         let storage = if upper.is_some() { Storage::Both } else { Storage::Lower };
         let root = Node::new(
@@ -147,7 +163,7 @@ impl Overlay {
             let (handle, _share_of_budget) = (upper.root().clone(), Arc::default());
             state.upper.anchor(Some(Anchor::Pinned { handle, _share_of_budget }));
         }
-        Ok(Self {
+        let overlay = Self {
             nodes: NodeTable::new(root.clone()),
             root,
             index,
@@ -162,6 +178,12 @@ impl Overlay {
             copy_ups: Default::default(),
             copied_bytes: Default::default(),
             observer: OnceLock::new(),
-        })
+        };
+        if let Some(upper) = &overlay.upper
+            && overlay.has_opaque_file(upper.root())?
+        {
+            overlay.root.state().storage = Storage::Upper;
+        }
+        Ok(overlay)
     }
 }

@@ -72,7 +72,7 @@ impl Overlay {
         to: (NodeId, &OsStr),
         mode: RenameMode,
     ) -> Result<()> {
-        check_name(from.1).and(check_name(to.1))?;
+        check_name(from.1).and(self.check_new_name(to.1))?;
         let (old_parent, new_parent) = (self.nodes.get(from.0)?, self.nodes.get(to.0)?);
         self.change(|upper| {
             // Again whenever one of the names changed hands while the files were being copied up.
@@ -160,6 +160,7 @@ impl Overlay {
         let Move { from, to, source, swapped, replaced } = planned;
         let (old_dir, new_dir) = (locked.dir(from.0)?, locked.dir(to.0)?);
         let (old, new) = ((old_dir.writable()?, from.1), (new_dir.writable()?, to.1));
+        self.replace_whiteout_file(new_dir, to.1)?;
         let slot = self.find(new_dir, to.1)?;
         let target = swapped.as_ref().or(replaced.as_ref());
         if !source.is_at(from.0, from.1) || slot.node().map(Arc::as_ptr) != target.map(Arc::as_ptr)

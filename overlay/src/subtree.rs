@@ -61,6 +61,9 @@ impl Overlay {
             dir.node.state().storage = Storage::Upper;
             self.report(dir.node, Stale::Attributes);
             upper.remove_marker(object, REDIRECT)?;
+        } else if self.has_opaque_file(handle)? {
+            // That file goes with the whiteouts.
+            upper.set_marker(object, OPAQUE, b"y")?;
         }
         upper.keeping_times(handle, || {
             for name in self.names_in_upper(dir)? {

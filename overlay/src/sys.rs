@@ -50,10 +50,6 @@ pub(crate) fn link(file: &Handle, (dir, name): At<'_>) -> Result<()> {
     fs::linkat(CWD, file.path(), dir, name, AtFlags::SYMLINK_FOLLOW)
 }
 
-pub(crate) fn read_link(link: &Handle) -> Result<CString> {
-    fs::readlinkat(link, "", [])
-}
-
 pub(crate) fn make_special(
     (dir, name): At<'_>,
     kind: FileKind,

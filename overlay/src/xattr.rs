@@ -36,7 +36,21 @@ fn affects_access(name: &OsStr) -> bool {
 impl Overlay {
     /// The value of an attribute, if the file has it.
     pub fn xattr(&self, id: NodeId, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        self.xattr_of(&self.nodes.get(id)?, name)
+        self.require_xattr_support(name)?;
+        let node = self.nodes.get(id)?;
+        let Some(mut value) = self.xattr_of(&node, name)? else { return Ok(None) };
+        // The real file under a stored mode may give its owner more.
+        if name == acl::ACCESS && self.index.rules().stat_override.is_some() {
+            acl::set_owner_entry(&mut value, self.metadata_of(&node)?.permissions);
+        }
+        Ok(Some(self.policy.ids.shown_xattr(name, value)))
+    }
+
+    fn require_xattr_support(&self, name: &OsStr) -> Result<()> {
+        match self.policy.no_xattrs || self.policy.no_acl && acl::is_acl(name) {
+            true => Err(Errno::NOTSUP.into()),
+            false => Ok(()),
+        }
     }
 
     /// The names of the attributes that `caller` may know of.
@@ -46,10 +60,18 @@ impl Overlay {
             Some(lower) => self.index.xattr_names(&lower)?,
             None => Object::Open(&*self.upper_handle(&node, Access::Inspect)?).xattr_names()?,
         };
-        let shown = stored.iter().filter_map(|key| self.index.rules().namespace.shown_name(key));
-        Ok(shown
-            .filter(|name| caller.uid == 0 || !name.as_bytes().starts_with(b"trusted."))
-            .collect())
+        let shown = stored.iter().filter_map(|key| self.index.rules().shown_name(key));
+        let may_know =
+            |name: &OsString| caller.uid == 0 || !name.as_bytes().starts_with(b"trusted.");
+        let mut names = Vec::new();
+        for name in shown.filter(|name| may_know(name) && self.require_xattr_support(name).is_ok())
+        {
+            // It may be stored both as it is and overridden.
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        Ok(names)
     }
 
     /// Sets an attribute.
@@ -62,7 +84,9 @@ impl Overlay {
         caller: &Caller,
     ) -> Result<()> {
         let node = self.nodes.get(id)?;
-        let key = self.index.rules().namespace.stored_name(name);
+        self.require_xattr_support(name)?;
+        let key = self.index.rules().stored_name(name);
+        let value = &self.policy.ids.stored_xattr(name, value.into());
         let flags = match mode {
             XattrMode::Set => XattrFlags::empty(),
             XattrMode::Create => XattrFlags::CREATE,
@@ -86,7 +110,7 @@ impl Overlay {
     /// Removes an attribute.
     pub fn remove_xattr(&self, id: NodeId, name: &OsStr) -> Result<()> {
         let node = self.nodes.get(id)?;
-        let key = self.index.rules().namespace.stored_name(name);
+        self.require_xattr_support(name)?;
         self.change(|upper| {
             // Nothing is copied up for an attribute that is not there.
             if !node.has_upper() && self.xattr_of(&node, name)?.is_none() {
@@ -96,10 +120,14 @@ impl Overlay {
             let file = self.upper_handle(&node, Access::Inspect)?;
             let object = Object::Open(&file);
             let _copying = node.copying.lock();
-            match upper.as_owner(&[object], || Ok(object.remove_xattr(&key)?))? {
-                true => Ok(()),
-                false => Err(Errno::NODATA.into()),
+            let mut removed = false;
+            for (nth, key) in self.index.rules().stored_names(name).enumerate() {
+                // Removing a privileged name is refused even where there is none.
+                if nth == 0 || object.xattr_names()?.contains(&key) {
+                    removed |= upper.as_owner(&[object], || Ok(object.remove_xattr(&key)?))?;
+                }
             }
+            if removed { Ok(()) } else { Err(Errno::NODATA.into()) }
         })
     }
 
@@ -108,39 +136,47 @@ impl Overlay {
         let shown = self.upper_metadata(upper, node, file)?;
         let mut permissions =
             shown.permissions & !0o777 | upper.metadata(file)?.permissions & 0o777;
-        if permissions & SETGID != 0 && !caller.may_keep_setgid(shown.gid) {
+        if permissions & SETGID != 0
+            && !caller.may_keep_setgid(self.policy.ids.groups.shown_owner(shown.gid))
+        {
             permissions &= !SETGID;
         }
-        match permissions == shown.permissions {
+        match permissions == shown.permissions && self.index.rules().stat_override.is_none() {
             true => Ok(()),
             false => self.set_permissions(upper, node, file, permissions),
         }
     }
 
     pub(crate) fn xattr_of(&self, node: &Arc<Node>, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        if node.state().bare && affects_access(name) {
+        if node.state().bare && affects_access(name) || self.require_xattr_support(name).is_err() {
             return Ok(None);
         }
-        let key = self.index.rules().namespace.stored_name(name);
+        let mut values =
+            self.index.rules().stored_names(name).map(|key| self.stored_xattr(node, &key));
+        values.find_map(Result::transpose).transpose()
+    }
+
+    fn stored_xattr(&self, node: &Arc<Node>, key: &OsStr) -> Result<Option<Vec<u8>>> {
         let value = match self.lower_only(node) {
-            Some(lower) => self.index.xattr(&lower, &key),
+            Some(lower) => self.index.xattr(&lower, key),
             None => {
                 let file = self.upper_handle(node, Access::Inspect)?;
                 let object = Object::Open(&file);
-                self.upper()?.as_owner(&[object], || Ok(object.xattr(&key)?))
+                self.upper()?.as_owner(&[object], || Ok(object.xattr(key)?))
             }
         };
         match value {
             // A filesystem without ACLs has none to enforce.
-            Err(error) if error.is(Errno::NOTSUP) && affects_access(name) => Ok(None),
+            Err(error) if error.is(Errno::NOTSUP) && affects_access(key) => Ok(None),
             other => other,
         }
     }
 
     /// Copies all that programs see. Returns whether there was no ACL and no capability.
     pub(crate) fn copy_xattrs(&self, source: &Entry, copy: &Handle) -> Result<bool> {
-        let mut keys = self.index.xattr_names(source)?;
-        keys.retain(|key| self.index.rules().namespace.shown_name(key).is_some());
+        let (rules, mut keys) = (self.index.rules(), self.index.xattr_names(source)?);
+        keys.retain(|key| rules.shown_name(key).is_some());
+        let shown = |key: &OsStr| rules.shown_name(key).unwrap_or_default();
         // An access ACL sets the mode, which may forbid the other attributes.
         keys.sort_by_key(|key| key == acl::ACCESS);
         for key in &keys {
@@ -151,7 +187,11 @@ impl Overlay {
             };
             let Some(value) = value else { continue };
             let vital = affects_access(key) || key.as_bytes().starts_with(b"security.");
-            match Object::Open(copy).set_xattr(key, &value, XattrFlags::empty()) {
+            match Object::Open(copy).set_xattr(
+                &rules.stored_name(&shown(key)),
+                &value,
+                XattrFlags::empty(),
+            ) {
                 Err(Errno::NOTSUP) if !vital => {
                     tracing::warn!("the upper layer cannot hold {key:?} of {:?}", source.path())
                 }
@@ -162,6 +202,6 @@ impl Overlay {
                 other => other?,
             }
         }
-        Ok(!keys.iter().any(|key| affects_access(key)))
+        Ok(!keys.iter().any(|key| affects_access(&shown(key))))
     }
 }

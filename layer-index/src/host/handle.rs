@@ -1,9 +1,9 @@
 //! An open file or directory. Names are resolved one at a time and symlinks are never followed, so
 //! nothing reached from a handle lies outside it.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use rustix::fs::{self, Mode, OFlags};
@@ -119,6 +119,18 @@ impl Handle {
                 visit(name);
             }
         })
+    }
+
+    /// The target of a symlink, or of a regular file that stands in for one.
+    pub fn link_target(&self) -> Result<OsString> {
+        const LONGEST: usize = 4095;
+        if self.metadata()?.kind != FileKind::File {
+            return Ok(OsString::from_vec(fs::readlinkat(self, "", [])?.into_bytes()));
+        }
+        let mut target = vec![0; LONGEST];
+        let length = self.reopen(Access::Read)?.read_at(&mut target, 0)?;
+        target.truncate(length);
+        Ok(OsString::from_vec(target))
     }
 
     /// Fills `buffer` from `offset` on. It stays short only at the end of the file.

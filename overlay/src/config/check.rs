@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
+use plyfs_layer_index::StatOverride;
+use plyfs_layer_index::host::{Handle, Object};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::sys::{self, Location};
@@ -47,6 +49,9 @@ impl Config {
             folders.extend([upper, work]);
         }
         require_disjoint(&folders)?;
+        if config.oci_whiteouts && config.stat_override.is_none() {
+            config.stat_override = folders.iter().find_map(Folder::stat_override);
+        }
         Ok(config)
     }
 
@@ -100,6 +105,13 @@ impl Folder {
             return Err(refuse(ErrorKind::NotADirectory.into()));
         }
         Ok(Self { role, path, existing, location })
+    }
+
+    /// Container tools mark the root of a layer whose owners are in attributes.
+    fn stat_override(&self) -> Option<StatOverride> {
+        let root = Handle::open_root(&self.path).ok()?;
+        let keys = Object::Open(&root).xattr_names().ok()?;
+        StatOverride::ALL.into_iter().find(|kind| keys.iter().any(|key| key == kind.key()))
     }
 
     fn exists(&self) -> bool {

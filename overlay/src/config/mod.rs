@@ -10,6 +10,8 @@ mod tests;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use crate::{IdMap, StatOverride};
+
 pub use error::{ConfigError, Role};
 pub use sys::is_real_root;
 
@@ -37,6 +39,25 @@ pub struct Config {
     pub metacopy: bool,
     /// Never sync, and mark the work folder so that the upper is not trusted again.
     pub volatile: bool,
+    /// Never sync, and leave no mark (`fsync=0`).
+    pub no_sync: bool,
+    /// Honour `.wh.` files and fuse-overlayfs's attributes in the layers.
+    pub oci_whiteouts: bool,
+    /// Keep owners, modes and types that the server cannot set in this attribute. With
+    /// `oci_whiteouts`, [`Config::checked`] finds it on the layers' roots.
+    pub stat_override: Option<StatOverride>,
+    /// How owners are shown.
+    pub users: IdMap,
+    /// How groups are shown.
+    pub groups: IdMap,
+    /// Give every directory a link count of 1.
+    pub static_nlink: bool,
+    /// Neither show nor take ACLs.
+    pub no_acl: bool,
+    /// Neither show nor take any extended attribute.
+    pub no_xattrs: bool,
+    /// Keep inode numbers within 32 bits.
+    pub ino_32_bits: bool,
     /// Options that ask nothing new of the engine, such as `xino=on`, as name and value.
     /// The kernel backend passes them on.
     pub kernel_options: BTreeMap<&'static str, &'static str>,

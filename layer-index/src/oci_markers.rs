@@ -1,0 +1,20 @@
+//! Deletions as container tools mark them in an unpacked layer. Not a stable interface.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+/// Starts the name of a file that hides the rest of that name in the layers below.
+pub const WHITEOUT_PREFIX: &str = ".wh.";
+/// A file that makes its directory opaque.
+pub const OPAQUE_FILE: &str = ".wh..wh..opq";
+/// Attributes that make a directory opaque, whichever namespace the mount uses.
+pub const OPAQUE_KEYS: [&str; 3] =
+    ["user.fuseoverlayfs.opaque", "user.overlay.opaque", "trusted.overlay.opaque"];
+
+pub fn is_marker(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes())
+}
+
+pub fn whiteout_of(name: &OsStr) -> OsString {
+    [WHITEOUT_PREFIX.as_ref(), name].into_iter().collect()
+}

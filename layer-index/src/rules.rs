@@ -1,0 +1,47 @@
+//! Which markers count when layers are read.
+
+use crate::Namespace;
+
+/// How layers are read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Rules {
+    /// Where the layers keep their markers.
+    pub namespace: Namespace,
+    /// Follow the redirects of renamed directories, rather than refuse those directories.
+    pub follow_redirects: bool,
+    /// Find the data of metadata-only copies, rather than refuse those files.
+    pub metacopy: bool,
+    /// Believe the owners that an unprivileged plyfs stored in attributes. A file's owner can
+    /// write those, so a server with power over other users must not.
+    pub stored_owners: bool,
+    /// Also honour `.wh.` files and fuse-overlayfs's attributes, as container tools write them.
+    pub oci_whiteouts: bool,
+    /// Believe the owners, modes and types that container tools keep in attributes.
+    pub stat_override: Option<StatOverride>,
+}
+
+/// The attribute in which a file's owner, mode and type are kept. Where one is in use, all are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatOverride {
+    /// `security.fuseoverlayfs.override_stat`, which only root can write.
+    Security,
+    /// `user.containers.override_stat`
+    Containers,
+    /// `user.fuseoverlayfs.override_stat`
+    Legacy,
+}
+
+impl StatOverride {
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::Security, Self::Containers, Self::Legacy];
+
+    /// The attribute's name.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Security => "security.fuseoverlayfs.override_stat",
+            Self::Containers => "user.containers.override_stat",
+            Self::Legacy => "user.fuseoverlayfs.override_stat",
+        }
+    }
+}
