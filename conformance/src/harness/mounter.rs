@@ -77,9 +77,27 @@ impl Mounter {
     pub(super) fn unmount(&self, at: &Path) -> Result<()> {
         match self {
             Self::Plyfs(plyfs) => call(plyfs, &["unmount"], at),
-            _ => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
+            Self::Kernel => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
+            Self::Program(_) => {
+                Self::Kernel.unmount(at)?;
+                // A server that is still leaving may unmount whatever is mounted there next.
+                let start = Instant::now();
+                while is_served(at)? && start.elapsed() < PATIENCE {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Ok(())
+            }
         }
     }
+}
+
+/// Whether a process of this worker has `mountpoint` among its arguments.
+fn is_served(mountpoint: &Path) -> Result<bool> {
+    let wanted = mountpoint.as_os_str().as_encoded_bytes();
+    let processes = std::fs::read_dir("/proc")?.flatten();
+    let mut commands =
+        processes.filter_map(|entry| std::fs::read(entry.path().join("cmdline")).ok());
+    Ok(commands.any(|command| command.split(|&byte| byte == 0).any(|word| word == wanted)))
 }
 
 fn call(program: &Path, arguments: &[&str], mountpoint: &Path) -> Result<()> {
