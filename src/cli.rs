@@ -11,7 +11,11 @@ use crate::backend::Backend;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Example:\n  plyfs run -- make install     # see what it would change here"
+    after_help = "Example:\n  plyfs run -- make install     # see what it would change here
+
+As a mount program, for container tools and for mount(8):
+  plyfs [-f] [-d] -o OPTIONS TARGET
+  plyfs SOURCE TARGET -o OPTIONS"
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
@@ -39,6 +43,35 @@ pub(crate) enum Command {
     /// Say which backends work here, and how to enable the others
     #[command(after_help = "Example:\n  plyfs doctor")]
     Doctor(Format),
+}
+
+/// Mount layers, as the mount program of container tools or of mount(8)
+#[derive(Parser)]
+#[command(
+    name = "plyfs",
+    version,
+    args_override_self = true,
+    override_usage = "plyfs [-f] [-d] -o OPTIONS TARGET\n       plyfs SOURCE TARGET -o OPTIONS",
+    after_help = "Example:\n  plyfs -o lowerdir=app:base,upperdir=changes,workdir=work merged"
+)]
+pub(crate) struct ProgramArgs {
+    /// Stay in the foreground and log to stderr; SIGTERM unmounts
+    #[arg(short, long)]
+    pub foreground: bool,
+    /// Stay in the foreground and log in detail
+    #[arg(short, long)]
+    pub debug: bool,
+    /// Mount options; an unknown one is a warning
+    #[arg(short = 'o', required = true, long_help = OPTIONS_HELP)]
+    pub options: Vec<OsString>,
+    /// mount(8) passes these on.
+    #[arg(short = 's', short_aliases = ['n', 'v'], hide = true)]
+    _without_effect: bool,
+    /// The folder where the merged view appears, after the source if there is one
+    #[arg(value_name = "TARGET")]
+    pub first: PathBuf,
+    #[arg(hide = true)]
+    pub second: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -113,5 +146,10 @@ const OPTIONS_HELP: &str = r"Mount options, as kernel overlayfs takes them
 lowerdir=TOP:BOTTOM[::DATA]  lowerdir+=DIR  datadir+=DIR  upperdir=DIR  workdir=DIR
 redirect_dir=on|follow|nofollow|off  index=on|off  metacopy=on|off  xino=on|off|auto
 userxattr  volatile  allow_other  ro  nosuid  nodev  noexec  noatime  sync  dirsync
+
+And as fuse-overlayfs takes them:
+uidmapping=STORED:SHOWN:LENGTH[:...]  gidmapping=...  squash_to_root  squash_to_uid=ID
+squash_to_gid=ID  xattr_permissions  static_nlink  noacl  noxattrs  fsync=0  ino32_t
+timeout=SECONDS  oci_whiteouts=on|off
 
 In a path, write a comma as \, and a colon as \:";

@@ -24,10 +24,10 @@ struct Detached {
     prefix: String,
 }
 
-/// Starts logging to stderr, at the level that `PLYFS_LOG` names.
-pub(crate) fn start() {
+/// Starts logging to stderr, at the level that `PLYFS_LOG` names, or else at `debug` if asked.
+pub(crate) fn start(debug: bool) {
     let named = env::var("PLYFS_LOG").ok().filter(|name| !name.is_empty());
-    let level = named.map_or(LevelFilter::WARN, |name| {
+    let level = named.map_or(if debug { LevelFilter::DEBUG } else { LevelFilter::WARN }, |name| {
         name.parse().unwrap_or_else(|_| {
             output::note("PLYFS_LOG must be off, error, warn, info, debug or trace; using warn");
             LevelFilter::WARN

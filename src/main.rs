@@ -17,11 +17,16 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{doctor, mount, run, status, unmount};
+use commands::{doctor, mount, program, run, status, unmount};
 
 fn main() -> ExitCode {
+    if let Some(args) = program::recognise() {
+        return program::mount(&args)
+            .inspect_err(log::fatal)
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let command = Cli::parse().command;
-    log::start();
+    log::start(false);
     let failure = match command {
         Command::Run(_) => run::OWN_FAILURE.into(),
         _ => ExitCode::FAILURE,

@@ -27,7 +27,6 @@ const LARGEST_REQUEST: u32 = 1 << 20;
 const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT
     .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
     .union(InitFlags::FUSE_DO_READDIRPLUS)
-    .union(InitFlags::FUSE_POSIX_ACL)
     .union(InitFlags::FUSE_DONT_MASK);
 const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
     .union(InitFlags::FUSE_CACHE_SYMLINKS)
@@ -45,11 +44,14 @@ fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        config.add_capabilities(REQUIRED | WELCOME & config.capabilities()).map_err(|missing| {
-            io::Error::other(format!(
-                "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
-            ))
-        })?;
+        let acls = if self.enforces_acls { InitFlags::FUSE_POSIX_ACL } else { InitFlags::empty() };
+        config.add_capabilities(REQUIRED | acls | WELCOME & config.capabilities()).map_err(
+            |missing| {
+                io::Error::other(format!(
+                    "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
+                ))
+            },
+        )?;
         config.set_max_write(LARGEST_REQUEST).map_err(|_| Os::INVAL)?;
         config.set_max_background(64).map_err(|_| Os::INVAL)?;
         Ok(())

@@ -25,7 +25,7 @@ impl Mount {
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
         let (requests, pacing) = (Requests::new(), Arc::new(Pacing::new()));
-        let adapter = Adapter::new(overlay.clone(), requests.clone(), pacing.clone());
+        let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing.clone());
         let session =
             Session::new(adapter, mountpoint, &session_config(config, overlay.is_read_only()))?;
         pacing.attach(session.as_fd().try_clone_to_owned()?);
@@ -52,11 +52,18 @@ impl Mount {
     }
 }
 
+/// The kernel's check would refuse a plain user's `chown`. It guards nothing in a mount that only
+/// that user can enter, and whose real files are all theirs.
+pub(crate) fn checks_permissions(config: &Config) -> bool {
+    config.stat_override.is_none() || config.flags.allow_other || sys::may_mount()
+}
+
 fn session_config(config: &Config, read_only: bool) -> fuser::Config {
     let flags = &config.flags;
     // Whoever may mount gets the kernel overlay's defaults; `fusermount3` would refuse them.
     let may_mount = sys::may_mount();
     let chosen = [
+        (checks_permissions(config), MountOption::DefaultPermissions),
         (read_only, MountOption::RO),
         (flags.suid.unwrap_or(may_mount), MountOption::Suid),
         (flags.dev.unwrap_or(may_mount), MountOption::Dev),
@@ -65,16 +72,19 @@ fn session_config(config: &Config, read_only: bool) -> fuser::Config {
         (flags.sync, MountOption::Sync),
         (flags.dir_sync, MountOption::DirSync),
     ];
+    // `fusermount3` gets the source among the options.
+    let source = config.source.as_deref().filter(|name| may_mount || !name.contains([',', '\\']));
     let mut session = fuser::Config::default();
     session.mount_options = vec![
-        MountOption::FSName("plyfs".into()),
+        MountOption::FSName(source.unwrap_or("plyfs").into()),
         // fuser passes a subtype to `fusermount3`, but only a custom option to `mount` itself.
         match may_mount && !cfg!(feature = "libfuse3") {
             true => MountOption::CUSTOM("subtype=plyfs".into()),
             false => MountOption::Subtype("plyfs".into()),
         },
-        MountOption::DefaultPermissions,
     ];
+    let labels = config.selinux_labels.iter().map(|(name, label)| format!("{name}=\"{label}\""));
+    session.mount_options.extend(labels.map(MountOption::CUSTOM));
     session
         .mount_options
         .extend(chosen.into_iter().filter_map(|(wanted, option)| wanted.then_some(option)));

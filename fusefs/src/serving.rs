@@ -9,10 +9,11 @@ use fuser::{
     Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
 };
-use plyfs_overlay::{DirEntry, Error, FileKind, Found, NodeId, Overlay, Result};
+use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, Result};
 
 use crate::Requests;
 use crate::convert::{attr, blank_attr};
+use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
 use crate::privileges::Privileges;
 use crate::report::Report;
@@ -27,16 +28,27 @@ pub(crate) struct Adapter {
     requests: Requests,
     pacing: Arc<Pacing>,
     report: Report,
+    /// How long the kernel may keep a name or attributes.
+    ttl: Duration,
+    pub(crate) enforces_acls: bool,
     pub(crate) privileges: Privileges,
 }
 
 impl Adapter {
-    pub(crate) fn new(overlay: Arc<Overlay>, requests: Requests, pacing: Arc<Pacing>) -> Self {
+    pub(crate) fn new(
+        overlay: Arc<Overlay>,
+        config: &Config,
+        requests: Requests,
+        pacing: Arc<Pacing>,
+    ) -> Self {
         Self {
             overlay,
             requests,
             pacing,
             report: Report::default(),
+            ttl: config.cache_timeout.unwrap_or(FOREVER).min(FOREVER),
+            // Asking for ACLs turns the kernel's permission check on.
+            enforces_acls: !config.no_acl && !config.no_xattrs && checks_permissions(config),
             privileges: Privileges::default(),
         }
     }
@@ -93,15 +105,16 @@ impl Adapter {
         reply: ReplyEntry,
         work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
     ) {
+        let ttl = self.ttl;
         self.serve(request, kind, work, move |outcome| match outcome {
             Ok(Some(found)) => reply.entry_with_ttls(
-                &attr_ttl(&found),
-                &FOREVER,
+                &attr_ttl(&found, ttl),
+                &ttl,
                 &attr(&found.metadata, found.id.0),
                 GENERATION,
             ),
             // Node 0 says that the name is missing in a way that the kernel may cache.
-            Ok(None) => reply.entry(&FOREVER, &blank_attr(0, FileKind::File), GENERATION),
+            Ok(None) => reply.entry(&ttl, &blank_attr(0, FileKind::File), GENERATION),
             Err(errno) => reply.error(errno),
         });
     }
@@ -113,13 +126,14 @@ impl Adapter {
         reply: ReplyCreate,
         work: impl FnOnce(&Overlay) -> Result<Found>,
     ) {
+        let ttl = self.ttl;
         self.serve(request, kind, work, move |outcome| match outcome {
             Ok(found) => {
                 let (attr, flags) =
                     (attr(&found.metadata, found.id.0), FopenFlags::FOPEN_KEEP_CACHE);
                 reply.created_with_ttls(
-                    &attr_ttl(&found),
-                    &FOREVER,
+                    &attr_ttl(&found, ttl),
+                    &ttl,
                     &attr,
                     GENERATION,
                     FileHandle(0),
@@ -137,8 +151,9 @@ impl Adapter {
         reply: ReplyAttr,
         work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
     ) {
+        let ttl = self.ttl;
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(metadata) => reply.attr(&FOREVER, &attr(&metadata, metadata.ino)),
+            Ok(metadata) => reply.attr(&ttl, &attr(&metadata, metadata.ino)),
             Err(errno) => reply.error(errno),
         });
     }
@@ -182,7 +197,7 @@ impl Adapter {
         let work = |overlay: &Overlay| {
             let mut added = false;
             let listed = overlay.read_dir(dir, position, |entry| {
-                let fitted = add_entry(overlay, &mut reply, entry);
+                let fitted = add_entry(overlay, &mut reply, entry, self.ttl);
                 added |= fitted;
                 fitted
             });
@@ -201,12 +216,17 @@ impl Adapter {
 
 /// A lookup's reply has one field for the node id and the inode number. Where they differ, its
 /// attributes expire at once, and the `getattr` that follows gives the number.
-fn attr_ttl(found: &Found) -> Duration {
-    if found.id.0 == found.metadata.ino { FOREVER } else { Duration::ZERO }
+fn attr_ttl(found: &Found, ttl: Duration) -> Duration {
+    if found.id.0 == found.metadata.ino { ttl } else { Duration::ZERO }
 }
 
 /// Returns whether the entry fitted.
-fn add_entry(overlay: &Overlay, reply: &mut ReplyDirectoryPlus, entry: &DirEntry<'_>) -> bool {
+fn add_entry(
+    overlay: &Overlay,
+    reply: &mut ReplyDirectoryPlus,
+    entry: &DirEntry<'_>,
+    ttl: Duration,
+) -> bool {
     let cacheable = entry.found.filter(|found| found.id.0 == entry.ino);
     // The kernel lists an entry whose size is impossible, but forgets its node instead of using it.
     // That gives `d_ino` the inode number even where the node id is another.
@@ -214,7 +234,7 @@ fn add_entry(overlay: &Overlay, reply: &mut ReplyDirectoryPlus, entry: &DirEntry
         Some(found) => attr(&found.metadata, entry.ino),
         None => fuser::FileAttr { size: u64::MAX, ..blank_attr(entry.ino, entry.kind) },
     };
-    if reply.add(attr.ino, entry.position, entry.name, &FOREVER, &attr, GENERATION) {
+    if reply.add(attr.ino, entry.position, entry.name, &ttl, &attr, GENERATION) {
         return false;
     }
     if cacheable.is_none() && entry.name != "." && entry.name != ".." {

@@ -41,6 +41,25 @@ fn refuse_unsupported(config: &Config) -> Result<(), Error> {
     if layers > MAX_LOWERS {
         return refuse(format!("{layers} lower layers"), "it takes at most 500");
     }
+    // `fsync=0` and `timeout` are missing here, because the view is the same without them.
+    let only_in_plyfs = [
+        (config.oci_whiteouts, "oci_whiteouts=on"),
+        (config.stat_override.is_some(), "xattr_permissions"),
+        (!config.users.ranges.is_empty(), "uidmapping"),
+        (!config.groups.ranges.is_empty(), "gidmapping"),
+        (config.users.squash.is_some(), "squash_to_uid or squash_to_root"),
+        (config.groups.squash.is_some(), "squash_to_gid"),
+        (config.static_nlink, "static_nlink"),
+        (config.no_acl, "noacl"),
+        (config.no_xattrs, "noxattrs"),
+        (config.ino_32_bits, "ino32_t"),
+    ];
+    if let Some((_, option)) = only_in_plyfs.into_iter().find(|(given, _)| *given) {
+        return refuse(option.into(), "it has no such option, and would show another tree");
+    }
+    if let Some(name) = config.selinux_labels.keys().next() {
+        return refuse((*name).into(), "plyfs passes labels to FUSE alone");
+    }
     if config.index && !is_real_root() {
         return refuse("index=on".into(), "it needs real root");
     }

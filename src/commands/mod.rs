@@ -2,6 +2,7 @@
 
 pub(crate) mod doctor;
 pub(crate) mod mount;
+pub(crate) mod program;
 pub(crate) mod run;
 pub(crate) mod status;
 pub(crate) mod unmount;

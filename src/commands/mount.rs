@@ -11,11 +11,12 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use plyfs_kernel_overlay::MountEntry;
+use plyfs_overlay::Config;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use crate::backend::{self, Backend, Mounted};
-use crate::cli::MountArgs;
+use crate::cli::{Format, MountArgs};
 use crate::mounts::{self, IfBusy};
 use crate::report::Report;
 use crate::server::{self, Server};
@@ -25,31 +26,43 @@ use crate::{layers, log, output, sys};
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) fn mount(args: &MountArgs) -> Result<()> {
-    let config = layers::configure(&args.overlay)?.checked()?;
-    let mountpoint = mounts::check_mountpoint(&args.mountpoint)?;
+    let config = layers::configure(&args.overlay)?;
+    start(&config, &args.overlay.backend, &args.mountpoint, args.foreground, args.format)
+}
+
+/// Checks and mounts `config`. A detached server returns from here too, once it has ended.
+pub(super) fn start(
+    config: &Config,
+    backends: &[Backend],
+    mountpoint: &Path,
+    foreground: bool,
+    format: Format,
+) -> Result<()> {
+    let config = config.checked()?;
+    let mountpoint = mounts::check_mountpoint(mountpoint)?;
     let mut log_file = None;
-    if !args.foreground {
+    if !foreground {
         sys::close_inherited_descriptors();
         log_file = log::choose_file(&config, &mountpoint);
     }
     // From here on a signal must unmount, so it stays pending until someone waits for it.
     stop_signals().thread_block()?;
-    let mounted = backend::mount(&args.overlay.backend, &config, &mountpoint)?;
+    let mounted = backend::mount(backends, &config, &mountpoint)?;
     let announce = |backend, pid, log: Option<&PathBuf>| {
         let mut report = Report::new(backend, &config, &mountpoint);
         (report.pid, report.log) = (pid, log.map(output::lossy));
-        output::print(args.format, &report, "")
+        output::print(format, &report, "")
     };
     match mounted {
         Mounted::Kernel(claim) => {
             drop(claim);
             announce(Backend::Kernel, None, None)?;
-            match args.foreground {
+            match foreground {
                 true => watch_kernel_mount(&mountpoint),
                 false => Ok(()),
             }
         }
-        Mounted::Fuse(server) if args.foreground => {
+        Mounted::Fuse(server) if foreground => {
             announce(Backend::Fuse, Some(std::process::id()), None)?;
             serve(*server, mountpoint, None)
         }

@@ -1,6 +1,7 @@
 //! What to mount: the layers and the options, shared by every backend.
 
 mod check;
+mod containers;
 mod error;
 mod options;
 mod sys;
@@ -9,6 +10,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::{IdMap, StatOverride};
 
@@ -58,6 +60,12 @@ pub struct Config {
     pub no_xattrs: bool,
     /// Keep inode numbers within 32 bits.
     pub ino_32_bits: bool,
+    /// How long a client may cache names and attributes. `None` is for ever.
+    pub cache_timeout: Option<Duration>,
+    /// `context` and its kin, by name. [`Config::checked`] drops them where they cannot apply.
+    pub selinux_labels: BTreeMap<&'static str, String>,
+    /// What the mount table shows as the source, if not `plyfs`.
+    pub source: Option<String>,
     /// Options that ask nothing new of the engine, such as `xino=on`, as name and value.
     /// The kernel backend passes them on.
     pub kernel_options: BTreeMap<&'static str, &'static str>,

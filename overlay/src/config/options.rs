@@ -3,12 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use super::{Config, ConfigError, MountFlags, RedirectDir};
+use super::{Config, ConfigError, MountFlags, RedirectDir, containers};
 
-type Result<T = ()> = std::result::Result<T, ConfigError>;
-type SetFlag = fn(&mut Config);
-type SetValue = fn(&mut Config, &Item) -> Result;
+pub(super) type Result<T = ()> = std::result::Result<T, ConfigError>;
+pub(super) type SetFlag = fn(&mut Config);
+pub(super) type SetValue = fn(&mut Config, &Item) -> Result;
 
 /// The options without a value.
 const FLAGS: &[(&str, SetFlag)] = &[
@@ -77,9 +78,9 @@ const VALUES: &[(&str, SetValue)] = &[
     ("index", |c, item| item.switch().map(|on| c.index = on)),
     ("metacopy", |c, item| item.switch().map(|on| c.metacopy = on)),
     ("fsync", |c, item| {
-        match item.one_of(&["auto", "volatile", "strict"])? {
+        match item.one_of(&["auto", "volatile", "strict", "0", "1"])? {
             "strict" => return Err(item.unsupported("a copy-up syncs the file, not its parents")),
-            mode => c.volatile = mode == "volatile",
+            mode => (c.volatile, c.no_sync) = (mode == "volatile", mode == "0"),
         }
         Ok(())
     }),
@@ -107,13 +108,13 @@ const VALUES: &[(&str, SetValue)] = &[
 
 /// Options that other filesystems take, by the reason why plyfs does not.
 const REFUSED: &[(&[&str], &str)] = &[
-    (&["context", "fscontext", "defcontext", "rootcontext"], "plyfs sets no SELinux labels"),
+    (&["plugins"], "layers are always folders"),
     (
         &["override_creds", "nooverride_creds"],
         "layers are always reached with the rights of whoever mounted them",
     ),
     (&["remount"], "a mount's options cannot be changed"),
-    (&["allow_root"], "only allow_other lets other users in"),
+    (&["allow_root"], "the kernel's cache would let in every user, as allow_other does"),
 ];
 
 const DATA_LAYERS_LAST: &str = "data layers must come after all lower layers";
@@ -122,15 +123,25 @@ impl Config {
     /// Applies a comma-separated list of mount options, as `-o` takes it. A later option overrides
     /// an earlier one, and a backslash escapes `,`, `:` or itself.
     pub fn apply_options(&mut self, options: impl AsRef<OsStr>) -> Result {
-        split_unescaped(options.as_ref().as_bytes(), b',')
-            .filter(|text| !text.is_empty())
-            .try_for_each(|text| self.apply(&Item::new(text)))
+        Item::all(options.as_ref().as_bytes()).iter().try_for_each(|item| self.apply(item))
+    }
+
+    /// Like [`Config::apply_options`], but skips unknown options and returns their errors.
+    pub fn apply_known_options(&mut self, options: impl AsRef<OsStr>) -> Result<Vec<ConfigError>> {
+        let mut unknown = Vec::new();
+        for item in Item::all(options.as_ref().as_bytes()) {
+            match self.apply(&item) {
+                Err(error @ ConfigError::UnknownOption { .. }) => unknown.push(error),
+                other => other?,
+            }
+        }
+        Ok(unknown)
     }
 
     fn apply(&mut self, item: &Item) -> Result {
         let name = &*String::from_utf8_lossy(item.name);
-        let flag = FLAGS.iter().find(|(known, _)| *known == name);
-        if let Some((_, set)) = VALUES.iter().find(|(known, _)| *known == name) {
+        let flag = flags().find(|(known, _)| *known == name);
+        if let Some((_, set)) = values().find(|(known, _)| *known == name) {
             set(self, item)
         } else if flag.is_some() || IDLE_FLAGS.contains(&name) {
             if item.value.is_some() {
@@ -142,13 +153,21 @@ impl Config {
             Ok(())
         } else if let Some((_, reason)) = REFUSED.iter().find(|(names, _)| names.contains(&name)) {
             Err(item.unsupported(reason))
-        } else if name.starts_with("x-") {
-            // By fstab's convention these are notes for other programs.
+        } else if name.starts_with("x-") || containers::WITHOUT_EFFECT.contains(&name) {
+            // By fstab's convention the former are notes for other programs.
             Ok(())
         } else {
             Err(ConfigError::UnknownOption { name: name.into(), suggestion: closest_option(name) })
         }
     }
+}
+
+fn flags() -> impl Iterator<Item = &'static (&'static str, SetFlag)> {
+    FLAGS.iter().chain(containers::FLAGS)
+}
+
+fn values() -> impl Iterator<Item = &'static (&'static str, SetValue)> {
+    VALUES.iter().chain(containers::VALUES)
 }
 
 impl MountFlags {
@@ -158,10 +177,10 @@ impl MountFlags {
 }
 
 /// One `name` or `name=value`, still escaped.
-struct Item<'a> {
+pub(super) struct Item<'a> {
     text: &'a [u8],
-    name: &'a [u8],
-    value: Option<&'a [u8]>,
+    pub name: &'a [u8],
+    pub value: Option<&'a [u8]>,
 }
 
 impl<'a> Item<'a> {
@@ -170,7 +189,24 @@ impl<'a> Item<'a> {
         Self { text, name: parts.next().unwrap_or_default().trim_ascii(), value: parts.next() }
     }
 
-    fn bad(&self, expected: impl Into<String>) -> ConfigError {
+    fn all(options: &'a [u8]) -> Vec<Self> {
+        let (mut items, mut start, mut next) = (Vec::<Self>::new(), 0, 0);
+        for part in split_unescaped(options, b',') {
+            if items.pop_if(|last| containers::continues(last, part)).is_none() {
+                start = next;
+            }
+            items.push(Self::new(&options[start..next + part.len()]));
+            next += part.len() + 1;
+        }
+        items.retain(|item| !item.text.is_empty());
+        items
+    }
+
+    pub(super) fn parsed<T: FromStr>(&self) -> Option<T> {
+        str::from_utf8(self.value?).ok()?.parse().ok()
+    }
+
+    pub(super) fn bad(&self, expected: impl Into<String>) -> ConfigError {
         ConfigError::BadValue {
             option: String::from_utf8_lossy(self.text).into(),
             expected: expected.into(),
@@ -181,14 +217,14 @@ impl<'a> Item<'a> {
         ConfigError::Unsupported { option: String::from_utf8_lossy(self.text).into(), reason }
     }
 
-    fn one_of(&self, choices: &[&'static str]) -> Result<&'static str> {
+    pub(super) fn one_of(&self, choices: &[&'static str]) -> Result<&'static str> {
         let chosen = choices.iter().find(|c| Some(c.as_bytes()) == self.value);
         chosen
             .copied()
             .ok_or_else(|| self.bad(format!("its value must be one of {}", choices.join(", "))))
     }
 
-    fn switch(&self) -> Result<bool> {
+    pub(super) fn switch(&self) -> Result<bool> {
         Ok(self.one_of(&["on", "off"])? == "on")
     }
 
@@ -247,8 +283,8 @@ fn unescape(text: &[u8], escapable: fn(u8) -> bool) -> PathBuf {
 
 fn closest_option(typed: &str) -> Option<&'static str> {
     let typed = typed.to_ascii_lowercase();
-    let values = VALUES.iter().map(|(name, _)| *name);
-    let flags = FLAGS.iter().map(|(name, _)| *name);
+    let values = values().map(|(name, _)| *name);
+    let flags = flags().map(|(name, _)| *name);
     values
         .chain(flags)
         .chain(IDLE_FLAGS.iter().copied())

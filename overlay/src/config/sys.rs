@@ -18,6 +18,10 @@ pub fn is_real_root() -> bool {
         && fs::stat("/proc/self/ns/user").map_or(true, |ns| ns.st_ino == INITIAL_USER_NAMESPACE)
 }
 
+pub(super) fn has_selinux() -> bool {
+    Path::new("/sys/fs/selinux/enforce").exists()
+}
+
 /// Where a file is stored, and through which mount it was reached.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Location {
