@@ -13,11 +13,13 @@ use fuser::{
     ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow, WriteFlags,
 };
 use parking_lot::Mutex;
-use plyfs_overlay::{AttributeChange, FileKind, NewFile, Overlay, RenameMode, Seek, XattrMode};
+use plyfs_overlay::{
+    AttributeChange, Device, FileKind, NewFile, Overlay, RenameMode, Seek, XattrMode,
+};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno as Os;
 
-use crate::convert::{caller, creator, device, new_time, node};
+use crate::convert::{caller, creator, new_time, node};
 use crate::requests::Kind;
 use crate::serving::Adapter;
 
@@ -151,7 +153,7 @@ impl Filesystem for Adapter {
     ) {
         self.serve_entry(request, Kind::Mknod, reply, |overlay| {
             let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
-            file.rdev = device(rdev);
+            file.rdev = Device::from_packed(rdev);
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }

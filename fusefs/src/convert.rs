@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{FileAttr, FileType, INodeNo, Owner, Request, TimeOrNow};
-use plyfs_overlay::{Caller, Device, FileKind, Metadata, NewTime, NodeId, Timestamp};
+use plyfs_overlay::{Caller, FileKind, Metadata, NewTime, NodeId, Timestamp};
 
 pub(crate) fn node(ino: INodeNo) -> NodeId {
     NodeId(ino.0)
@@ -22,7 +22,6 @@ pub(crate) fn creator(request: &Request, owner: Owner) -> Caller {
 
 /// fuser takes the node id of a lookup from `ino`, which is why that is given apart.
 pub(crate) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
-    let Device { major, minor } = metadata.rdev;
     FileAttr {
         size: metadata.size,
         blocks: metadata.blocks,
@@ -33,7 +32,7 @@ pub(crate) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
         nlink: metadata.nlink,
         uid: metadata.uid,
         gid: metadata.gid,
-        rdev: minor & 0xff | major << 8 | (minor & !0xff) << 12,
+        rdev: metadata.rdev.packed(),
         blksize: metadata.block_size,
         ..blank_attr(ino, metadata.kind)
     }
@@ -65,11 +64,6 @@ pub(crate) fn blank_attr(ino: u64, kind: FileKind) -> FileAttr {
         blksize: 0,
         flags: 0,
     }
-}
-
-/// The protocol holds 12 bits of the major number between the low and high bits of the minor one.
-pub(crate) fn device(rdev: u32) -> Device {
-    Device { major: rdev >> 8 & 0xfff, minor: rdev & 0xff | rdev >> 12 & !0xff }
 }
 
 fn system_time(time: Timestamp) -> SystemTime {

@@ -1,4 +1,4 @@
-//! A layer that is a folder on the host.
+//! One directory of one layer: a folder on the host, or a directory of an image.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -7,12 +7,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use crate::erofs::Record;
 use crate::host::{Cached, Descriptors, Handle, Object};
+use crate::image_layer::{ImageFiles, ImageLayer};
 use crate::markers::{Markers, is_whiteout_device};
 use crate::oci_markers::OPAQUE_FILE;
 use crate::{Error, Metadata, Result, Rules};
 
-/// One directory of one layer.
 pub(crate) struct Folder {
     /// The layer's place in the stack; 0 is the top.
     pub(crate) layer: usize,
@@ -29,6 +30,7 @@ enum Place {
     },
     /// Something is mounted on it. The kernel does not enter mounts, and we may not look under them.
     Covered(Box<Metadata>),
+    InImage(Arc<ImageLayer>, Box<Record>),
 }
 
 /// What a layer has under some name.
@@ -50,6 +52,36 @@ impl Folder {
         Ok(Arc::new(Self { layer, place }))
     }
 
+    pub(crate) fn open_image(files: &ImageFiles, layer: usize) -> Result<Arc<Self>> {
+        let image = ImageLayer::open(files)?;
+        let root = image.image.root()?.into();
+        Ok(Arc::new(Self { layer, place: Place::InImage(image.into(), root) }))
+    }
+
+    /// The image and this directory's inode in it, or that of its entry `name`.
+    pub(crate) fn in_image(&self, name: Option<&OsStr>) -> Result<Option<(&ImageLayer, Record)>> {
+        let Place::InImage(layer, dir) = &self.place else { return Ok(None) };
+        let record = name.map_or(Ok(Some(**dir)), |name| layer.image.lookup(dir, name))?;
+        Ok(Some((layer, record.ok_or(Errno::STALE)?)))
+    }
+
+    /// Whether a name is found as fast without a listing.
+    pub(crate) fn is_indexed(&self) -> bool {
+        matches!(self.place, Place::InImage(..))
+    }
+
+    pub(crate) fn list(
+        &self,
+        descriptors: &Descriptors,
+        mut visit: impl FnMut(&OsStr),
+    ) -> Result<()> {
+        match &self.place {
+            Place::Covered(_) => Ok(()),
+            Place::InImage(layer, dir) => layer.image.list(dir, |name, _| visit(name)),
+            _ => Ok(self.handle(descriptors)?.list(visit)?),
+        }
+    }
+
     /// Opens the folder, from its nearest ancestor that is still open.
     pub(crate) fn handle(&self, descriptors: &Descriptors) -> Result<Arc<Handle>> {
         let mut closed = Vec::new();
@@ -58,6 +90,7 @@ impl Folder {
             match &folder.place {
                 Place::Root(handle, _) => break handle.clone(),
                 Place::Covered(_) => return Err(Errno::XDEV.into()),
+                Place::InImage(..) => return Err(Errno::NOTSUP.into()),
                 Place::Below { parent, name, handle } => {
                     if let Some(handle) = handle.lock().get() {
                         break handle;
@@ -82,9 +115,9 @@ impl Folder {
         }
     }
 
-    /// Whether there is an entry of this name, as far as the folder may be searched.
+    /// Whether there is a marker file of this name, as far as the folder may be searched.
     pub(crate) fn has(&self, name: &OsStr, descriptors: &Descriptors) -> Result<bool> {
-        if self.covered().is_some() {
+        if self.covered().is_some() || self.is_indexed() {
             return Ok(false);
         }
         match self.handle(descriptors)?.metadata_of(name) {
@@ -101,6 +134,18 @@ impl Folder {
     ) -> Result<Found> {
         if self.covered().is_some() {
             return Ok(Found::Nothing);
+        }
+        if let Place::InImage(image, dir) = &self.place {
+            let Some(record) = image.image.lookup(dir, name)? else { return Ok(Found::Nothing) };
+            let (layer, metadata) = (self.layer, record.metadata());
+            return Ok(if metadata.is_dir() {
+                let place = Place::InImage(image.clone(), record.into());
+                Found::Dir(Arc::new(Self { layer, place }), metadata, Markers::default())
+            } else if is_whiteout_device(&metadata) {
+                Found::Whiteout
+            } else {
+                Found::Other(metadata, Markers::default())
+            });
         }
         let dir = self.handle(descriptors)?;
         let Some(mut metadata) = dir.metadata_of(name)? else {

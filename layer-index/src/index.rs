@@ -7,14 +7,28 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use crate::entry::{Data, Dir, Entry, Source};
+use crate::erofs::Record;
 use crate::folder::{Folder, Found};
-use crate::host::{Access, Descriptors, Handle, Object, is_plain_name};
+use crate::host::{Access, Contents, Descriptors, Handle, Object, is_plain_name};
+use crate::image_layer::{ImageFiles, ImageLayer};
 use crate::listing::Listing;
 use crate::markers::Markers;
 use crate::search::Search;
 use crate::{Error, Metadata, Result, Rules, oci_markers};
 
 const MOST_LAYERS: usize = u16::MAX as usize;
+
+/// A stack of lower layers.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Layers {
+    /// Folders, topmost first.
+    pub folders: Vec<PathBuf>,
+    /// An image under them all.
+    pub image: Option<ImageFiles>,
+    /// Folders that only hold the data of metacopy files.
+    pub data: Vec<PathBuf>,
+}
 
 /// A stack of layers as one read-only tree.
 pub struct Index {
@@ -25,25 +39,23 @@ pub struct Index {
 }
 
 impl Index {
-    /// Opens `layers`, topmost first, over `data_layers`, which only hold the data of metacopy
-    /// files. Beside one descriptor for each layer, at most `descriptors` are kept open.
-    pub fn open(
-        layers: &[PathBuf],
-        data_layers: &[PathBuf],
-        rules: Rules,
-        descriptors: usize,
-    ) -> Result<Self> {
-        if layers.is_empty() || layers.len() > MOST_LAYERS {
-            let cause =
-                format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {}", layers.len());
+    /// Opens `layers`. Beside one descriptor for each folder, at most `descriptors` are kept open.
+    pub fn open(layers: &Layers, rules: Rules, descriptors: usize) -> Result<Self> {
+        let count = layers.folders.len() + usize::from(layers.image.is_some());
+        if count == 0 || count > MOST_LAYERS {
+            let cause = format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {count}");
             return Err(Error::because(Errno::INVAL, cause));
         }
-        let paths = layers.iter().chain(data_layers).enumerate();
-        let mut roots = paths
-            .map(|(layer, path)| Folder::open_layer(path, layer))
-            .collect::<Result<Vec<_>>>()?;
-        let (data_roots, descriptors) =
-            (roots.split_off(layers.len()), Descriptors::new(descriptors));
+        let open = |paths: &[PathBuf], first| {
+            let roots =
+                paths.iter().zip(first..).map(|(path, layer)| Folder::open_layer(path, layer));
+            roots.collect::<Result<Vec<_>>>()
+        };
+        let (mut roots, data_roots) = (open(&layers.folders, 0)?, open(&layers.data, count)?);
+        if let Some(image) = &layers.image {
+            roots.push(Folder::open_image(image, roots.len())?);
+        }
+        let descriptors = Descriptors::new(descriptors);
         if rules.oci_whiteouts {
             for layer in 0..roots.len() {
                 if roots[layer].has(oci_markers::OPAQUE_FILE.as_ref(), &descriptors)? {
@@ -118,6 +130,9 @@ impl Index {
         if let Some(metadata) = entry.place().0.covered() {
             return Ok(metadata);
         }
+        if let Some((_, record)) = in_image(entry)? {
+            return Ok(record.metadata());
+        }
         let mut metadata = self.inspect(entry, |object| {
             let mut metadata = match object {
                 Object::Open(dir) => dir.metadata()?,
@@ -134,6 +149,9 @@ impl Index {
 
     /// The target of a symlink.
     pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
+        if let Some((layer, record)) = in_image(entry)? {
+            return layer.image.link_target(&record);
+        }
         self.inspect(entry, |object| match object {
             Object::At(dir, name) => Ok(dir.open(name, Access::Inspect)?.link_target()?),
             Object::Open(_) => Err(Errno::INVAL.into()),
@@ -145,7 +163,10 @@ impl Index {
         if entry.place().0.covered().is_some() {
             return Ok(Vec::new());
         }
-        self.inspect(entry, |object| Ok(object.xattr_names()?))
+        match in_image(entry)? {
+            Some((layer, record)) => Ok(layer.image.xattrs(&record)?.into_keys().collect()),
+            None => self.inspect(entry, |object| Ok(object.xattr_names()?)),
+        }
     }
 
     /// The value of the extended attribute that is stored as `key`.
@@ -153,12 +174,15 @@ impl Index {
         if entry.place().0.covered().is_some() {
             return Ok(None);
         }
-        self.inspect(entry, |object| Ok(object.xattr(key)?))
+        match in_image(entry)? {
+            Some((layer, record)) => Ok(layer.image.xattrs(&record)?.remove(key)),
+            None => self.inspect(entry, |object| Ok(object.xattr(key)?)),
+        }
     }
 
     /// Opens a regular file's contents for reading.
     #[doc(hidden)]
-    pub fn open_data(&self, entry: &Entry) -> Result<Handle> {
+    pub fn open_data(&self, entry: &Entry) -> Result<Contents> {
         let (folder, Some(name)) = entry.place() else {
             return Err(Errno::ISDIR.into());
         };
@@ -170,10 +194,15 @@ impl Index {
                     .blame(name, Error::because(Errno::NOENT, "no data-only layer has its data")));
             }
         };
-        Ok(folder.handle(&self.descriptors)?.open(name, Access::Read)?)
+        match folder.in_image(Some(name))? {
+            Some((layer, record)) => layer.contents(&record, &self.descriptors),
+            None => Ok(Contents::whole(
+                folder.handle(&self.descriptors)?.open(name, Access::Read)?.into(),
+            )),
+        }
     }
 
-    /// Runs `action` on the topmost layer's file.
+    /// Runs `action` on the topmost layer's file. That of an image gives `ENOTSUP`.
     #[doc(hidden)]
     pub fn inspect<T>(
         &self,
@@ -195,10 +224,24 @@ impl Index {
         &self.descriptors
     }
 
-    /// The root of each layer, topmost first.
+    /// The attributes of each layer's root, topmost first.
     #[doc(hidden)]
-    pub fn layer_handles(&self) -> impl Iterator<Item = Result<Arc<Handle>>> {
-        self.layer_roots().iter().map(|root| root.handle(&self.descriptors))
+    pub fn layer_metadata(&self) -> Result<Vec<Metadata>> {
+        let metadata = |root: &Arc<Folder>| match root.in_image(None)? {
+            Some((_, record)) => Ok(record.metadata()),
+            None => Ok(root.handle(&self.descriptors)?.metadata()?),
+        };
+        self.layer_roots().iter().map(metadata).collect()
+    }
+
+    /// Runs `action` on a descriptor from the filesystem of the topmost layer.
+    #[doc(hidden)]
+    pub fn with_top<T>(&self, action: impl FnOnce(&Handle) -> T) -> Result<T> {
+        let top = &self.root.parts[0];
+        match top.in_image(None)? {
+            Some((layer, _)) => Ok(action(layer.image.file())),
+            None => Ok(action(&*top.handle(&self.descriptors)?)),
+        }
     }
 
     pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
@@ -216,7 +259,10 @@ impl Index {
     /// A metacopy file takes the space of its data.
     pub(crate) fn count_data_blocks(&self, data: &Data, metadata: &mut Metadata) -> Result<()> {
         if let Data::Below(folder, name) = data {
-            let data = folder.handle(&self.descriptors)?.metadata_of(name)?;
+            let data = match folder.in_image(Some(name))? {
+                Some((_, record)) => Some(record.metadata()),
+                None => folder.handle(&self.descriptors)?.metadata_of(name)?,
+            };
             metadata.blocks = data.ok_or(Errno::STALE)?.blocks;
         }
         Ok(())
@@ -228,9 +274,8 @@ impl Index {
             return Ok(listing.as_ref());
         }
         let mut listing = Listing::default();
-        let mut parts = dir.parts.iter().enumerate().filter(|(_, part)| part.covered().is_none());
-        let listed = parts.try_for_each(|(number, part)| {
-            Ok::<_, Error>(part.handle(&self.descriptors)?.list(|name| listing.add(name, number))?)
+        let listed = (dir.parts.iter().enumerate()).try_for_each(|(number, part)| {
+            part.list(&self.descriptors, |name| listing.add(name, number))
         });
         let listing = match listed {
             Ok(()) => Some(listing.sorted()?),
@@ -246,4 +291,9 @@ fn as_dir(entry: &Entry) -> Result<&Arc<Dir>> {
         Source::Dir(dir) => Ok(dir),
         _ => Err(Errno::NOTDIR.into()),
     }
+}
+
+fn in_image(entry: &Entry) -> Result<Option<(&ImageLayer, Record)>> {
+    let (folder, name) = entry.place();
+    folder.in_image(name)
 }

@@ -5,10 +5,13 @@
 //! Nothing here ever writes to a layer, follows a symlink in one, or leaves one.
 
 mod entry;
+#[doc(hidden)]
+pub mod erofs;
 mod error;
 mod folder;
 #[doc(hidden)]
 pub mod host;
+mod image_layer;
 mod index;
 mod listing;
 #[doc(hidden)]
@@ -24,7 +27,8 @@ mod xattr_names;
 
 pub use entry::Entry;
 pub use error::{Error, Result};
-pub use index::Index;
+pub use image_layer::ImageFiles;
+pub use index::{Index, Layers};
 pub use markers::Namespace;
 pub use metadata::{Device, FileKind, Metadata, Timestamp};
 pub use rules::{Rules, StatOverride};

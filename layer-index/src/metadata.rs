@@ -61,6 +61,18 @@ pub struct Device {
     pub minor: u32,
 }
 
+impl Device {
+    /// From Linux's 32-bit form: 12 bits of the major number between the low and high bits of the minor.
+    pub fn from_packed(packed: u32) -> Self {
+        Self { major: packed >> 8 & 0xfff, minor: packed & 0xff | packed >> 12 & !0xff }
+    }
+
+    /// In Linux's 32-bit form, which FUSE and EROFS use.
+    pub fn packed(self) -> u32 {
+        self.minor & 0xff | (self.major & 0xfff) << 8 | (self.minor & !0xff) << 12
+    }
+}
+
 /// A point in time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp {

@@ -65,7 +65,11 @@ impl<'a> Search<'a> {
     /// Looks in the parent's next part, from `layer` down, that has `name`. Returns its layer.
     fn try_next_part(&mut self, name: &OsStr, layer: usize) -> Result<Option<usize>> {
         let parts = &self.parent.parts;
-        let next = match self.index.listing(self.parent)? {
+        let listing = match &**parts {
+            [only] if only.is_indexed() && self.parent.listing.get().is_none() => None,
+            _ => self.index.listing(self.parent)?,
+        };
+        let next = match listing {
             Some(listing) => {
                 let mut candidates =
                     listing.positions(name).map(|at| (&parts[listing.part(at)], Some(at)));
@@ -85,7 +89,7 @@ impl<'a> Search<'a> {
 
     /// Whether a `.wh.` file above `layer` hides `name`. It does not act on its own layer.
     fn has_whiteout_file(&self, name: &OsStr, layer: usize) -> Result<bool> {
-        if !self.index.rules().oci_whiteouts {
+        if !self.index.rules().oci_whiteouts || self.parent.parts[0].layer >= layer {
             return Ok(false);
         }
         let (marker, parts) = (whiteout_of(name), &self.parent.parts);

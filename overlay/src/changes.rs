@@ -45,11 +45,10 @@ struct Side<'a> {
 
 /// The changes in the unmounted upper layer of a checked configuration, sorted by path.
 pub fn changes(config: &Config) -> Result<Vec<Change>> {
-    let open = |layers: &[PathBuf]| {
-        Index::open(layers, &config.data_lowers, rules_for(config), DESCRIPTORS)
-    };
-    let all: Vec<_> = config.upper.iter().chain(&config.lowers).cloned().collect();
-    let (before, after) = (open(&config.lowers)?, open(&all)?);
+    let open = |layers| Index::open(layers, rules_for(config), DESCRIPTORS);
+    let (lowers, mut all) = (config.layers(), config.layers());
+    all.folders.splice(..0, config.upper.clone());
+    let (before, after) = (open(&lowers)?, open(&all)?);
     let mut changes = Vec::new();
     let mut pending = vec![(PathBuf::new(), Some(before.root()), after.root())];
     while let Some((path, old_dir, new_dir)) = pending.pop() {

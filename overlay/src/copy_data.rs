@@ -1,8 +1,8 @@
 //! Copying a file's contents: by reflink where that works, and otherwise without filling its holes.
 
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::Handle;
-use rustix::fs::{self, SeekFrom};
+use plyfs_layer_index::host::{Contents, Handle};
+use rustix::fs;
 use rustix::io::Errno;
 
 use crate::sys;
@@ -10,22 +10,25 @@ use crate::sys;
 const CHUNK: u64 = 1 << 20;
 
 /// Copies at most `limit` bytes into `to`, which holds no other data. Returns how many were not holes.
-pub(crate) fn copy_data(from: &Handle, to: &Handle, limit: u64) -> Result<u64> {
-    let source = from.metadata()?;
-    let size = source.size.min(limit);
+pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64> {
+    let whole_size = from.size()?;
+    let size = whole_size.min(limit);
     if size == 0 {
         return Ok(0);
     }
     // Whatever stops a reflink and matters stops the copy too.
-    if size == source.size && sys::reflink(from, to).is_ok() {
-        return Ok(size.min(source.blocks * 512));
+    if let Some(file) = from.as_whole()
+        && size == whole_size
+        && sys::reflink(file, to).is_ok()
+    {
+        return Ok(size.min(file.metadata()?.blocks * 512));
     }
     let (mut offset, mut copied, mut in_kernel) = (0, 0, true);
     while let Some((start, end)) = next_data(from, offset, size)? {
         offset = start;
         while offset < end {
-            let length = (end - offset).min(1 << 30) as usize;
-            let count = match in_kernel.then(|| sys::copy_range(from, offset, to, offset, length)) {
+            let (file, at, length) = from.locate(offset, (end - offset).min(1 << 30) as usize);
+            let count = match in_kernel.then(|| sys::copy_range(file, at, to, offset, length)) {
                 None => copy_through_memory(from, to, offset, end)?,
                 Some(Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::NOTSUP | Errno::INVAL)) => {
                     in_kernel = false;
@@ -45,11 +48,11 @@ pub(crate) fn copy_data(from: &Handle, to: &Handle, limit: u64) -> Result<u64> {
 }
 
 /// The next stretch of data at or after `offset` and before `size`.
-fn next_data(file: &Handle, offset: u64, size: u64) -> Result<Option<(u64, u64)>> {
+fn next_data(file: &Contents, offset: u64, size: u64) -> Result<Option<(u64, u64)>> {
     if offset >= size {
         return Ok(None);
     }
-    let start = match fs::seek(file, SeekFrom::Data(offset)) {
+    let start = match file.next_data(offset) {
         Ok(start) => start.max(offset),
         Err(Errno::NXIO) => return Ok(None),
         Err(Errno::INVAL | Errno::NOTSUP) => return Ok(Some((offset, size))),
@@ -58,11 +61,11 @@ fn next_data(file: &Handle, offset: u64, size: u64) -> Result<Option<(u64, u64)>
     if start >= size {
         return Ok(None);
     }
-    let hole = fs::seek(file, SeekFrom::Hole(start))?;
+    let hole = file.next_hole(start)?;
     Ok(Some((start, if hole > start { hole.min(size) } else { size })))
 }
 
-fn copy_through_memory(from: &Handle, to: &Handle, offset: u64, end: u64) -> Result<usize> {
+fn copy_through_memory(from: &Contents, to: &Handle, offset: u64, end: u64) -> Result<usize> {
     let mut buffer = vec![0; (end - offset).min(CHUNK) as usize];
     match from.read_at(&mut buffer, offset)? {
         0 => Err(plyfs_layer_index::Error::because(

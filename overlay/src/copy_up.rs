@@ -126,8 +126,7 @@ impl Overlay {
             rustix::fs::ftruncate(&file, lower.size)?;
             upper.set_marker(object, METACOPY, b"")?;
         } else if has_data {
-            self.copied_bytes
-                .fetch_add(copy_data(&*self.data_handle(node)?, &file, length)?, Relaxed);
+            self.copied_bytes.fetch_add(copy_data(&self.contents(node)?, &file, length)?, Relaxed);
         }
 
         // After the data and in this order, because a write or a new owner clears setuid bits and

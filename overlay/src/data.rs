@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plyfs_layer_index::host::{Access, Handle};
 use plyfs_layer_index::{FileKind, Result};
-use rustix::fs::{self, SeekFrom};
+use rustix::fs;
 use rustix::io::Errno;
 
 use crate::copy_up::Need;
@@ -26,7 +26,7 @@ pub enum Seek {
 impl Overlay {
     /// Fills `buffer` from `offset` on. It stays short only at the end of the file.
     pub fn read(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        Ok(self.data_handle(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
+        Ok(self.contents(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
     }
 
     /// Writes `data` at `offset` and returns how much of it fitted. A write by `unprivileged`
@@ -60,12 +60,11 @@ impl Overlay {
 
     /// The first data or hole at or after `offset`.
     pub fn seek(&self, id: NodeId, offset: u64, what: Seek) -> Result<u64> {
-        let file = self.data_handle(&self.nodes.get(id)?)?;
-        let from = match what {
-            Seek::Data => SeekFrom::Data(offset),
-            Seek::Hole => SeekFrom::Hole(offset),
-        };
-        Ok(fs::seek(&*file, from)?)
+        let contents = self.contents(&self.nodes.get(id)?)?;
+        Ok(match what {
+            Seek::Data => contents.next_data(offset)?,
+            Seek::Hole => contents.next_hole(offset)?,
+        })
     }
 
     /// Copies up to `length` bytes from one file and offset to another, sharing blocks where the
@@ -80,7 +79,9 @@ impl Overlay {
         self.change(|upper| {
             // The target first: the source may be the same file.
             let target = self.writable(upper, &target)?;
-            match sys::copy_range(&*self.data_handle(&source)?, from.1, &target, to.1, length) {
+            let source = self.contents(&source)?;
+            let (source, offset, length) = source.locate(from.1, length);
+            match sys::copy_range(source, offset, &target, to.1, length) {
                 Err(Errno::NOSYS | Errno::NOTSUP) => Err(Errno::XDEV.into()),
                 other => Ok(other?),
             }

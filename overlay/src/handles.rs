@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Cached, Descriptors, Handle};
+use plyfs_layer_index::host::{Access, Cached, Contents, Descriptors, Handle};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
@@ -73,24 +73,26 @@ impl Overlay {
     }
 
     /// The contents of a regular file, from whichever layer has them.
-    pub(crate) fn data_handle(&self, node: &Arc<Node>) -> Result<Arc<Handle>> {
+    pub(crate) fn contents(&self, node: &Arc<Node>) -> Result<Contents> {
         require_file(node)?;
         let state = node.state();
         let (lower, open) = (state.visible_lower(), state.lower_data.get());
         drop(state);
         let Some(lower) = lower else {
-            return self.upper_handle(node, Access::Read);
+            return self.upper_handle(node, Access::Read).map(Contents::whole);
         };
         if let Some(handle) = open {
-            return Ok(handle);
+            return Ok(Contents::whole(handle));
         }
-        let handle = Arc::new(self.index.open_data(&lower)?);
-        let cached = Cached::new(self.index.descriptors(), handle.clone());
-        let mut state = node.state();
-        if state.storage != Storage::Upper {
-            state.lower_data = cached;
+        let contents = self.index.open_data(&lower)?;
+        if let Some(handle) = contents.as_whole() {
+            let cached = Cached::new(self.index.descriptors(), handle.clone());
+            let mut state = node.state();
+            if state.storage != Storage::Upper {
+                state.lower_data = cached;
+            }
         }
-        Ok(handle)
+        Ok(contents)
     }
 
     pub(crate) fn cache_upper(&self, node: &Node, handle: Handle) -> Arc<Handle> {

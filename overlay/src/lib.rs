@@ -45,7 +45,9 @@ pub use lookup::Found;
 pub use node_table::NodeId;
 pub use open::OpenError;
 pub use overlay::{Counters, Overlay, Space, Stale};
-pub use plyfs_layer_index::{Device, Error, FileKind, Metadata, Result, StatOverride, Timestamp};
+pub use plyfs_layer_index::{
+    Device, Error, FileKind, ImageFiles, Metadata, Result, StatOverride, Timestamp,
+};
 pub use read_dir::DirEntry;
 pub use rename::RenameMode;
 pub use upper::sync_tree;

@@ -107,7 +107,7 @@ impl Overlay {
     /// no thread. The upper and work folders must exist, and stay locked until this is dropped.
     pub fn open(config: &Config) -> Result<Self, OpenError> {
         let (rules, share) = (rules_for(config), descriptor_share(config)?);
-        let index = Index::open(&config.lowers, &config.data_lowers, rules.clone(), share)?;
+        let index = Index::open(&config.layers(), rules.clone(), share)?;
         let upper = config.upper.as_deref().zip(config.work.as_deref());
         let upper = upper
             .map(|(upper, work)| {
@@ -142,10 +142,13 @@ impl Overlay {
     }
 
     fn assemble(index: Index, upper: Option<Upper>, policy: Policy) -> Result<Self, Error> {
-        let upper_root = upper.iter().map(|upper| Ok(upper.root().clone()));
-        let roots = upper_root.chain(index.layer_handles()).collect::<Result<Vec<_>, _>>()?;
-        sys::make_room_for_descriptors(&roots[0], roots.len() + 2 * policy.most_pins);
-        let stats = roots.iter().map(|root| root.metadata()).collect::<Result<Vec<_>, _>>()?;
+        let mut stats = index.layer_metadata()?;
+        if let Some(upper) = &upper {
+            stats.insert(0, upper.root().metadata()?);
+        }
+        index.with_top(|any| {
+            sys::make_room_for_descriptors(any, stats.len() + 2 * policy.most_pins)
+        })?;
         let numbering =
             Numbering::new(stats.iter().map(|root| root.filesystem), policy.ino_32_bits);
 

@@ -123,11 +123,10 @@ impl Overlay {
 
     /// The answer to `statfs`.
     pub fn space(&self) -> Result<Space> {
-        let top = match &self.upper {
-            Some(upper) => upper.root().clone(),
-            None => self.index.layer_handles().next().ok_or(Errno::IO)??,
+        let space = match &self.upper {
+            Some(upper) => rustix::fs::fstatvfs(&**upper.root())?,
+            None => self.index.with_top(|top| rustix::fs::fstatvfs(top))??,
         };
-        let space = rustix::fs::fstatvfs(&*top)?;
         Ok(Space {
             block_size: space.f_bsize,
             fragment_size: space.f_frsize,

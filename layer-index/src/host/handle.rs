@@ -48,6 +48,11 @@ impl Handle {
         Self::readable_if_allowed(|access| fs::open(path, flags | access, Mode::empty()))
     }
 
+    /// Opens a regular file by its path, for reading.
+    pub fn open_file(path: &Path) -> Result<Self> {
+        Self::opened_with(Access::Read, |flags| fs::open(path, flags, Mode::empty()))
+    }
+
     /// A read-only view of this directory without the mounts beneath it, which is how the kernel
     /// sees a lower layer. Needs the right to mount.
     pub fn read_only_view(&self) -> Result<Self> {

@@ -22,7 +22,7 @@ impl Config {
     pub fn checked(&self) -> Result<Config> {
         let mut config = self.clone();
         config.resolve_options()?;
-        if config.lowers.is_empty() {
+        if config.lowers.is_empty() && config.image.is_none() {
             return Err(ConfigError::NoLower);
         }
 

@@ -12,7 +12,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{IdMap, StatOverride};
+use plyfs_layer_index::Layers;
+
+use crate::{IdMap, ImageFiles, StatOverride};
 
 pub use error::{ConfigError, Role};
 pub use sys::is_real_root;
@@ -23,6 +25,8 @@ pub use sys::is_real_root;
 pub struct Config {
     /// The read-only layers, topmost first.
     pub lowers: Vec<PathBuf>,
+    /// An imported image under the folders.
+    pub image: Option<ImageFiles>,
     /// Layers that only hold the data of metacopy files (`::` in `lowerdir=`).
     pub data_lowers: Vec<PathBuf>,
     /// The writable layer. Without one the overlay is read-only.
@@ -74,6 +78,13 @@ pub struct Config {
 }
 
 impl Config {
+    pub(crate) fn layers(&self) -> Layers {
+        let mut layers = Layers::default();
+        (layers.folders, layers.data) = (self.lowers.clone(), self.data_lowers.clone());
+        layers.image = self.image.clone();
+        layers
+    }
+
     /// The folder that a `volatile` mount creates, and that makes later mounts refuse the upper.
     pub fn volatile_marker(&self) -> Option<PathBuf> {
         self.work.as_deref().map(crate::upper::volatile_marker)

@@ -1,0 +1,325 @@
+//! Reading an image. Nothing in it is trusted, and nothing is kept in memory.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::directory::Block;
+use super::format::*;
+use super::{Blob, Body, Extent, Inode, InodeId, Tree};
+use crate::host::{Handle, is_plain_name};
+use crate::{Device, Error, FileKind, Metadata, Result, Timestamp};
+
+/// No real filesystem has this number.
+const FILESYSTEM: Device = Device { major: u32::MAX, minor: 0 };
+
+pub struct Image {
+    file: Handle,
+    path: PathBuf,
+    size: u64,
+    superblock: Superblock,
+}
+
+/// An inode as it was read.
+#[derive(Clone, Copy)]
+pub struct Record {
+    number: u64,
+    kind: FileKind,
+    raw: RawInode,
+}
+
+impl Record {
+    pub fn metadata(&self) -> Metadata {
+        let Self { number, kind, raw } = *self;
+        let nanoseconds = raw.nanoseconds.get().min(999_999_999);
+        let time = Timestamp { seconds: raw.seconds.get() as i64, nanoseconds };
+        let is_device = matches!(kind, FileKind::CharDevice | FileKind::BlockDevice);
+        Metadata {
+            filesystem: FILESYSTEM,
+            ino: number,
+            kind,
+            permissions: u32::from(raw.mode.get()) & 0o7777,
+            nlink: raw.nlink.get(),
+            uid: raw.uid.get(),
+            gid: raw.gid.get(),
+            rdev: Device::from_packed(if is_device { raw.data.get() } else { 0 }),
+            size: raw.size.get(),
+            blocks: raw.size.get().div_ceil(BLOCK_SIZE) * (BLOCK_SIZE / 512),
+            block_size: BLOCK_SIZE as u32,
+            atime: time,
+            mtime: time,
+            ctime: time,
+        }
+    }
+}
+
+impl Image {
+    pub fn open(path: &Path) -> Result<Self> {
+        let opened = Handle::open_file(path).and_then(|file| Ok((file.metadata()?.size, file)));
+        let (size, file) = opened.map_err(|errno| {
+            Error::from(errno).during(format_args!("cannot open the image {path:?}"))
+        })?;
+        let mut image =
+            Self { file, path: path.into(), size, superblock: zerocopy::FromZeros::new_zeroed() };
+        let superblock: Superblock = image.read(SUPERBLOCK_AT)?;
+        if superblock.magic.get() != MAGIC
+            || superblock.block_bits != BLOCK_BITS
+            || superblock.required_features.get() & !(FEATURE_CHUNKS | FEATURE_DEVICES) != 0
+        {
+            return Err(image.damaged("its superblock is not one that plyfs writes"));
+        }
+        if u64::from(superblock.blocks.get()) * BLOCK_SIZE > size {
+            return Err(image.damaged("it is cut short"));
+        }
+        image.superblock = superblock;
+        Ok(image)
+    }
+
+    pub fn file(&self) -> &Handle {
+        &self.file
+    }
+
+    pub fn root(&self) -> Result<Record> {
+        let root = self.record(self.superblock.root.get().into())?;
+        match root.kind {
+            FileKind::Directory => Ok(root),
+            _ => Err(self.damaged("its root is not a directory")),
+        }
+    }
+
+    pub fn blob_count(&self) -> u16 {
+        self.superblock.devices.get()
+    }
+
+    /// The blob of an [`Extent::device`].
+    pub fn blob(&self, device: u16) -> Result<Blob> {
+        if !(1..=self.blob_count()).contains(&device) {
+            return Err(self.damaged("a file lies in a layer that it lacks"));
+        }
+        let slot = u64::from(self.superblock.device_table_slot.get()) + u64::from(device) - 1;
+        let slot: DeviceSlot = self.read(slot * size_of::<DeviceSlot>() as u64)?;
+        let tag = slot.tag.split(|&byte| byte == 0).next().unwrap_or_default();
+        if tag.is_empty() || !tag.iter().all(u8::is_ascii_alphanumeric) {
+            return Err(self.damaged("a layer has no valid name"));
+        }
+        Ok(Blob { tag: String::from_utf8_lossy(tag).into(), blocks: slot.blocks.get() })
+    }
+
+    pub fn blobs(&self) -> Result<Vec<Blob>> {
+        (1..=self.blob_count()).map(|device| self.blob(device)).collect()
+    }
+
+    pub fn lookup(&self, dir: &Record, name: &OsStr) -> Result<Option<Record>> {
+        let damaged = || self.damaged("a directory is malformed");
+        let (mut blocks, mut buffer) = (0..self.own_blocks(dir)?, [0; BLOCK]);
+        while !blocks.is_empty() {
+            let middle = blocks.start.midpoint(blocks.end);
+            let block =
+                Block::parse(self.own_block(dir, middle, &mut buffer)?).ok_or_else(damaged)?;
+            let mut entries = 0..block.len();
+            while !entries.is_empty() {
+                let probe = entries.start.midpoint(entries.end);
+                let (other, number) = block.entry(probe).ok_or_else(damaged)?;
+                match name.as_bytes().cmp(other) {
+                    Ordering::Equal => return self.child(dir, number).map(Some),
+                    Ordering::Less => entries.end = probe,
+                    Ordering::Greater => entries.start = probe + 1,
+                }
+            }
+            match entries.start {
+                0 => blocks.end = middle,
+                end if end == block.len() => blocks.start = middle + 1,
+                _ => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Calls `visit` with each name and its inode's number.
+    pub fn list(&self, dir: &Record, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
+        let damaged = || self.damaged("a directory is malformed");
+        let mut buffer = [0; BLOCK];
+        for number in 0..self.own_blocks(dir)? {
+            let block =
+                Block::parse(self.own_block(dir, number, &mut buffer)?).ok_or_else(damaged)?;
+            for entry in 0..block.len() {
+                match block.entry(entry).ok_or_else(damaged)? {
+                    (b"." | b"..", _) => {}
+                    (name, inode)
+                        if name.len() <= 255 && is_plain_name(OsStr::from_bytes(name)) =>
+                    {
+                        visit(OsStr::from_bytes(name), inode)
+                    }
+                    _ => return Err(damaged()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn link_target(&self, link: &Record) -> Result<OsString> {
+        if link.kind != FileKind::Symlink {
+            return Err(Errno::INVAL.into());
+        }
+        if !(1..BLOCK_SIZE).contains(&link.raw.size.get()) {
+            return Err(self.damaged("a symlink has an impossible length"));
+        }
+        Ok(OsString::from_vec(self.own_block(link, 0, &mut [0; BLOCK])?.into()))
+    }
+
+    pub fn xattrs(&self, record: &Record) -> Result<BTreeMap<OsString, Vec<u8>>> {
+        let mut bytes = vec![0; record.raw.xattr_bytes()];
+        self.fill(&mut bytes, self.position(record.number) + size_of::<RawInode>() as u64)?;
+        let (mut rest, mut xattrs) =
+            (bytes.get(XATTR_HEADER..).unwrap_or_default(), BTreeMap::new());
+        while !rest.is_empty() {
+            let (name, value) =
+                take_xattr(&mut rest).ok_or_else(|| self.damaged("an attribute is malformed"))?;
+            xattrs.insert(name, value);
+        }
+        Ok(xattrs)
+    }
+
+    /// Where a regular file's data lies.
+    pub fn extent(&self, file: &Record) -> Result<Extent> {
+        let (size, data) = (file.raw.size.get(), file.raw.data.get());
+        match (file.kind, file.raw.format.get()) {
+            (FileKind::File, PLAIN) => Ok(Extent { device: 0, block: data, size }),
+            (FileKind::File, CHUNKED) if data & !CHUNK_BITS_MASK == CHUNKS_NAME_DEVICES => {
+                let first: Chunk =
+                    self.read(self.tail(file).next_multiple_of(size_of::<Chunk>() as u64))?;
+                Ok(Extent { device: first.device.get(), block: first.block.get(), size })
+            }
+            (FileKind::File, _) => Err(self.damaged("a file has an unknown layout")),
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    /// The whole tree, to be changed and written again.
+    pub fn to_tree(&self) -> Result<Tree> {
+        let (mut tree, root) = (Tree::default(), self.root()?);
+        tree[Tree::ROOT] = self.inode(&root)?;
+        let mut known: HashMap<u64, InodeId> = HashMap::new();
+        let mut pending = vec![(root, Tree::ROOT)];
+        while let Some((dir, dir_id)) = pending.pop() {
+            let (mut listed, mut entries) = (Vec::new(), BTreeMap::new());
+            self.list(&dir, |name, number| listed.push((name.to_owned(), number)))?;
+            for (name, number) in listed {
+                let id = match known.get(&number) {
+                    Some(&id) if tree.entries(id).is_none() => id,
+                    Some(_) => return Err(self.damaged("a directory has two names")),
+                    None => {
+                        let record = self.child(&dir, number)?;
+                        let id = tree.add(self.inode(&record)?);
+                        pending
+                            .extend((record.kind == FileKind::Directory).then_some((record, id)));
+                        *known.entry(number).or_insert(id)
+                    }
+                };
+                entries.insert(name, id);
+            }
+            tree[dir_id].body = Body::Directory(entries);
+        }
+        Ok(tree)
+    }
+
+    pub(crate) fn damaged(&self, detail: &str) -> Error {
+        let cause = format!("the image {:?} is damaged: {detail}; import it again", self.path);
+        Error::because(Errno::IO, cause)
+    }
+
+    fn inode(&self, record: &Record) -> Result<Inode> {
+        let Metadata { permissions, uid, gid, mtime, rdev, .. } = record.metadata();
+        let body = match record.kind {
+            FileKind::Directory => Body::Directory(BTreeMap::new()),
+            FileKind::File => Body::File(self.extent(record)?),
+            FileKind::Symlink => Body::Symlink(self.link_target(record)?),
+            FileKind::Fifo => Body::Fifo,
+            FileKind::Socket => Body::Socket,
+            FileKind::CharDevice => Body::CharDevice(rdev),
+            FileKind::BlockDevice => Body::BlockDevice(rdev),
+        };
+        Ok(Inode { permissions, uid, gid, mtime, xattrs: self.xattrs(record)?, body })
+    }
+
+    /// The writer puts each directory after its parent, so a damaged image cannot lead in a circle.
+    fn child(&self, dir: &Record, number: u64) -> Result<Record> {
+        let record = self.record(number)?;
+        match record.kind == FileKind::Directory && number <= dir.number {
+            true => Err(self.damaged("a directory lies inside itself")),
+            false => Ok(record),
+        }
+    }
+
+    fn record(&self, number: u64) -> Result<Record> {
+        let damaged = || self.damaged("an inode is malformed");
+        if number > self.size / SLOT {
+            return Err(damaged());
+        }
+        let raw: RawInode = self.read(self.position(number))?;
+        let kind = FileKind::from_mode(raw.mode.get().into()).ok_or_else(damaged)?;
+        let is_sound = [PLAIN, INLINE, CHUNKED].contains(&raw.format.get())
+            && raw.size.get() / BLOCK_SIZE < u32::MAX.into();
+        is_sound.then_some(Record { number, kind, raw }).ok_or_else(damaged)
+    }
+
+    fn position(&self, number: u64) -> u64 {
+        u64::from(self.superblock.metadata_block.get()) * BLOCK_SIZE + number * SLOT
+    }
+
+    /// Where the inode and its attributes end.
+    fn tail(&self, record: &Record) -> u64 {
+        self.position(record.number) + (size_of::<RawInode>() + record.raw.xattr_bytes()) as u64
+    }
+
+    fn own_blocks(&self, dir: &Record) -> Result<u64> {
+        match dir.kind {
+            FileKind::Directory => Ok(dir.raw.size.get().div_ceil(BLOCK_SIZE)),
+            _ => Err(Errno::NOTDIR.into()),
+        }
+    }
+
+    /// A block of a directory's or symlink's data.
+    fn own_block<'a>(
+        &self,
+        record: &Record,
+        number: u64,
+        buffer: &'a mut [u8; BLOCK],
+    ) -> Result<&'a [u8]> {
+        let length = (record.raw.size.get() - number * BLOCK_SIZE).min(BLOCK_SIZE) as usize;
+        let at = match record.raw.format.get() {
+            INLINE if length < BLOCK => self.tail(record),
+            _ => (u64::from(record.raw.data.get()) + number) * BLOCK_SIZE,
+        };
+        self.fill(&mut buffer[..length], at)?;
+        Ok(&buffer[..length])
+    }
+
+    fn read<T: FromBytes + IntoBytes>(&self, at: u64) -> Result<T> {
+        let mut value = T::new_zeroed();
+        self.fill(value.as_mut_bytes(), at)?;
+        Ok(value)
+    }
+
+    fn fill(&self, buffer: &mut [u8], at: u64) -> Result<()> {
+        match self.file.read_at(buffer, at)? == buffer.len() {
+            true => Ok(()),
+            false => Err(self.damaged("it points past its end")),
+        }
+    }
+}
+
+fn take_xattr(rest: &mut &[u8]) -> Option<(OsString, Vec<u8>)> {
+    let (entry, after) = XattrEntry::ref_from_prefix(rest).ok()?;
+    let (name, after) = after.split_at_checked(entry.name_length.into())?;
+    let value = after.get(..entry.value_length.get().into())?;
+    let (_, prefix) = XATTR_PREFIXES.iter().find(|(number, _)| *number == entry.prefix)?;
+    *rest = rest.get((size_of::<XattrEntry>() + name.len() + value.len()).next_multiple_of(4)..)?;
+    (!name.contains(&0))
+        .then(|| (OsString::from_vec([prefix.as_bytes(), name].concat()), value.into()))
+}

@@ -1,0 +1,72 @@
+//! A regular file's data: all of an open file, or a stretch of an image's blob.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustix::fs::{self, SeekFrom};
+use rustix::io::{Errno, Result};
+
+use super::Handle;
+
+pub struct Contents {
+    file: Arc<Handle>,
+    stretch: Option<Range<u64>>,
+}
+
+impl Contents {
+    pub fn whole(file: Arc<Handle>) -> Self {
+        Self { file, stretch: None }
+    }
+
+    pub fn stretch(file: Arc<Handle>, stretch: Range<u64>) -> Self {
+        Self { file, stretch: Some(stretch) }
+    }
+
+    /// The file, if all of it is meant.
+    pub fn as_whole(&self) -> Option<&Arc<Handle>> {
+        self.stretch.is_none().then_some(&self.file)
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        match &self.stretch {
+            Some(stretch) => Ok(stretch.end - stretch.start),
+            None => Ok(self.file.metadata()?.size),
+        }
+    }
+
+    /// The file, offset and length to use for up to `length` bytes from `offset` on.
+    pub fn locate(&self, offset: u64, length: usize) -> (&Handle, u64, usize) {
+        let Some(stretch) = &self.stretch else { return (&self.file, offset, length) };
+        let start = stretch.start.saturating_add(offset).min(stretch.end);
+        (&self.file, start, (stretch.end - start).min(length as u64) as usize)
+    }
+
+    /// Fills `buffer` from `offset` on. It stays short only at the end.
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let (file, offset, length) = self.locate(offset, buffer.len());
+        match file.read_at(&mut buffer[..length], offset)? {
+            read if read < length && self.stretch.is_some() => Err(Errno::IO),
+            read => Ok(read),
+        }
+    }
+
+    /// The first data at or after `offset`, or `ENXIO`.
+    pub fn next_data(&self, offset: u64) -> Result<u64> {
+        match (self.seek(offset, SeekFrom::Data)?, &self.stretch) {
+            (found, Some(stretch)) if found == stretch.end - stretch.start => Err(Errno::NXIO),
+            (found, _) => Ok(found),
+        }
+    }
+
+    /// The first hole at or after `offset`. The end counts as one.
+    pub fn next_hole(&self, offset: u64) -> Result<u64> {
+        self.seek(offset, SeekFrom::Hole)
+    }
+
+    fn seek(&self, offset: u64, what: fn(u64) -> SeekFrom) -> Result<u64> {
+        let Some(stretch) = &self.stretch else { return fs::seek(&*self.file, what(offset)) };
+        let start = stretch.start.checked_add(offset).filter(|start| stretch.contains(start));
+        let found = fs::seek(&*self.file, what(start.ok_or(Errno::NXIO)?))?;
+        Ok(found.clamp(stretch.start, stretch.end) - stretch.start)
+    }
+}

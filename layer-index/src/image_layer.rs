@@ -1,0 +1,88 @@
+//! An image as the bottom layer. Its layers were merged at import, so it holds no markers.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::{Errno, retry_on_intr};
+
+use crate::erofs::{BLOCK_SIZE, Image, Record};
+use crate::host::{Cached, Contents, Descriptors, Handle};
+use crate::{Error, Result};
+
+/// Where an imported image is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ImageFiles {
+    /// What users call it.
+    pub name: String,
+    /// The merged index. While it is in use, it has a shared `flock`.
+    pub index: PathBuf,
+    /// The folder of the blobs that the index names.
+    pub blobs: PathBuf,
+}
+
+impl ImageFiles {
+    /// Names an image's files.
+    pub fn new(name: String, index: PathBuf, blobs: PathBuf) -> Self {
+        Self { name, index, blobs }
+    }
+}
+
+pub(crate) struct ImageLayer {
+    pub(crate) image: Image,
+    folder: PathBuf,
+    /// Opened on first use, so that mounting costs the same at any number of layers.
+    blobs: Mutex<HashMap<u16, (Cached, u64)>>,
+}
+
+impl ImageLayer {
+    pub(crate) fn open(files: &ImageFiles) -> Result<Self> {
+        let image = Image::open(&files.index)?;
+        retry_on_intr(|| flock(image.file(), FlockOperation::LockShared))?;
+        if image.file().metadata()?.nlink == 0 {
+            return Err(Error::because(
+                Errno::NOENT,
+                format!("the image {} was just removed", files.name),
+            ));
+        }
+        Ok(Self { image, folder: files.blobs.clone(), blobs: Mutex::default() })
+    }
+
+    pub(crate) fn contents(&self, file: &Record, descriptors: &Descriptors) -> Result<Contents> {
+        let extent = self.image.extent(file)?;
+        let (blob, size) = self.blob(extent.device, descriptors)?;
+        let start = if extent.size == 0 { 0 } else { u64::from(extent.block) * BLOCK_SIZE };
+        match start + extent.size <= size {
+            true => Ok(Contents::stretch(blob, start..start + extent.size)),
+            false => Err(self.image.damaged("a file ends past the end of its layer")),
+        }
+    }
+
+    fn blob(&self, device: u16, descriptors: &Descriptors) -> Result<(Arc<Handle>, u64)> {
+        let open =
+            self.blobs.lock().get(&device).and_then(|(blob, size)| Some((blob.get()?, *size)));
+        if let Some(open) = open {
+            return Ok(open);
+        }
+        let blob = match device {
+            0 => Handle::new(
+                rustix::io::fcntl_dupfd_cloexec(self.image.file(), 0)?,
+                self.image.file().access(),
+            ),
+            _ => {
+                let path = self.folder.join(self.image.blob(device)?.file_name());
+                Handle::open_file(&path).map_err(|errno| match errno {
+                    Errno::NOENT => self.image.damaged(&format!("its layer {path:?} is missing")),
+                    _ => Error::from(errno).during(format_args!("cannot open the layer {path:?}")),
+                })?
+            }
+        };
+        let (size, blob) = (blob.metadata()?.size, Arc::new(blob));
+        let cached = Cached::new(descriptors, blob.clone());
+        self.blobs.lock().insert(device, (cached, size));
+        Ok((blob, size))
+    }
+}
