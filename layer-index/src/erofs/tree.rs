@@ -10,7 +10,7 @@ use crate::{Device, FileKind, Timestamp};
 #[derive(Clone, Debug)]
 pub struct Tree(Vec<Inode>);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct InodeId(pub(super) usize);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +89,11 @@ impl Tree {
         InodeId(self.0.len() - 1)
     }
 
+    /// The id that the next inode will get. Ids only grow.
+    pub fn next_id(&self) -> InodeId {
+        InodeId(self.0.len())
+    }
+
     /// The entries of `id`, if it is a directory.
     pub fn entries(&self, id: InodeId) -> Option<&BTreeMap<OsString, InodeId>> {
         match &self[id].body {
@@ -102,11 +107,6 @@ impl Tree {
             Body::Directory(entries) => Some(entries),
             _ => None,
         }
-    }
-
-    /// How many inodes were added, the root included.
-    pub fn inodes(&self) -> usize {
-        self.0.len()
     }
 }
 

@@ -89,7 +89,7 @@ pub fn write(tree: &Tree, blobs: &[Blob], out: &File, data_blocks: u32) -> io::R
 impl<'a> Writer<'a> {
     /// Finds the inodes that have a name, and counts their links.
     fn new(tree: &'a Tree) -> io::Result<Self> {
-        let (mut order, mut places) = (vec![Tree::ROOT], vec![Place::default(); tree.inodes()]);
+        let (mut order, mut places) = (vec![Tree::ROOT], vec![Place::default(); tree.next_id().0]);
         places[Tree::ROOT.0].nlink = 2;
         let mut next = 0;
         while let Some(&dir) = order.get(next) {

@@ -1,0 +1,293 @@
+//! The OCI rules for putting a layer's entries onto the tree of the earlier layers.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use plyfs_layer_index::erofs::{Body, Inode, InodeId, Tree};
+use plyfs_layer_index::host::is_plain_name;
+use plyfs_layer_index::oci_markers::{OPAQUE_FILE, WHITEOUT_PREFIX};
+use plyfs_layer_index::{Device, Namespace, markers};
+
+use super::tar_reader::{Content, TarEntry, TarReader};
+use super::{in_entry, invalid, limits};
+
+const NAME_MAX: usize = 255;
+const WHITEOUT: Body = Body::CharDevice(Device { major: 0, minor: 0 });
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Onto {
+    EarlierLayers,
+    /// The layer alone: deletions become overlay markers, and links to earlier layers are left out.
+    Nothing,
+}
+
+pub(super) struct Applier<'a> {
+    tree: &'a mut Tree,
+    onto: Onto,
+    device: u16,
+    /// Inodes from this one on are this layer's.
+    first_own: InodeId,
+    /// Directories of earlier layers that this one names or has entries in.
+    entered: HashSet<InodeId>,
+    /// This layer's names for files of earlier layers.
+    linked: HashSet<(InodeId, OsString)>,
+    /// Directories with nothing of the earlier layers left below them.
+    cleared: HashSet<InodeId>,
+    entries: u64,
+    name_bytes: u64,
+}
+
+impl<'a> Applier<'a> {
+    pub(super) fn new(tree: &'a mut Tree, onto: Onto, device: u16) -> Self {
+        let (first_own, (entered, linked, cleared)) = (tree.next_id(), Default::default());
+        Self { tree, onto, device, first_own, entered, linked, cleared, entries: 0, name_bytes: 0 }
+    }
+
+    pub(super) fn run(mut self, tar: &mut TarReader<'_>) -> io::Result<()> {
+        while let Some(TarEntry { path, content }) = tar.next()? {
+            self.apply(&path, content).map_err(|error| in_entry(&path, error))?;
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, path: &[u8], content: Content) -> io::Result<()> {
+        self.count(path.len())?;
+        let names = clean(path)?;
+        let Some((&name, ancestors)) = names.split_last() else {
+            return match content {
+                Content::Inode(inode) if is_dir(&inode) => self.update_directory(Tree::ROOT, inode),
+                _ => Err(invalid("the root must be a directory")),
+            };
+        };
+        if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()) {
+            return self
+                .delete(ancestors, (name != OPAQUE_FILE).then_some(OsStr::from_bytes(hidden)));
+        }
+        if name.len() > NAME_MAX {
+            return Err(too_long());
+        }
+        let mut inode = match content {
+            Content::HardLink(target) => return self.link(ancestors, name, &target),
+            // No overlay can show that device, which is its whiteout.
+            Content::Inode(inode) if inode.body == WHITEOUT => {
+                return self.delete(ancestors, Some(name));
+            }
+            Content::Inode(inode) => inode,
+        };
+        let dir = self.enter(ancestors)?;
+        if let Body::File(extent) = &mut inode.body {
+            extent.device = self.device;
+        }
+        match self.child(dir, name).filter(|&old| is_dir(&inode) && is_dir(&self.tree[old])) {
+            Some(old) => self.update_directory(old, inode),
+            None => self.add(dir, name, inode).map(drop),
+        }
+    }
+
+    /// A directory over a directory replaces its attributes and keeps its entries.
+    fn update_directory(&mut self, id: InodeId, mut inode: Inode) -> io::Result<()> {
+        self.weigh(&inode)?;
+        std::mem::swap(&mut inode.body, &mut self.tree[id].body);
+        if self.onto == Onto::Nothing {
+            inode.xattrs.extend(self.tree[id].xattrs.remove_entry(&opaque_key()));
+        }
+        self.tree[id] = inode;
+        self.entered.insert(id);
+        Ok(())
+    }
+
+    fn link(&mut self, ancestors: &[&OsStr], name: &OsStr, target: &[u8]) -> io::Result<()> {
+        let (names, shown) = (clean(target)?, OsStr::from_bytes(target));
+        let found = match names.split_last() {
+            Some((name, ancestors)) => {
+                self.walk(ancestors, false)?.and_then(|dir| self.child(dir, name))
+            }
+            None => Some(Tree::ROOT),
+        };
+        let file = match found {
+            Some(file) if !is_dir(&self.tree[file]) => file,
+            _ if self.onto == Onto::Nothing => return Ok(()),
+            Some(_) => {
+                return Err(invalid(format_args!("it is a hard link to the directory {shown:?}")));
+            }
+            None => {
+                return Err(invalid(format_args!(
+                    "it is a hard link to {shown:?}, which is missing"
+                )));
+            }
+        };
+        let dir = self.enter(ancestors)?;
+        self.put(dir, name, Some(file));
+        if file < self.first_own {
+            self.linked.insert((dir, name.into()));
+        }
+        Ok(())
+    }
+
+    /// Deletes what the earlier layers have under `name`, or else in the whole directory.
+    fn delete(&mut self, ancestors: &[&OsStr], name: Option<&OsStr>) -> io::Result<()> {
+        if name.is_some_and(|name| !is_plain_name(name)) {
+            return Err(invalid("it is a whiteout that names no entry"));
+        }
+        if self.onto == Onto::Nothing {
+            return self.mark_deleted(ancestors, name);
+        }
+        let Some(dir) = self.walk(ancestors, false)? else { return Ok(()) };
+        let mut pending = match name.map(|name| (name, self.child(dir, name))) {
+            None => vec![dir],
+            Some((name, Some(id))) if self.is_own(dir, name, id) => vec![id],
+            Some((name, _)) => {
+                self.put(dir, name, None);
+                Vec::new()
+            }
+        };
+        while let Some(dir) = pending.pop() {
+            let Some(entries) = self.tree.entries_mut(dir).filter(|_| self.cleared.insert(dir))
+            else {
+                continue;
+            };
+            let mut entries = std::mem::take(entries);
+            entries.retain(|name, &mut id| self.is_own(dir, name, id));
+            pending.extend(entries.values());
+            self.tree[dir].body = Body::Directory(entries);
+        }
+        Ok(())
+    }
+
+    fn mark_deleted(&mut self, ancestors: &[&OsStr], name: Option<&OsStr>) -> io::Result<()> {
+        let dir = self.enter(ancestors)?;
+        let opaque = match name.map(|name| (name, self.child(dir, name))) {
+            Some((name, None)) if name.len() <= NAME_MAX => {
+                return self.add(dir, name, Inode::new(WHITEOUT, 0)).map(drop);
+            }
+            Some((_, id)) => id.filter(|&id| is_dir(&self.tree[id])),
+            None => Some(dir),
+        };
+        if let Some(opaque) = opaque {
+            self.tree[opaque].xattrs.insert(opaque_key(), b"y".into());
+        }
+        Ok(())
+    }
+
+    fn is_own(&self, dir: InodeId, name: &OsStr, id: InodeId) -> bool {
+        id >= self.first_own
+            || self.entered.contains(&id)
+            || self.linked.contains(&(dir, name.into()))
+    }
+
+    /// The directory at `names`, made if it is missing.
+    fn enter(&mut self, names: &[&OsStr]) -> io::Result<InodeId> {
+        self.walk(names, true)?.ok_or_else(|| invalid("its directory cannot be made"))
+    }
+
+    /// Follows symlinks as a process would whose root is the tree's, so none leads out of it.
+    fn walk(&mut self, names: &[&OsStr], create: bool) -> io::Result<Option<InodeId>> {
+        let mut ahead: Vec<OsString> = names.iter().rev().map(Into::into).collect();
+        let (mut way, mut symlinks) = (Vec::new(), 0);
+        while let Some(name) = ahead.pop() {
+            let dir = way.last().copied().unwrap_or(Tree::ROOT);
+            let child = self.child(dir, &name);
+            match (name.as_bytes(), child.map(|id| &self.tree[id].body)) {
+                (b"" | b".", _) => {}
+                (b"..", _) => drop(way.pop()),
+                (_, Some(Body::Directory(_))) => way.extend(child),
+                (_, Some(Body::Symlink(target))) => {
+                    symlinks += 1;
+                    limits::SYMLINKS.check(symlinks)?;
+                    if target.as_bytes().starts_with(b"/") {
+                        way.clear();
+                    }
+                    ahead.extend(split(target.as_bytes()).rev().map(Into::into));
+                }
+                _ if !create => return Ok(None),
+                _ if name.len() > NAME_MAX => return Err(too_long()),
+                _ => {
+                    self.count(name.len())?;
+                    way.push(self.add(
+                        dir,
+                        &name,
+                        Inode::new(Body::Directory(BTreeMap::new()), 0o755),
+                    )?);
+                }
+            }
+            limits::DEPTH.check(way.len() as u64)?;
+        }
+        if create {
+            self.entered.extend(way.iter().filter(|&&id| id < self.first_own));
+        }
+        Ok(Some(way.last().copied().unwrap_or(Tree::ROOT)))
+    }
+
+    fn child(&self, dir: InodeId, name: &OsStr) -> Option<InodeId> {
+        self.tree.entries(dir)?.get(name).copied()
+    }
+
+    fn add(&mut self, dir: InodeId, name: &OsStr, mut inode: Inode) -> io::Result<InodeId> {
+        self.weigh(&inode)?;
+        if is_dir(&inode)
+            && self.child(dir, name).is_some_and(|old| self.tree[old].body == WHITEOUT)
+        {
+            inode.xattrs.insert(opaque_key(), b"y".into());
+        }
+        let id = self.tree.add(inode);
+        self.put(dir, name, Some(id));
+        Ok(id)
+    }
+
+    fn put(&mut self, dir: InodeId, name: &OsStr, id: Option<InodeId>) {
+        let Some(entries) = self.tree.entries_mut(dir) else { return };
+        match id {
+            Some(id) => entries.insert(name.into(), id),
+            None => entries.remove(name),
+        };
+    }
+
+    fn count(&mut self, name_bytes: usize) -> io::Result<()> {
+        (self.entries, self.name_bytes) = (self.entries + 1, self.name_bytes + name_bytes as u64);
+        limits::ENTRIES.check(self.entries).and(limits::NAMES.check(self.name_bytes))
+    }
+
+    fn weigh(&mut self, inode: &Inode) -> io::Result<()> {
+        let target = if let Body::Symlink(target) = &inode.body { target.len() } else { 0 };
+        let xattrs: usize = inode.xattrs.iter().map(|(name, value)| name.len() + value.len()).sum();
+        self.name_bytes += (target + xattrs) as u64;
+        limits::NAMES.check(self.name_bytes)
+    }
+}
+
+fn is_dir(inode: &Inode) -> bool {
+    matches!(inode.body, Body::Directory(_))
+}
+
+fn opaque_key() -> OsString {
+    Namespace::Trusted.key(markers::OPAQUE)
+}
+
+fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &OsStr> {
+    path.split(|&byte| byte == b'/').map(OsStr::from_bytes)
+}
+
+/// The names of a path in a tar, which may start with `/` or `./`.
+fn clean(path: &[u8]) -> io::Result<Vec<&OsStr>> {
+    let mut names = Vec::new();
+    for name in split(path) {
+        match name.as_bytes() {
+            b"" | b"." => {}
+            b".." => drop(
+                names.pop().ok_or_else(|| invalid("its path or link leaves the image's root"))?,
+            ),
+            bytes if bytes.contains(&0) => {
+                return Err(invalid("its path or link holds a NUL byte"));
+            }
+            _ => names.push(name),
+        }
+        limits::DEPTH.check(names.len() as u64)?;
+    }
+    Ok(names)
+}
+
+fn too_long() -> io::Error {
+    invalid(format_args!("Linux takes no name of more than {NAME_MAX} bytes"))
+}

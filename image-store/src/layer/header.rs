@@ -1,0 +1,74 @@
+//! The fields of one tar header. Writers bend the format, so this takes what Go's reader takes.
+
+use std::io;
+use std::ops::Range;
+
+use super::invalid;
+
+pub(super) const BLOCK: usize = 512;
+
+pub(super) const MODE: Range<usize> = 100..108;
+pub(super) const UID: Range<usize> = 108..116;
+pub(super) const GID: Range<usize> = 116..124;
+pub(super) const SIZE: Range<usize> = 124..136;
+pub(super) const MTIME: Range<usize> = 136..148;
+pub(super) const MAJOR: Range<usize> = 329..337;
+pub(super) const MINOR: Range<usize> = 337..345;
+const CHECKSUM: Range<usize> = 148..156;
+
+pub(super) struct Header(pub(super) [u8; BLOCK]);
+
+impl Header {
+    pub(super) fn is_sound(&self) -> bool {
+        let bytes = self.0.iter().enumerate();
+        let bytes = bytes.map(|(at, &byte)| if CHECKSUM.contains(&at) { b' ' } else { byte });
+        let unsigned: i64 = bytes.clone().map(i64::from).sum();
+        let signed: i64 = bytes.map(|byte| i64::from(byte as i8)).sum();
+        self.number(CHECKSUM).is_ok_and(|sum: i64| sum == unsigned || sum == signed)
+    }
+
+    pub(super) fn kind(&self) -> u8 {
+        self.0[156]
+    }
+
+    pub(super) fn path(&self) -> Vec<u8> {
+        let (name, is_ustar) = (until_nul(&self.0[..100]), &self.0[257..263] == b"ustar\0");
+        let prefix_end = if &self.0[508..] == b"tar\0" { 476 } else { 500 };
+        match until_nul(&self.0[345..prefix_end]) {
+            prefix if is_ustar && !prefix.is_empty() => [prefix, b"/", name].concat(),
+            _ => name.into(),
+        }
+    }
+
+    pub(super) fn link(&self) -> &[u8] {
+        until_nul(&self.0[157..257])
+    }
+
+    pub(super) fn number<T: TryFrom<i128>>(&self, field: Range<usize>) -> io::Result<T> {
+        number(&self.0[field])
+    }
+}
+
+/// Octal, or two's complement after a set first bit.
+pub(super) fn number<T: TryFrom<i128>>(field: &[u8]) -> io::Result<T> {
+    let value = match field {
+        [first, rest @ ..] if first & 0x80 != 0 => {
+            let top = i128::from((first << 1) as i8 >> 1);
+            Some(rest.iter().fold(top, |value, &byte| value << 8 | i128::from(byte)))
+        }
+        _ => str::from_utf8(field).ok().and_then(|text| match text.trim_matches([' ', '\0']) {
+            "" => Some(0),
+            digits => {
+                u64::from_str_radix(digits.split('\0').next()?.trim(), 8).ok().map(Into::into)
+            }
+        }),
+    };
+    let value = value.and_then(|value| value.try_into().ok());
+    value.ok_or_else(|| {
+        invalid(format_args!("its header has the bad number \"{}\"", field.escape_ascii()))
+    })
+}
+
+pub(super) fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}

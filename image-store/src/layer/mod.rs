@@ -1,0 +1,43 @@
+//! One layer: from a tar to a blob and a recipe, back to the same tar, and onto a tree.
+//!
+//! The blob is an EROFS image of the layer alone. The recipe is the tar without its files' data.
+
+mod acl_text;
+mod apply;
+mod header;
+mod ingest;
+pub(crate) mod limits;
+mod pack;
+mod pax;
+mod recipe;
+mod sparse;
+mod tar_reader;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+
+use plyfs_layer_index::erofs::Tree;
+
+use self::apply::{Applier, Onto};
+pub(crate) use self::ingest::{Ingested, ingest};
+pub(crate) use self::pack::{Packer, pack_folder};
+pub(crate) use self::recipe::rebuild;
+use self::tar_reader::TarReader;
+
+/// Puts the layer of `recipe` on top of `tree`. Its files lie on `device`.
+pub(crate) fn apply(tree: &mut Tree, recipe: &File, device: u16) -> io::Result<()> {
+    let mut source = recipe::Reader::new(recipe)?;
+    Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut source))
+}
+
+fn invalid(cause: impl Display) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, cause.to_string())
+}
+
+/// Names the entry that `error` is about.
+fn in_entry(path: &[u8], error: io::Error) -> io::Error {
+    const LONGEST_SHOWN: usize = 1024;
+    let shown = String::from_utf8_lossy(&path[..path.len().min(LONGEST_SHOWN)]);
+    io::Error::new(error.kind(), format!("entry {shown:?}: {error}"))
+}

@@ -1,0 +1,203 @@
+//! Writing entries of a merged tree as a layer's tar. The same entries give the same bytes.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use plyfs_layer_index::oci_markers::{is_marker, whiteout_of};
+use plyfs_layer_index::{
+    Device, Entry, FileKind, Index, Layers, Metadata, Namespace, Rules, Timestamp,
+};
+use tar::{EntryType, Header};
+
+use super::header::BLOCK;
+use super::{in_entry, invalid, pax};
+
+pub(crate) struct Packer<'a> {
+    index: &'a Index,
+    out: &'a mut dyn Write,
+    /// Later times are written as this one.
+    latest: Option<Timestamp>,
+    first_names: HashMap<(Device, u64), Vec<u8>>,
+}
+
+/// Writes all of `folder` as a layer.
+pub(crate) fn pack_folder(folder: &Path, out: &mut dyn Write) -> io::Result<()> {
+    const DESCRIPTORS: usize = 64;
+    let (mut layers, mut rules) = (Layers::default(), Rules::default());
+    layers.folders.push(folder.into());
+    rules.namespace =
+        if plyfs_overlay::is_real_root() { Namespace::Trusted } else { Namespace::User };
+    let index = Index::open(&layers, rules, DESCRIPTORS)?;
+    let mut packer = Packer::new(&index, out, None);
+    let mut pending = vec![(PathBuf::new(), index.root(), index.metadata(&index.root())?)];
+    while let Some((path, entry, metadata)) = pending.pop() {
+        packer.add(&path, &entry, &metadata)?;
+        if !metadata.is_dir() {
+            continue;
+        }
+        let blame =
+            |error: plyfs_layer_index::Error| in_entry(path.as_os_str().as_bytes(), error.into());
+        let start = pending.len();
+        for (_, name) in index.names(&entry, 0).map_err(blame)? {
+            let child = index.lookup(&entry, name).map_err(blame)?;
+            pending.extend(child.map(|(child, metadata)| (path.join(name), child, metadata)));
+        }
+        pending[start..].reverse();
+    }
+    packer.finish()
+}
+
+impl<'a> Packer<'a> {
+    pub(crate) fn new(index: &'a Index, out: &'a mut dyn Write, latest: Option<Timestamp>) -> Self {
+        Self { index, out, latest, first_names: HashMap::new() }
+    }
+
+    /// Adds `entry` without what it holds. `path` is relative, and empty for the root.
+    pub(crate) fn add(
+        &mut self,
+        path: &Path,
+        entry: &Entry,
+        metadata: &Metadata,
+    ) -> io::Result<()> {
+        let mut name = path.as_os_str().as_bytes().to_vec();
+        if metadata.is_dir() {
+            name.extend(if name.is_empty() { &b"./"[..] } else { b"/" });
+        }
+        if path.file_name().is_some_and(is_marker) {
+            return Err(in_entry(
+                &name,
+                invalid("in a layer, such a name marks a deletion; rename it"),
+            ));
+        }
+        self.add_named(&name, entry, metadata).map_err(|error| in_entry(&name, error))
+    }
+
+    /// Says that the earlier layers' entry at `path` is gone.
+    pub(crate) fn delete(&mut self, path: &Path) -> io::Result<()> {
+        let marker = path.with_file_name(whiteout_of(path.file_name().unwrap_or_default()));
+        self.write_header(blank(EntryType::Regular), Vec::new(), marker.as_os_str().as_bytes(), b"")
+    }
+
+    pub(crate) fn finish(self) -> io::Result<()> {
+        self.out.write_all(&[0; 2 * BLOCK])?;
+        self.out.flush()
+    }
+
+    fn add_named(&mut self, name: &[u8], entry: &Entry, metadata: &Metadata) -> io::Result<()> {
+        let mut link = Vec::new();
+        let mut kind = match metadata.kind {
+            FileKind::File => EntryType::Regular,
+            FileKind::Directory => EntryType::Directory,
+            FileKind::Symlink => EntryType::Symlink,
+            FileKind::Fifo => EntryType::Fifo,
+            FileKind::CharDevice => EntryType::Char,
+            FileKind::BlockDevice => EntryType::Block,
+            FileKind::Socket => {
+                tracing::warn!(
+                    "a layer cannot hold the socket {:?}, so it is left out",
+                    entry.path()
+                );
+                return Ok(());
+            }
+        };
+        if metadata.is_hard_linked() {
+            let first =
+                self.first_names.entry((metadata.filesystem, metadata.ino)).or_insert(name.into());
+            if first != name {
+                (kind, link) = (EntryType::Link, first.clone());
+            }
+        }
+        if kind == EntryType::Symlink {
+            link = self.index.read_link(entry)?.into_encoded_bytes();
+        }
+        let (mut header, mut records) = (blank(kind), self.xattr_records(entry)?);
+        let size = if kind == EntryType::Regular { metadata.size } else { 0 };
+        let mtime = self.latest.map_or(metadata.mtime, |latest| latest.min(metadata.mtime));
+        if mtime.nanoseconds != 0 || mtime.seconds < 0 {
+            records.extend(pax::encode(b"mtime", pax::format_time(mtime).as_bytes()));
+        }
+        header.set_mtime(mtime.seconds.max(0) as u64);
+        header.set_size(size);
+        header.set_mode(metadata.permissions);
+        header.set_uid(metadata.uid.into());
+        header.set_gid(metadata.gid.into());
+        header.set_device_major(metadata.rdev.major)?;
+        header.set_device_minor(metadata.rdev.minor)?;
+        self.write_header(header, records, name, &link)?;
+        if size > 0 { self.write_data(entry, size) } else { Ok(()) }
+    }
+
+    fn xattr_records(&self, entry: &Entry) -> io::Result<Vec<u8>> {
+        let (mut keys, mut records) = (self.index.xattr_names(entry)?, Vec::new());
+        keys.sort_unstable();
+        for key in keys {
+            let Some(name) =
+                self.index.rules().shown_name(&key).filter(|name| name != "security.selinux")
+            else {
+                continue;
+            };
+            if name.as_bytes().contains(&b'=') {
+                return Err(invalid(format_args!("a tar cannot hold its attribute {name:?}")));
+            }
+            if let Some(value) = self.index.xattr(entry, &key)? {
+                records.extend(pax::encode(&[pax::XATTR_PREFIX, name.as_bytes()].concat(), &value));
+            }
+        }
+        Ok(records)
+    }
+
+    fn write_header(
+        &mut self,
+        mut header: Header,
+        mut records: Vec<u8>,
+        name: &[u8],
+        link: &[u8],
+    ) -> io::Result<()> {
+        let fields = header.as_old_mut();
+        for (key, value, field) in
+            [("path", name, &mut fields.name), ("linkpath", link, &mut fields.linkname)]
+        {
+            match field.get_mut(..value.len()) {
+                Some(field) => field.copy_from_slice(value),
+                None => records.extend(pax::encode(key.as_bytes(), value)),
+            }
+        }
+        if !records.is_empty() {
+            let mut extension = blank(EntryType::XHeader);
+            extension.set_path("PaxHeader")?;
+            extension.set_size(records.len() as u64);
+            extension.set_cksum();
+            records.resize(records.len().next_multiple_of(BLOCK), 0);
+            self.out.write_all(extension.as_bytes())?;
+            self.out.write_all(&records)?;
+        }
+        header.set_cksum();
+        self.out.write_all(header.as_bytes())
+    }
+
+    fn write_data(&mut self, entry: &Entry, size: u64) -> io::Result<()> {
+        const CHUNK: u64 = 1 << 18;
+        let (contents, mut buffer) =
+            (self.index.open_data(entry)?, vec![0; size.min(CHUNK) as usize]);
+        for offset in (0..size).step_by(CHUNK as usize) {
+            let chunk = &mut buffer[..(size - offset).min(CHUNK) as usize];
+            if contents.read_at(chunk, offset)? < chunk.len() {
+                return Err(invalid("it shrank while it was read"));
+            }
+            self.out.write_all(chunk)?;
+        }
+        self.out.write_all(&[0; BLOCK][..(size.wrapping_neg() % BLOCK as u64) as usize])
+    }
+}
+
+fn blank(kind: EntryType) -> Header {
+    let mut header = Header::new_ustar();
+    header.set_entry_type(kind);
+    header.set_size(0);
+    header.set_mode(0);
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}

@@ -1,0 +1,3 @@
+//! OCI images, kept so that they can be mounted without unpacking.
+
+mod layer;
