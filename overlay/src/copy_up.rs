@@ -218,7 +218,7 @@ impl Overlay {
                 upper.put_back(&file, note.at().1)?;
                 upper.sync(&file)?;
             }
-            let no_lookups = self.filling.write();
+            let no_lookups = self.identifying.write();
             upper.remove_marker(object, METACOPY).map(|()| no_lookups)
         };
         let no_lookups = match fill() {

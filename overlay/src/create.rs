@@ -150,6 +150,7 @@ impl Overlay {
             if node.state().copied {
                 self.expect_copies(upper, dir)?;
             }
+            let _no_lookups = self.identifying.write();
             self.links.share(&file.metadata()?, node.clone());
             match over_whiteout {
                 true => upper.replace(upper.work().stage_link(&file)?, at)?,

@@ -90,6 +90,7 @@ impl Overlay {
         }
         if let Some(handle) = &dir.upper {
             let upper = self.upper()?;
+            let _stays_as_seen = self.identifying.read();
             if let Some(real) = upper.metadata_of(handle, name)? {
                 return self.find_upper(upper, dir, handle, name, real).map_err(
                     |error| match error.cause() {
@@ -147,7 +148,6 @@ impl Overlay {
             dir.node.adopt(name, &node)?;
             return Ok(Slot::Taken(node, None));
         }
-        let _markers_stay = self.index.rules().metacopy.then(|| self.filling.read());
         let opened = real
             .is_dir()
             .then(|| upper.open(handle, name, real.kind, Access::Inspect))

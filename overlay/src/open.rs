@@ -175,7 +175,7 @@ impl Overlay {
             numbering,
             links: Default::default(),
             renaming: Default::default(),
-            filling: Default::default(),
+            identifying: Default::default(),
             pins: Arc::default(),
             name_hasher: Default::default(),
             copy_ups: Default::default(),

@@ -31,9 +31,10 @@ pub struct Overlay {
     pub(crate) links: Links,
     /// Held while a directory moves, so that ancestry can be relied on.
     pub(crate) renaming: Mutex<()>,
-    /// Shared from reading a metacopy marker until its node can be found, exclusive to remove one.
-    /// A node made from an outdated marker would copy the lower data over later writes.
-    pub(crate) filling: RwLock<()>,
+    /// Shared from looking at an upper file until its node can be found, and exclusive to link one
+    /// or to remove its metacopy marker. An outdated link count would give a file two nodes, and an
+    /// outdated marker would copy the lower data over later writes.
+    pub(crate) identifying: RwLock<()>,
     /// Each removed file that holds a descriptor holds a clone.
     pub(crate) pins: Arc<()>,
     pub(crate) name_hasher: RandomState,

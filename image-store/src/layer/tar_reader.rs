@@ -124,7 +124,10 @@ impl<'a> TarReader<'a> {
                 Body::File(Extent { device: 0, block, size: layout.size })
             }
             other => {
-                return Err(invalid(format_args!("its type '{}' is unknown", other.escape_ascii())));
+                return Err(invalid(format_args!(
+                    "its type '{}' is unknown",
+                    other.escape_ascii()
+                )));
             }
         };
         let id = |key, field| pax.number(key)?.map_or_else(|| header.number(field), Ok);

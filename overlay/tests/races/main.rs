@@ -85,7 +85,8 @@ fn race_with(options: fn(&mut Config)) {
         let client = layers.open();
         for (round, before) in (0..).zip(outcomes) {
             let after = race::snapshot(&client, &folder(&client, round));
-            assert!(after.keys().eq(before.keys()), "round {round}: other names after reopening");
+            let [old, new] = [&before, &after].map(|tree| Vec::from_iter(tree.keys()));
+            assert_eq!(old, new, "round {round}: other names after reopening");
             assert!(after == before, "round {round}: other data after reopening");
         }
     }
