@@ -4,54 +4,39 @@
 set -Eeuo pipefail
 shopt -s inherit_errexit
 trap 'echo "failed at line $LINENO: $BASH_COMMAND" >&2' ERR
+volumes=()
 # shellcheck source=/dev/null
 . /tmp/tests/store.sh
 
-# A container's command, after a check that its root is served by the store's driver.
-# shellcheck disable=SC2016 # the container's shell expands it
-on_right_root=(sh -ec 'findmnt --noheadings --output FSTYPE / | grep -Fx -f /mnt/root-type >/dev/null ||
-    { echo "the root is not $(cat /mnt/root-type):" "$(findmnt /)" >&2; exit 1; }; exec "$@"' -)
-options=(--pull never --volume /tmp/inside:/mnt:ro)
-
-enter() {
-    use_store "$@"
-    # shellcheck disable=SC2154 # use_store sets it
-    echo "$root_type" >/tmp/inside/root-type
-}
-
 # run_in IMAGE 'PODMAN-OPTIONS' COMMAND...
 run_in() {
-    local extra
-    read -ra extra <<<"$2"
-    podman run "${options[@]}" "${extra[@]}" "$1" "${on_right_root[@]}" "${@:3}"
+    local options
+    read -ra options <<<"$2"
+    podman run --pull never "${volumes[@]}" "${options[@]}" "$1" /mnt/on-right-root "${@:3}"
 }
 
-# Prints an image's tree as its own store shows it, and as its layers give it on another machine.
-print_image() (
-    run_in "$1" --rm /mnt/tree
-    rm -f /tmp/saved.tar
-    podman save --quiet --output /tmp/saved.tar "$1"
-    use_store receiver native
-    podman load --quiet --input /tmp/saved.tar >/dev/null
-    podman run --rm --pull never --volume /tmp/inside:/mnt:ro "$1" /mnt/tree
+# Prints an image's tree as the kernel makes it from the saved layers, as on another machine.
+print_saved() (
+    podman save --quiet "$1" >"$HOME/saved.tar"
+    local saved=$HOME/saved.tar id
+    id=$(podman image inspect --format '{{.Id}}' "$1")
+    use_store "receiver-$lane" native
+    podman load --quiet --input "$saved" >/dev/null
+    run_in "$id" --rm /mnt/tree
 )
 
 print_commit() {
     podman commit --quiet "$1" committed >/dev/null
-    print_image committed
+    print_saved committed
+    podman rm "$1" >/dev/null
 }
 
 use_build() {
     load_image debian
-    build_image >&2
-    print_image built
-}
-
-use_run_diff_commit() {
-    load_image python
-    run_in python '--name changed' /mnt/session
-    podman diff changed | sort
-    print_commit changed
+    buildah build --layers --isolation chroot --network host --pull-never "${volumes[@]}" \
+        --tag built --file /tmp/tests/Containerfile /tmp/fixtures/debs >&2
+    run_in built --rm /mnt/tree
+    print_saved built
 }
 
 use_read_only() {
@@ -62,7 +47,12 @@ use_read_only() {
 use_uidmap() {
     load_image python
     run_in python '--name mapped --uidmap 0:1:5000 --gidmap 0:2:5000' /mnt/session
-    print_commit mapped
+    if [[ $HOME == */vfs-* ]]; then
+        # vfs commits a new capability with the mapped root's id, 1, where the image needs plain root.
+        print_commit mapped | sed -E 's/^(security.capability=0x010000)03(.{32})01000000$/\102\2/'
+    else
+        print_commit mapped
+    fi
 }
 
 use_overlay_volume() {
@@ -70,10 +60,9 @@ use_overlay_volume() {
     load_image python
     mkdir -p "$volume/folder"
     echo old | tee "$volume"/{changed,deleted} >"$volume/folder/file"
-    # shellcheck disable=SC2016 # the container's shell expands it
     run_in python "--rm --volume $volume:/srv:O" sh -ec '
         cd /srv
-        test "$(cat /mnt/root-type)" != fuse.plyfs || findmnt --types fuse.plyfs /srv >/dev/null
+        if grep -qx fuse.plyfs /media/root-type; then findmnt --types fuse.plyfs /srv >&2; fi
         echo new | tee added >>changed
         rm -r deleted folder
         mkdir folder
@@ -81,36 +70,37 @@ use_overlay_volume() {
     (cd "$volume" && grep -r . | sort)
 }
 
-# use_switch [COMMAND...]: COMMAND runs while the container is stopped.
-use_switch() {
+# use_container [COMMAND...]: COMMAND runs while the container is stopped.
+use_container() {
     load_image python
     run_in python '--name kept' /mnt/session
     "$@"
     podman start --attach kept
+    podman diff kept | sort
     print_commit kept
 }
 
 # like_vfs USE [ARGUMENT...]
 like_vfs() {
-    local expected=/tmp/$1.vfs
-    "$@" >/tmp/actual
-    if [[ ! -e $expected ]]; then
-        (
-            enter vfs vfs
-            "$1" >/tmp/expected
-        )
-        mv /tmp/expected "$expected"
-    fi
+    local expected=/tmp/$1.vfs actual=$HOME/actual
+    "$@" >"$actual"
+    (
+        flock 9
+        if [[ ! -e $expected ]]; then
+            use_store "vfs-$lane" vfs
+            "$1" >"$expected.partial"
+            mv "$expected.partial" "$expected"
+        fi
+    ) 9>"$expected.lock"
     grep -q ' f 644 0:0' "$expected"
-    diff --unified=0 "$expected" /tmp/actual >&2
+    diff --unified=0 "$expected" "$actual"
 }
 
 check() {
-    local name=$1 first=${2-} second=${3-}
-    case $name in
+    case $1 in
     server)
-        # A mount's type comes from its program's file name, so ask the server too.
-        enter plyfs plyfs
+        # A mount's type may come from its program's file name, so ask the server too.
+        use_store "plyfs-$lane" plyfs
         load_image python
         # shellcheck disable=SC2016 # the inner shell expands it
         podman unshare sh -ec 'root=$(podman image mount python); cat "$root/opt/noted"
@@ -118,43 +108,42 @@ check() {
             podman image unmount python'
         ;;
     force_mask)
-        enter masked plyfs 'force_mask = "0700"'
-        like_vfs use_switch
+        use_store masked plyfs 'force_mask = "0700"'
+        like_vfs use_container
         ;;
     switch)
-        enter "$first-$second" "$first"
-        like_vfs use_switch enter "$first-$second" "$second"
+        use_store "$2-$3" "$2"
+        like_vfs use_container use_store "$2-$3" "$3"
         ;;
     *)
-        enter plyfs plyfs
-        like_vfs "use_$name"
+        use_store "plyfs-$lane" plyfs
+        like_vfs "use_$1"
         ;;
     esac
 }
 
-checks=(server build run_diff_commit read_only uidmap overlay_volume force_mask)
-for peer in fuse-overlayfs-{1,2}; do
-    checks+=("switch $peer plyfs" "switch plyfs $peer")
-done
-
-if [[ ${1-} == --one ]]; then
-    read -ra words <<<"$2"
-    check "${words[@]}"
+# Two checks run at a time, each in a lane with stores of its own.
+lane=${LANE-}
+case ${1-} in
+--check)
+    check "${@:2}"
     exit
-fi
-passed=0 failed=0
-for name in "${checks[@]}"; do
-    [[ $name =~ ${1-} ]] || continue
-    started=$SECONDS
-    if "$0" --one "$name" >/tmp/log 2>&1; then
-        echo "ok      $name ($((SECONDS - started)) s)"
-        passed=$((passed + 1))
-    else
-        echo "FAILED  $name"
-        tail -n 40 /tmp/log
-        failed=$((failed + 1))
+    ;;
+--report)
+    if "$0" --check "${@:2}" >"/tmp/log-$lane" 2>&1; then
+        echo "ok      ${*:2} ($SECONDS s)"
+        exit
     fi
-done
-find /tmp/stores/*/.local/state/plyfs -name server.log -exec tail -n 20 {} + 2>/dev/null || true
-echo "$passed passed, $failed failed"
-((passed > 0 && failed == 0)) || exit 1
+    echo "FAILED  ${*:2}"$'\n'"$(tail -n 40 "/tmp/log-$lane")"
+    exit 1
+    ;;
+esac
+
+checks=(build container uidmap force_mask "switch fuse-overlayfs-"{1,2}" plyfs"
+    "switch plyfs fuse-overlayfs-"{1,2} read_only overlay_volume server)
+chosen=$(printf '%s\n' "${checks[@]}" | grep -E -e "${1-}") || { echo "no such check" >&2 && exit 2; }
+if ! xargs -L 1 -P 2 --process-slot-var LANE "$0" --report <<<"$chosen"; then
+    find /tmp/stores/*/{.local/state,run}/plyfs/server.log -exec tail -v {} + 2>/dev/null || true
+    exit 1
+fi
+echo "All $(wc -l <<<"$chosen") checks passed in $SECONDS s."

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs a script as a plain user with subordinate ids, who exists only in private namespaces.
-# There, /tmp holds tests/ (this folder), fixtures/, bin/plyfs, and inside/ for a container's /mnt.
+# There, /tmp holds tests/, fixtures/, bin/plyfs, and inside/ for a container's /mnt.
 # Usage: isolate.sh SECONDS PLYFS SCRIPT [ARGUMENT...]
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -32,10 +32,9 @@ chmod 1777 "$scratch"
 mkdir "$scratch"/{bin,tests,fixtures,inside}
 install "$plyfs" "$scratch/bin/plyfs"
 install "$script" "$scratch/script"
+install -m 644 "$here"/{store.sh,Containerfile} "$scratch/tests"
 # The images are of this machine's release, so its programs run in them.
 install "$here"/inside/* /usr/bin/{get,set}fattr /usr/sbin/setcap "$scratch/inside"
-install -o "$user" -m 644 /dev/null "$scratch/inside/root-type"
-mount --bind -o ro "$here" "$scratch/tests"
 mount --bind -o ro "$fixtures" "$scratch/fixtures"
 mount --rbind "$scratch" /tmp
 for folder in /var/tmp /dev/shm /run; do

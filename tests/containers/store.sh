@@ -4,7 +4,7 @@
 # use_store NAME DRIVER [LINE]: later podman and buildah commands use this store, which may exist.
 # DRIVER is vfs, native, plyfs, fuse-overlayfs-1 or fuse-overlayfs-2. LINE goes to the overlay options.
 use_store() {
-    local driver=overlay program=
+    local driver=overlay program='' root_type
     export HOME=/tmp/stores/$1 XDG_RUNTIME_DIR=/tmp/stores/$1/run
     case $2 in
     vfs) driver=vfs root_type=$(findmnt --noheadings --output FSTYPE --target /tmp | tail -n 1) ;;
@@ -14,7 +14,10 @@ use_store() {
     fuse-overlayfs-2) program=/tmp/fixtures/bin/fuse-overlayfs root_type=fuse.fuse-overlayfs ;;
     *) echo "no driver is called '$2'" >&2 && return 1 ;;
     esac
-    mkdir -p "$HOME/.config/containers" "$XDG_RUNTIME_DIR"
+    mkdir -p "$HOME"/{.config/containers,media} "$XDG_RUNTIME_DIR"
+    echo "$root_type" >"$HOME/media/root-type"
+    # shellcheck disable=SC2034 # for the callers
+    volumes=(--volume /tmp/inside:/mnt:ro --volume "$HOME/media:/media:ro")
     chmod 700 "$XDG_RUNTIME_DIR"
     cat >"$HOME/.config/containers/storage.conf" <<END
 [storage]
@@ -42,10 +45,4 @@ load_image() {
     debian) podman import --quiet /tmp/fixtures/debian.tar debian >/dev/null ;;
     python) podman tag "$(podman pull --quiet oci:/tmp/fixtures/oci:python)" python ;;
     esac
-}
-
-# Builds the Containerfile as `built`, one layer a step. Its last step checks $root_type.
-build_image() {
-    buildah build --layers --isolation chroot --network host --pull-never --tag built \
-        --build-arg "ROOT_TYPE=$root_type" --file /tmp/tests/Containerfile "$@" /tmp/fixtures/debs
 }
