@@ -60,6 +60,15 @@ fn malformed_options_are_refused() {
         "index",
         "xino=maybe",
         "volatile=off",
+        "uidmapping=0:1",
+        "uidmapping=0:1:0",
+        "uidmapping=0:4294967295:1",
+        "uidmapping=0:100:10:9:200:1",
+        "gidmapping=0:100:10:50:109:1",
+        "squash_to_uid=root",
+        "xattr_permissions=3",
+        "timeout=-1",
+        "context=\"a,ro",
     ] {
         let refused = matches!(parse(options), Err(ConfigError::BadValue { .. }));
         assert!(refused, "{options}");
@@ -95,4 +104,23 @@ fn checking_resolves_paths_and_dependencies_once() {
     assert_eq!(checked.redirect_dir, Some(RedirectDir::On));
     assert_eq!(checked.checked().unwrap(), checked);
     assert!(!here.join("new").exists());
+}
+
+#[test]
+fn mappings_as_tools_and_manuals_write_them() {
+    let ranges = [(0, 1000, 1), (1, 110_000, 65_536)];
+    let ranges = ranges.map(|(stored, shown, length)| crate::IdRange { stored, shown, length });
+    for value in ["0:1000:1:1:110000:65536", ":0:1000:1:1:110000:65536", "0:1000:1,1:110000:65536"] {
+        let config = parse(&format!("gidmapping={value},ro")).unwrap();
+        assert_eq!(config.groups.ranges, ranges);
+        assert!(config.users.is_identity() && config.flags.read_only);
+    }
+}
+
+#[test]
+fn only_a_label_is_quoted() {
+    let config = parse(r#"upperdir="a,context="u:r:t:s0:c1,c2",ro,workdir=b""#).unwrap();
+    assert_eq!(config.selinux_labels["context"], "u:r:t:s0:c1,c2");
+    assert_eq!((config.upper, config.work), (Some("\"a".into()), Some("b\"".into())));
+    assert!(config.flags.read_only);
 }
