@@ -7,10 +7,11 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, Forget, INodeNo, InitFlags,
-    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen,
-    ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, Forget, INodeNo,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow,
+    WriteFlags,
 };
 use parking_lot::Mutex;
 use plyfs_overlay::{
@@ -83,6 +84,15 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         self.serve_attr(request, Kind::GetAttr, reply, |overlay| overlay.metadata(node(ino)));
+    }
+
+    /// Only asked where the kernel checks no permissions. The caller then has root's rights.
+    fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        self.serve_empty(request, Kind::GetAttr, reply, |overlay| {
+            let file = overlay.metadata(node(ino))?;
+            let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
+            if runs || !mask.contains(AccessFlags::X_OK) { Ok(()) } else { Err(Os::ACCESS.into()) }
+        });
     }
 
     fn statx(

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::markers::OWNER;
 use plyfs_layer_index::stored_stat::StoredStat;
-use plyfs_layer_index::{Device, FileKind, Result};
+use plyfs_layer_index::{Device, FileKind, Result, StatOverride};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
@@ -43,11 +43,12 @@ impl Overlay {
         }
     }
 
-    /// Whether a new file that the server simply creates would be `wanted`.
+    /// Whether a new file that the server simply creates would be `wanted`. Under
+    /// `xattr_permissions`, fuse-overlayfs 1.10 cannot read a file that lacks the attribute.
     pub(crate) fn needs_nothing_stored(&self, wanted: &StoredStat) -> bool {
         let is_device = matches!(wanted.kind, Some(FileKind::CharDevice | FileKind::BlockDevice));
         (wanted.uid, wanted.gid) == self.policy.identity
-            && !(self.overrides() && (is_device || locks_owner_out(wanted)))
+            && !(self.overrides() && (is_device || wanted.kind.is_some_and(holds_attributes)))
     }
 
     /// Gives a staged file its owner. Returns whether that had to be stored in an attribute.
@@ -105,12 +106,8 @@ impl Overlay {
         if !stored && !may_begin_storing {
             return really();
         }
-        let old = StoredStat::of(&self.upper_metadata(upper, node, file)?);
-        let mut new = old;
+        let mut new = StoredStat::of(&self.upper_metadata(upper, node, file)?);
         change(&mut new);
-        if !stored && (new.uid, new.gid) == (old.uid, old.gid) && !locks_owner_out(&new) {
-            return really();
-        }
         self.store(upper, file, &new)?;
         node.state().stored_stat = true;
         self.give_permissions(upper, file, &new, true)
@@ -169,13 +166,30 @@ impl Overlay {
     }
 
     fn store(&self, upper: &Upper, file: &Handle, stat: &StoredStat) -> Result<()> {
-        let (object, text) = (Object::Open(file), stat.to_string());
         match self.index.rules().stat_override {
-            None => upper.set_marker(object, OWNER, text.as_bytes()),
-            Some(kind) => upper.as_owner(&[object], || {
-                Ok(object.set_xattr(kind.key().as_ref(), text.as_bytes(), XattrFlags::empty())?)
-            }),
+            None => upper.set_marker(Object::Open(file), OWNER, stat.to_string().as_bytes()),
+            Some(kind) => upper.override_stat(file, kind, stat),
         }
+    }
+}
+
+impl Upper {
+    /// The attribute on a layer's root tells later mounts, fuse-overlayfs's too, to read the others.
+    pub(crate) fn announce_overrides(&self, kind: StatOverride) -> Result<()> {
+        let root = Object::Open(self.root());
+        if root.xattr_names()?.iter().any(|key| key == kind.key()) {
+            return Ok(());
+        }
+        let mut shown = self.metadata(self.root())?;
+        self.markers(root, &mut shown)?;
+        self.override_stat(self.root(), kind, &StoredStat::of(&shown))
+    }
+
+    fn override_stat(&self, file: &Handle, kind: StatOverride, stat: &StoredStat) -> Result<()> {
+        let (object, text) = (Object::Open(file), stat.to_string());
+        self.as_owner(&[object], || {
+            Ok(object.set_xattr(kind.key().as_ref(), text.as_bytes(), XattrFlags::empty())?)
+        })
     }
 }
 
@@ -198,9 +212,4 @@ fn holds_attributes(kind: FileKind) -> bool {
 
 fn owner_needs(stat: &StoredStat) -> u32 {
     if stat.kind == Some(FileKind::Directory) { 0o700 } else { 0o600 }
-}
-
-fn locks_owner_out(stat: &StoredStat) -> bool {
-    stat.kind.is_some_and(holds_attributes)
-        && stat.permissions & owner_needs(stat) != owner_needs(stat)
 }

@@ -39,7 +39,7 @@ pub(crate) fn mount(args: &ProgramArgs) -> Result<()> {
     let source = args.second.is_some().then_some(&args.first);
     let for_containers = source.is_none();
     let mut config = Config::default();
-    config.oci_whiteouts = for_containers;
+    (config.oci_whiteouts, config.nested_layers) = (for_containers, for_containers);
     config.source = source.map(output::lossy);
     let mut debug = args.debug;
     for options in &args.options {

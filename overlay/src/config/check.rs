@@ -48,9 +48,13 @@ impl Config {
             config.work = Some(work.path.clone());
             folders.extend([upper, work]);
         }
-        require_disjoint(&folders)?;
-        if config.oci_whiteouts && config.stat_override.is_none() {
-            config.stat_override = folders.iter().find_map(Folder::stat_override);
+        require_disjoint(&folders, config.nested_layers)?;
+        if config.oci_whiteouts || config.stat_override.is_some() {
+            let marked =
+                |role| folders.iter().filter(|f| f.role == role).find_map(Folder::stat_override);
+            // An upper keeps to the attribute that it has, or its files would hold two that differ.
+            config.stat_override =
+                marked(Role::Upper).or(config.stat_override).or_else(|| marked(Role::Lower));
         }
         Ok(config)
     }
@@ -175,7 +179,7 @@ fn require_one_mount(upper: &Folder, work: &Folder) -> Result {
 
 /// Refuses a folder that is, or lies inside, another. Inodes are compared, so a bind mount hides
 /// nothing; and a layer ends where another mount begins, so a folder on that one is not inside.
-fn require_disjoint(folders: &[Folder]) -> Result {
+fn require_disjoint(folders: &[Folder], nested_layers: bool) -> Result {
     let identity = |location: Location| (location.device, location.inode);
     let mut roots = HashMap::new();
     for folder in folders.iter().filter(|folder| folder.exists()) {
@@ -191,7 +195,9 @@ fn require_disjoint(folders: &[Folder]) -> Result {
             let Some(location) = location.filter(|at| at.mount == folder.location.mount) else {
                 break;
             };
-            if let Some(other) = roots.get(&identity(location)) {
+            if let Some(other) = roots.get(&identity(location))
+                && !(nested_layers && other.role == Role::Lower)
+            {
                 return Err(folder.overlap("is inside", other));
             }
         }

@@ -33,6 +33,9 @@ pub struct Config {
     pub upper: Option<PathBuf>,
     /// Let [`Config::checked`] accept a missing upper, which the caller then creates.
     pub create_upper: bool,
+    /// Let [`Config::checked`] accept folders inside a lower, as when a container's storage lies in
+    /// the home folder that it overlays.
+    pub nested_layers: bool,
     /// Where changes are staged, on the upper's filesystem.
     pub work: Option<PathBuf>,
     /// Keep overlay attributes under `user.overlay.` even as real root.

@@ -154,7 +154,7 @@ impl Config {
         } else if let Some((_, reason)) = REFUSED.iter().find(|(names, _)| names.contains(&name)) {
             Err(item.unsupported(reason))
         } else if name.starts_with("x-") || containers::WITHOUT_EFFECT.contains(&name) {
-            // By fstab's convention the former are notes for other programs.
+            // By fstab's convention, `x-` options are notes for other programs.
             Ok(())
         } else {
             Err(ConfigError::UnknownOption { name: name.into(), suggestion: closest_option(name) })

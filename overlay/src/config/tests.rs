@@ -110,7 +110,8 @@ fn checking_resolves_paths_and_dependencies_once() {
 fn mappings_as_tools_and_manuals_write_them() {
     let ranges = [(0, 1000, 1), (1, 110_000, 65_536)];
     let ranges = ranges.map(|(stored, shown, length)| crate::IdRange { stored, shown, length });
-    for value in ["0:1000:1:1:110000:65536", ":0:1000:1:1:110000:65536", "0:1000:1,1:110000:65536"] {
+    for value in ["0:1000:1:1:110000:65536", ":0:1000:1:1:110000:65536", "0:1000:1,1:110000:65536"]
+    {
         let config = parse(&format!("gidmapping={value},ro")).unwrap();
         assert_eq!(config.groups.ranges, ranges);
         assert!(config.users.is_identity() && config.flags.read_only);

@@ -116,6 +116,9 @@ impl Upper {
         let marked =
             self.set_marker(work, OPAQUE, b"0").and_then(|()| self.remove_marker(work, OPAQUE));
         needs("extended attributes (xattrs)", marked)?;
+        if let Some(kind) = self.rules.stat_override {
+            needs(kind.key(), self.announce_overrides(kind))?;
+        }
         let moved = self.work.stage_whiteout().and_then(|whiteout| {
             self.rename(whiteout.at(), self.work.reserve().at(), RenameFlags::WHITEOUT)
         });

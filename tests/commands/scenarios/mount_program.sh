@@ -74,6 +74,19 @@ test_500_relative_symlinks() { # as userns
     same "$(find merged -type f | wc -l)" 500
 }
 
+# As with `podman run -v "$HOME:/src:O"`, where the storage lies in the volume.
+test_upper_inside_the_lower() { # as root userns
+    mkdir -p base/store/{upper,work,merged}
+    plyfs -o lowerdir=base,upperdir=base/store/upper,workdir=base/store/work base/store/merged
+    echo new >base/store/merged/both
+    same "$(<base/store/merged/store/upper/both)" new
+    echo other >base/store/merged/store/upper/both
+    same "$(cat base/store/merged/both base/both | xargs)" "new base"
+    same "$(ls base/store/merged/store/merged)" ""
+    rm -r base/store/merged/dir
+    test -e base/dir/file
+}
+
 test_mount_and_fstab() { # as root
     : >top/.wh.dir
     # mount(8) gives its helpers the standard PATH.

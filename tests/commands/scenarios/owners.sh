@@ -129,6 +129,9 @@ test_modes_that_lock_the_owner_out() { # as user
     remount xattr_permissions=2
     same "$(stat -c %a merged/{dir,dir/file,new,shut} | xargs)" "0 0 0 0"
     same "$(cat merged/{new,dir/file} | xargs)" "secret deep"
+    exits 1 test -x merged/new
+    chmod 100 merged/new
+    test -x merged/new
     plyfs unmount merged
     rm -r upper
 }
@@ -153,16 +156,51 @@ test_devices_of_a_plain_server() { # as root
 
 test_stored_owners_are_shared_with_fuse_overlayfs() { # as root
     fuse-overlayfs -o "$layers,xattr_permissions=2" merged
-    echo new >merged/theirs
-    chown 1:2 merged/theirs
-    chmod 640 merged/theirs
+    echo new | tee merged/changed >merged/theirs
+    chmod 640 merged/{theirs,changed}
+    chown 1:2 merged/{theirs,changed}
     umount merged
     plyfs -o "$layers,xattr_permissions=2" merged
     same "$(stats merged/theirs)" 1:2:-rw-r-----
-    chown 3:4 merged/both
+    chown 3:4 merged/changed
+    touch merged/dir/ours
     plyfs unmount merged
     fuse-overlayfs -o "$layers,xattr_permissions=2" merged
-    same "$(stats merged/{theirs,both})" "1:2:-rw-r----- 3:4:-rw-r--r--"
+    same "$(stats merged/{theirs,changed,dir/ours})" "1:2:-rw-r----- 3:4:-rw-r----- 0:0:-rw-r--r--"
+}
+
+test_upper_says_that_it_stores_owners() { # as root
+    local program
+    plyfs -o "$layers,xattr_permissions=2" merged
+    chown 3:4 merged/dir/file
+    plyfs unmount merged
+    for program in plyfs fuse-overlayfs; do
+        "$program" -o lowerdir=upper:base merged
+        same "$(stats merged/{dir,dir/file})" "0:0:drwxr-xr-x 3:4:-rw-r--r--"
+        umount merged
+    done
+}
+
+test_stored_privileges_go_with_a_write() { # as userns
+    plyfs -o "$layers,xattr_permissions=2" merged
+    setcap cap_net_raw=p merged/both
+    remount xattr_permissions=2
+    same "$(getcap merged/both upper/both)" "merged/both cap_net_raw=p"
+    echo more >>merged/both
+    chmod 6755 merged/dir/file
+    chown 0:0 merged/dir/file
+    remount xattr_permissions=2
+    same "$(getcap merged/both)" ""
+    same "$(stat -c %a merged/dir/file)" 755
+}
+
+test_real_mode_0_is_copied_up() { # as userns
+    chmod 0 base/dir/file
+    chmod 555 base/dir
+    plyfs -o "$layers,xattr_permissions=2" merged
+    echo more >>merged/dir/file
+    same "$(stat -c %a merged/dir{,/file} base/dir{,/file} | xargs)" "555 0 555 0"
+    same "$(xargs <merged/dir/file)" "deep more"
 }
 
 test_stored_owners_cannot_be_forged() { # as user
