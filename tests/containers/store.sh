@@ -11,7 +11,7 @@ use_store() {
     native) root_type=overlay ;;
     plyfs) program=/tmp/bin/plyfs root_type=fuse.plyfs ;;
     fuse-overlayfs-1) program=/usr/bin/fuse-overlayfs root_type=fuse.fuse-overlayfs ;;
-    fuse-overlayfs-2) program=/tmp/fixtures/bin/fuse-overlayfs root_type=fuse.fuse-overlayfs ;;
+    fuse-overlayfs-2) program=/tmp/fixtures/bin/fuse-overlayfs root_type=fuse ;;
     *) echo "no driver is called '$2'" >&2 && return 1 ;;
     esac
     mkdir -p "$HOME"/{.config/containers,media} "$XDG_RUNTIME_DIR"
