@@ -70,12 +70,14 @@ use_overlay_volume() {
     (cd "$volume" && grep -r . | sort)
 }
 
-# use_container [COMMAND...]: COMMAND runs while the container is stopped.
+# use_container [STORE DRIVER]: the store changes to DRIVER for the second start, then to plyfs.
 use_container() {
     load_image python
     run_in python '--name kept' /mnt/session
-    "$@"
+    if (($#)); then use_store "$1" "$2"; fi
     podman start --attach kept
+    # fuse-overlayfs 1.10 would commit files from beneath the opaque folders that it made itself.
+    if (($#)); then use_store "$1" plyfs; fi
     podman diff kept | sort
     print_commit kept
 }
@@ -113,7 +115,7 @@ check() {
         ;;
     switch)
         use_store "$2-$3" "$2"
-        like_vfs use_container use_store "$2-$3" "$3"
+        like_vfs use_container "$2-$3" "$3"
         ;;
     *)
         use_store "plyfs-$lane" plyfs
