@@ -31,9 +31,13 @@ impl Mount {
         pacing.attach(session.as_fd().try_clone_to_owned()?);
         let notifier = session.notifier();
         overlay.observe(move |id, stale| {
-            // From a negative offset on, no cached page is dropped.
-            let offset = if stale == Stale::Listing { 0 } else { -1 };
-            if let Err(error) = notifier.inval_inode(INodeNo(id.0), offset, 0) {
+            let dropped = match stale {
+                // From a negative offset on, no cached page is dropped.
+                Stale::Attributes => notifier.inval_inode(INodeNo(id.0), -1, 0),
+                Stale::Listing | Stale::Data => notifier.inval_inode(INodeNo(id.0), 0, 0),
+                Stale::Name(name) => notifier.inval_entry(INodeNo(id.0), name),
+            };
+            if let Err(error) = dropped {
                 tracing::debug!("cannot drop the kernel's cache of node {}: {error}", id.0);
             }
         });

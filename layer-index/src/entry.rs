@@ -23,7 +23,7 @@ pub(crate) enum Source {
 pub(crate) struct Dir {
     pub(crate) parent: Option<Arc<Dir>>,
     pub(crate) name: Box<OsStr>,
-    /// The directories that merge into this one, topmost first. Never empty.
+    /// The directories that merge into this one, topmost first. Only a root may have none.
     pub(crate) parts: Box<[Arc<Folder>]>,
     /// `None` inside if a part may be searched but not listed.
     pub(crate) listing: OnceLock<Option<Listing>>,
@@ -53,6 +53,21 @@ impl Entry {
     /// Whether this is a directory that several layers contribute to.
     pub fn is_merged(&self) -> bool {
         matches!(&self.0, Source::Dir(dir) if dir.parts.len() > 1)
+    }
+
+    /// The place in the stack of the topmost layer that has this entry.
+    #[doc(hidden)]
+    pub fn layer(&self) -> usize {
+        self.place().0.layer
+    }
+
+    /// What the layers after the first `layers` contribute to this directory.
+    #[doc(hidden)]
+    pub fn beneath(&self, layers: usize) -> Option<Self> {
+        let Source::Dir(dir) = &self.0 else { return None };
+        let parts: Vec<_> = dir.parts.iter().filter(|part| part.layer >= layers).cloned().collect();
+        (!parts.is_empty())
+            .then(|| Self(Source::Dir(Dir::new(dir.parent.clone(), &dir.name, parts))))
     }
 
     /// Where this entry is in the merged tree, starting with `/`.

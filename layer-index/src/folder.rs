@@ -52,6 +52,20 @@ impl Folder {
         Ok(Arc::new(Self { layer, place }))
     }
 
+    pub(crate) fn upper_layer(root: Arc<Handle>) -> Arc<Self> {
+        Arc::new(Self { layer: 0, place: Place::Root(root, "upper".into()) })
+    }
+
+    /// This layer's root at another place in a stack.
+    pub(crate) fn as_layer(&self, layer: usize) -> Result<Arc<Self>> {
+        let place = match &self.place {
+            Place::Root(handle, path) => Place::Root(handle.clone(), path.clone()),
+            Place::InImage(image, root) => Place::InImage(image.clone(), root.clone()),
+            _ => return Err(Errno::INVAL.into()),
+        };
+        Ok(Arc::new(Self { layer, place }))
+    }
+
     pub(crate) fn open_image(files: &ImageFiles, layer: usize) -> Result<Arc<Self>> {
         let image = ImageLayer::open(files)?;
         let root = image.image.root()?.into();

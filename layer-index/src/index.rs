@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use rustix::io::Errno;
 
 use crate::entry::{Data, Dir, Entry, Source};
@@ -32,10 +33,13 @@ pub struct Layers {
 
 /// A stack of layers as one read-only tree.
 pub struct Index {
-    root: Arc<Dir>,
+    roots: Vec<Arc<Folder>>,
+    root: RwLock<Arc<Dir>>,
     data_roots: Vec<Arc<Folder>>,
     rules: Rules,
     descriptors: Descriptors,
+    /// Ask each layer for a name, rather than list its directory. That suits few lookups.
+    probing: bool,
 }
 
 impl Index {
@@ -64,12 +68,63 @@ impl Index {
                 }
             }
         }
-        Ok(Self { data_roots, root: Dir::new(None, OsStr::new(""), roots), rules, descriptors })
+        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
+        Ok(Self { roots, root, data_roots, rules, descriptors, probing: false })
+    }
+
+    /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
+    /// It may have no layer at all.
+    #[doc(hidden)]
+    pub fn restacked(&self, top: Option<Arc<Handle>>, skipped: usize) -> Result<Self> {
+        const DESCRIPTORS: usize = 16;
+        let descriptors = Descriptors::new(DESCRIPTORS.max(self.descriptors.capacity() / 4));
+        let mut roots: Vec<_> = top.into_iter().map(Folder::upper_layer).collect();
+        let hides_all =
+            |top: &Arc<Folder>| top.has(oci_markers::OPAQUE_FILE.as_ref(), &descriptors);
+        if !(self.rules.oci_whiteouts && roots.first().map_or(Ok(false), hides_all)?) {
+            for root in self.roots.iter().skip(skipped) {
+                roots.push(root.as_layer(roots.len())?);
+            }
+        }
+        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
+        let (data_roots, rules) = (self.data_roots.clone(), self.rules.clone());
+        Ok(Self { roots, root, data_roots, rules, descriptors, probing: true })
+    }
+
+    /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
+    /// layers as they are now.
+    pub fn refresh(&self) {
+        let old = std::mem::replace(
+            &mut *self.root.write(),
+            Dir::new(None, OsStr::new(""), self.roots.clone()),
+        );
+        drop(old);
+    }
+
+    /// How many of the layers are folders.
+    #[doc(hidden)]
+    pub fn folders(&self) -> usize {
+        self.roots.iter().filter(|root| !root.is_indexed()).count()
+    }
+
+    /// The names that the first `layers` have in `dir`, in no order and perhaps repeated.
+    #[doc(hidden)]
+    pub fn names_in_top(&self, dir: &Entry, layers: usize) -> Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        for part in as_dir(dir)?.parts.iter().take_while(|part| part.layer < layers) {
+            part.list(&self.descriptors, |name| names.push(name.into()))?;
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn prefers_probing(&self, dir: &Dir) -> bool {
+        dir.listing.get().is_none()
+            && (self.probing || matches!(&*dir.parts, [only] if only.is_indexed()))
     }
 
     /// The root directory.
     pub fn root(&self) -> Entry {
-        Entry(Source::Dir(self.root.clone()))
+        Entry(Source::Dir(self.root.read().clone()))
     }
 
     /// What `dir` has under `name`.
@@ -237,7 +292,7 @@ impl Index {
     /// Runs `action` on a descriptor from the filesystem of the topmost layer.
     #[doc(hidden)]
     pub fn with_top<T>(&self, action: impl FnOnce(&Handle) -> T) -> Result<T> {
-        let top = &self.root.parts[0];
+        let top = &self.roots[0];
         match top.in_image(None)? {
             Some((layer, _)) => Ok(action(layer.image.file())),
             None => Ok(action(&*top.handle(&self.descriptors)?)),
@@ -245,7 +300,7 @@ impl Index {
     }
 
     pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
-        &self.root.parts
+        &self.roots
     }
 
     pub(crate) fn data_roots(&self) -> &[Arc<Folder>] {

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use crate::entry::{Data, Dir, Entry, Located, Source};
 use crate::folder::{Folder, Found};
+use crate::listing::Listing;
 use crate::markers::{self, Markers, Redirect};
 use crate::oci_markers::whiteout_of;
 use crate::{Error, FileKind, Index, Metadata, Result};
@@ -62,14 +63,17 @@ impl<'a> Search<'a> {
         self.finish()
     }
 
+    fn listing(&self) -> Result<Option<&'a Listing>> {
+        match self.index.prefers_probing(self.parent) {
+            true => Ok(None),
+            false => self.index.listing(self.parent),
+        }
+    }
+
     /// Looks in the parent's next part, from `layer` down, that has `name`. Returns its layer.
     fn try_next_part(&mut self, name: &OsStr, layer: usize) -> Result<Option<usize>> {
         let parts = &self.parent.parts;
-        let listing = match &**parts {
-            [only] if only.is_indexed() && self.parent.listing.get().is_none() => None,
-            _ => self.index.listing(self.parent)?,
-        };
-        let next = match listing {
+        let next = match self.listing()? {
             Some(listing) => {
                 let mut candidates =
                     listing.positions(name).map(|at| (&parts[listing.part(at)], Some(at)));
@@ -93,7 +97,7 @@ impl<'a> Search<'a> {
             return Ok(false);
         }
         let (marker, parts) = (whiteout_of(name), &self.parent.parts);
-        if let Some(listing) = self.index.listing(self.parent)? {
+        if let Some(listing) = self.listing()? {
             return Ok(listing.positions(&marker).any(|at| parts[listing.part(at)].layer < layer));
         }
         for part in parts.iter().take_while(|part| part.layer < layer) {

@@ -46,11 +46,13 @@ pub struct AttributeChange {
 impl Overlay {
     /// The attributes of a file, with its inode number in the merged tree.
     pub fn metadata(&self, id: NodeId) -> Result<Metadata> {
+        let _admitted = self.gate.admit();
         self.metadata_of(&self.nodes.get(id)?)
     }
 
     /// The target of a symlink.
     pub fn read_link(&self, id: NodeId) -> Result<OsString> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         if node.kind != FileKind::Symlink {
             return Err(Errno::INVAL.into());
@@ -69,6 +71,7 @@ impl Overlay {
         change: &AttributeChange,
         caller: &Caller,
     ) -> Result<Metadata> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         if change.size.is_some() {
             require_file(&node)?;
@@ -84,7 +87,7 @@ impl Overlay {
                 // Neither a copy-up of this file's data nor one into this directory may undo new times.
                 let _copying = node.copying.lock();
                 let _locked = self.lock([&node])?;
-                self.apply(upper, &node, &file, change, caller)
+                self.change_attributes(upper, &node, &file, change, caller)
             };
             match attempt() {
                 Err(error)
@@ -100,7 +103,7 @@ impl Overlay {
         self.metadata_of(&node)
     }
 
-    fn apply(
+    fn change_attributes(
         &self,
         upper: &Upper,
         node: &Node,

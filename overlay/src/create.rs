@@ -84,6 +84,7 @@ impl Overlay {
         if file.kind == FileKind::CharDevice && file.rdev == Device::default() {
             return Err(Errno::PERM.into());
         }
+        let _admitted = self.gate.admit();
         let parent = self.nodes.get(parent)?;
         let (node, real) = self.change(|upper| {
             let plan = self.plan(upper, &parent, file, caller)?;
@@ -119,6 +120,7 @@ impl Overlay {
         if file.kind != FileKind::File {
             return Err(Errno::INVAL.into());
         }
+        let _admitted = self.gate.admit();
         let parent = self.nodes.get(parent)?;
         let (node, real) = self.change(|upper| {
             let plan = self.plan(upper, &parent, file, caller)?;
@@ -134,6 +136,7 @@ impl Overlay {
     /// Gives the file `id` one more name.
     pub fn link(&self, id: NodeId, parent: NodeId, name: &OsStr) -> Result<Found> {
         self.check_new_name(name)?;
+        let _admitted = self.gate.admit();
         let (node, parent) = (self.nodes.get(id)?, self.nodes.get(parent)?);
         if node.is_dir() {
             return Err(Errno::PERM.into());

@@ -26,6 +26,7 @@ pub enum Seek {
 impl Overlay {
     /// Fills `buffer` from `offset` on. It stays short only at the end of the file.
     pub fn read(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let _admitted = self.gate.admit();
         Ok(self.contents(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
     }
 
@@ -38,6 +39,7 @@ impl Overlay {
         data: &[u8],
         unprivileged: Option<&Caller>,
     ) -> Result<usize> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             let file = self.writable(upper, &node)?;
@@ -52,6 +54,7 @@ impl Overlay {
 
     /// Linux's `fallocate`, with its `mode` flags.
     pub fn allocate(&self, id: NodeId, offset: u64, length: u64, mode: u32) -> Result<()> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             Ok(sys::allocate(&*self.writable(upper, &node)?, mode, offset, length)?)
@@ -60,6 +63,7 @@ impl Overlay {
 
     /// The first data or hole at or after `offset`.
     pub fn seek(&self, id: NodeId, offset: u64, what: Seek) -> Result<u64> {
+        let _admitted = self.gate.admit();
         let contents = self.contents(&self.nodes.get(id)?)?;
         Ok(match what {
             Seek::Data => contents.next_data(offset)?,
@@ -75,6 +79,7 @@ impl Overlay {
         to: (NodeId, u64),
         length: usize,
     ) -> Result<usize> {
+        let _admitted = self.gate.admit();
         let (source, target) = (self.nodes.get(from.0)?, self.nodes.get(to.0)?);
         self.change(|upper| {
             // The target first: the source may be the same file.
@@ -90,6 +95,7 @@ impl Overlay {
 
     /// Waits until a file or directory is on the disk: with `data_only`, what reading it needs.
     pub fn sync(&self, id: NodeId, data_only: bool) -> Result<()> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let Some(upper) =
             self.upper.as_ref().filter(|upper| upper.is_durable() && node.has_upper())

@@ -28,6 +28,17 @@ impl Links {
         self.by_real_file.lock().get(&(real.filesystem, real.ino))?.upgrade()
     }
 
+    /// Before all named files are found again.
+    pub(crate) fn keep_only_removed(&self) {
+        self.searched.lock().take();
+        let known = std::mem::take(&mut *self.by_real_file.lock());
+        let removed = |node: &Weak<Node>| {
+            node.upgrade().is_some_and(|node| node.is_removed() && node.has_upper())
+        };
+        let kept: Vec<_> = known.into_iter().filter(|(_, node)| removed(node)).collect();
+        self.by_real_file.lock().extend(kept);
+    }
+
     /// Makes `node` the one for the file `real`, unless that has one: then it is returned instead.
     pub(crate) fn share(&self, real: &Metadata, node: Arc<Node>) -> Arc<Node> {
         let mut known = self.by_real_file.lock();
@@ -47,13 +58,17 @@ impl Links {
 impl Overlay {
     /// Whether `node` is a lower file whose names must be copied up together.
     pub(crate) fn shares_names(&self, node: &Node) -> bool {
-        self.policy.index && node.state().hard_linked
+        // Without an index, only a file that was applied while in use has one node for several names.
+        let state = node.state();
+        state.hard_linked && (self.policy.index || state.places.len() > 1)
     }
 
     /// Makes every name of the lower file `node` known. No layer says where they are, so this
     /// searches the merged tree, once for all files.
     pub(crate) fn find_all_names(&self, node: &Arc<Node>) -> Result<()> {
-        let Some(lower) = self.lower_only(node) else { return Ok(()) };
+        let Some(lower) = self.lower_only(node).filter(|_| self.policy.index) else {
+            return Ok(());
+        };
         let links = self.index.metadata(&lower)?.nlink;
         if node.state().places.len() >= links as usize {
             return Ok(());

@@ -5,6 +5,7 @@
 //! kernel overlayfs reads the same way.
 
 mod acl;
+mod apply;
 mod attributes;
 mod caller;
 mod changes;
@@ -13,6 +14,7 @@ mod copy_data;
 mod copy_up;
 mod create;
 mod data;
+mod gate;
 mod handles;
 mod hard_links;
 mod id_map;
@@ -26,6 +28,7 @@ mod open;
 mod overlay;
 mod ownership;
 mod read_dir;
+mod refresh;
 mod remove;
 mod rename;
 mod subtree;
@@ -36,7 +39,7 @@ mod xattr;
 
 pub use attributes::{AttributeChange, NewTime};
 pub use caller::Caller;
-pub use changes::{Change, ChangeKind, changes};
+pub use changes::{Change, ChangeKind, ChangeSet, Side, Step};
 pub use config::*;
 pub use create::NewFile;
 pub use data::Seek;

@@ -57,6 +57,7 @@ impl Overlay {
     /// What the directory `parent` has under `name`.
     pub fn lookup(&self, parent: NodeId, name: &OsStr) -> Result<Option<Found>> {
         check_name(name)?;
+        let _admitted = self.gate.admit();
         self.lookup_in(&self.nodes.get(parent)?, name)
     }
 

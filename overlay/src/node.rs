@@ -212,7 +212,26 @@ impl Node {
         Ok(())
     }
 
-    fn forget_child(&self, name: &OsStr, child: *const Node) {
+    pub(crate) fn known_children(&self) -> Vec<(Arc<OsStr>, Arc<Node>)> {
+        let children = self.directory.iter().map(|directory| directory.children.lock().clone());
+        children.flatten().filter_map(|(name, child)| Some((name, child.upgrade()?))).collect()
+    }
+
+    /// Undoes [`forget_child`](Self::forget_child).
+    pub(crate) fn remember_child(&self, name: &OsStr, child: &Arc<Node>) {
+        if let Some(directory) = &self.directory {
+            directory.children.lock().insert(name.into(), Arc::downgrade(child));
+        }
+    }
+
+    /// Becomes the file that `other` is, and keeps its own names.
+    pub(crate) fn take_layers_of(&self, other: &Node) {
+        let (mut ours, mut theirs) = (self.state(), other.state());
+        std::mem::swap(&mut *ours, &mut *theirs);
+        std::mem::swap(&mut ours.places, &mut theirs.places);
+    }
+
+    pub(crate) fn forget_child(&self, name: &OsStr, child: *const Node) {
         let Some(directory) = &self.directory else { return };
         let mut children = directory.children.lock();
         if children.get(name).is_some_and(|known| std::ptr::eq(known.as_ptr(), child)) {

@@ -46,6 +46,10 @@ impl NodeTable {
         self.known.read().len()
     }
 
+    pub(crate) fn all(&self) -> Vec<Arc<Node>> {
+        self.known.read().values().filter_map(|known| known.node.clone()).collect()
+    }
+
     pub(crate) fn get(&self, id: NodeId) -> Result<Arc<Node>> {
         let node = self.known.read().get(&id.0).and_then(|known| known.node.clone());
         Ok(node.ok_or(Errno::STALE)?)

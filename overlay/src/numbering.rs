@@ -149,13 +149,14 @@ impl Overlay {
             return Ok(self.numbering.assigned.lock().get(&(real.filesystem, real.ino)).copied());
         }
         let value = upper.marker(object, SOURCE)?.unwrap_or_default();
-        let payload = |form| value.strip_prefix(&[form])?.strip_prefix(&real.ino.to_le_bytes());
-        if let Some(number) = payload(SOURCE_BY_NUMBER).and_then(|bytes| bytes.try_into().ok()) {
+        if let Some(number) =
+            payload(&value, SOURCE_BY_NUMBER, real).and_then(|bytes| bytes.try_into().ok())
+        {
             return Ok(Some(u64::from_le_bytes(number))
                 .filter(|&number| number < self.numbering.layout.first_spare()));
         }
         // A source that is gone or refused costs the copy its old number, and nothing else.
-        let source = payload(SOURCE_BY_PATH)
+        let source = source_path(&value, real)
             .and_then(|path| self.index.resolve(Path::new(OsStr::from_bytes(path))).ok()?);
         let source =
             source.filter(|(_, source)| source.kind == real.kind && self.copy_keeps_number(source));
@@ -166,4 +167,13 @@ impl Overlay {
     pub(crate) fn copy_keeps_number(&self, source: &Metadata) -> bool {
         self.policy.index || !source.is_hard_linked()
     }
+}
+
+/// The lower path in the source marker of the upper file `real`.
+pub(crate) fn source_path<'a>(marker: &'a [u8], real: &Metadata) -> Option<&'a [u8]> {
+    payload(marker, SOURCE_BY_PATH, real)
+}
+
+fn payload<'a>(marker: &'a [u8], form: u8, real: &Metadata) -> Option<&'a [u8]> {
+    marker.strip_prefix(&[form])?.strip_prefix(&real.ino.to_le_bytes())
 }

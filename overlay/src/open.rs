@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use plyfs_layer_index::host::Object;
-use plyfs_layer_index::{Error, FileKind, Index, Namespace, Rules};
+use plyfs_layer_index::host::{Handle, Object};
+use plyfs_layer_index::{Error, FileKind, Index, Namespace, Rules, Timestamp};
 use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
 use crate::handles::Anchor;
@@ -130,7 +130,10 @@ impl Overlay {
             no_xattrs: config.no_xattrs,
             ino_32_bits: config.ino_32_bits,
         };
-        let overlay = Self::assemble(index, upper, policy)?;
+        let mut overlay = Self::assemble(index, upper, policy)?;
+        let top = config.lowers.first().filter(|_| overlay.upper.is_some());
+        overlay.apply_target =
+            top.map(|top| Handle::open_root(top)).transpose().map_err(Error::from)?;
         if let (Some(upper), Some(path)) = (&overlay.upper, &config.upper) {
             let unusable = |error| OpenError::Unusable { path: path.clone(), error };
             overlay.absorb_kernel_index(upper).map_err(unusable)?;
@@ -167,6 +170,9 @@ impl Overlay {
             state.upper.anchor(Some(Anchor::Pinned { handle, _share_of_budget }));
         }
         let overlay = Self {
+            gate: Default::default(),
+            apply_target: None,
+            refreshed: Timestamp::now().into(),
             nodes: NodeTable::new(root.clone()),
             root,
             index,

@@ -1,14 +1,17 @@
 //! The engine's state, and what concerns the overlay as a whole.
 
+use std::ffi::OsStr;
 use std::hash::RandomState;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use plyfs_layer_index::{Index, Result};
+use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::{Index, Result, Timestamp};
 use rustix::io::Errno;
 
 use crate::NodeId;
+use crate::gate::Gate;
 use crate::hard_links::Links;
 use crate::lookup::NAME_MAX;
 use crate::node::Node;
@@ -22,10 +25,15 @@ use crate::upper::{Upper, sync_below};
 /// Any number of threads may use it at once. It checks no permissions: the client does, from the
 /// attributes and ACLs that it is given.
 pub struct Overlay {
+    pub(crate) gate: Gate,
     pub(crate) nodes: NodeTable,
     pub(crate) root: Arc<Node>,
     pub(crate) index: Index,
     pub(crate) upper: Option<Upper>,
+    /// The topmost lower folder, outside the read-only view that the index has of it. Only
+    /// [`apply`](Self::apply) uses it.
+    pub(crate) apply_target: Option<Handle>,
+    pub(crate) refreshed: Mutex<Timestamp>,
     pub(crate) policy: Policy,
     pub(crate) numbering: Numbering,
     pub(crate) links: Links,
@@ -43,15 +51,19 @@ pub struct Overlay {
     pub(crate) observer: OnceLock<Observer>,
 }
 
-type Observer = Box<dyn Fn(NodeId, Stale) + Send + Sync>;
+type Observer = Box<dyn Fn(NodeId, Stale<'_>) + Send + Sync>;
 
 /// What a client may have cached of a node, and cannot know to be out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stale {
+pub enum Stale<'a> {
     /// Its attributes, as those of the ancestors of a file that was copied up.
     Attributes,
-    /// A directory's listing, in which an inode number has changed.
+    /// A directory's attributes and listing.
     Listing,
+    /// A file's attributes and contents.
+    Data,
+    /// What a directory has, or lacks, under this name.
+    Name(&'a OsStr),
 }
 
 /// What an overlay has done and holds.
@@ -102,7 +114,7 @@ impl Overlay {
     }
 
     /// Has `observer` told whenever something goes [`Stale`]. Only the first observer counts.
-    pub fn observe(&self, observer: impl Fn(NodeId, Stale) + Send + Sync + 'static) {
+    pub fn observe(&self, observer: impl Fn(NodeId, Stale<'_>) + Send + Sync + 'static) {
         self.observer.get_or_init(|| Box::new(observer));
     }
 
@@ -154,11 +166,11 @@ impl Overlay {
         if self.policy.read_only {
             return Err(Errno::ROFS.into());
         }
-        let upper = self.upper()?;
+        let (upper, _admitted) = (self.upper()?, self.gate.admit_change());
         operation(upper).map_err(|error| upper.explain(error))
     }
 
-    pub(crate) fn report(&self, node: &Node, stale: Stale) {
+    pub(crate) fn report(&self, node: &Node, stale: Stale<'_>) {
         let id = node.id.load(Relaxed);
         if let Some(observer) = self.observer.get().filter(|_| id != 0) {
             observer(NodeId(id), stale);

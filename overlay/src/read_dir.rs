@@ -49,6 +49,7 @@ impl Overlay {
         position: u64,
         mut take: impl FnMut(&DirEntry<'_>) -> bool,
     ) -> Result<()> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let directory = node.directory()?;
         let parent = node.parent().unwrap_or_else(|| node.clone());

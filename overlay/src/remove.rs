@@ -26,6 +26,7 @@ impl Overlay {
 
     fn remove(&self, parent: NodeId, name: &OsStr, as_dir: bool) -> Result<()> {
         check_name(name)?;
+        let _admitted = self.gate.admit();
         let parent = self.nodes.get(parent)?;
         self.change(|upper| {
             loop {

@@ -37,6 +37,7 @@ impl Overlay {
     /// The value of an attribute, if the file has it.
     pub fn xattr(&self, id: NodeId, name: &OsStr) -> Result<Option<Vec<u8>>> {
         self.require_xattr_support(name)?;
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let Some(mut value) = self.xattr_of(&node, name)? else { return Ok(None) };
         // The real file under a stored mode may give its owner more.
@@ -55,6 +56,7 @@ impl Overlay {
 
     /// The names of the attributes that `caller` may know of.
     pub fn xattr_names(&self, id: NodeId, caller: &Caller) -> Result<Vec<OsString>> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let stored = match self.lower_only(&node) {
             Some(lower) => self.index.xattr_names(&lower)?,
@@ -83,6 +85,7 @@ impl Overlay {
         mode: XattrMode,
         caller: &Caller,
     ) -> Result<()> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
         let key = self.index.rules().stored_name(name);
@@ -109,6 +112,7 @@ impl Overlay {
 
     /// Removes an attribute.
     pub fn remove_xattr(&self, id: NodeId, name: &OsStr) -> Result<()> {
+        let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
         self.change(|upper| {

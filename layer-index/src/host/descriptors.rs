@@ -29,6 +29,10 @@ impl Descriptors {
         Self { capacity: capacity.max(1), clock: Mutex::default() }
     }
 
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     /// How many cached descriptors are open.
     pub fn open(&self) -> usize {
         let clock = self.clock.lock();

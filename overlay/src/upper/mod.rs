@@ -48,6 +48,10 @@ impl Upper {
         &self.work_parent
     }
 
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
     pub(crate) fn is_durable(&self) -> bool {
         self.durable
     }

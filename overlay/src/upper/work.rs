@@ -29,7 +29,7 @@ pub(crate) struct Shape<'a> {
 }
 
 impl Shape<'_> {
-    pub(super) fn plain(kind: FileKind) -> Self {
+    pub(crate) fn plain(kind: FileKind) -> Self {
         Self { kind, rdev: Device::default(), target: OsStr::new("") }
     }
 }

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
-use plyfs_overlay::{Change, ChangeKind, Config};
+use plyfs_overlay::{Change, ChangeKind, ChangeSet, Config};
 use serde_json::json;
 
 use crate::output::{self, inert, lossy};
 
 pub(super) fn print(config: &Config, discard: bool, as_json: bool) -> Result<()> {
-    let changes = plyfs_overlay::changes(config).context("cannot list the changes")?;
+    let changes =
+        ChangeSet::open(config).and_then(|set| set.list()).context("cannot list the changes")?;
     let kept_in = config.upper.as_ref().filter(|_| !discard);
     if as_json {
         let entry =
@@ -38,6 +39,7 @@ fn kind(change: &Change) -> &'static str {
     match change.kind {
         ChangeKind::Added => "added",
         ChangeKind::Deleted => "deleted",
+        ChangeKind::Renamed => "renamed",
         ChangeKind::Metadata => "metadata",
         _ => "modified",
     }

@@ -1,0 +1,178 @@
+//! What an upper layer changes: the tree with it, compared with the tree without it.
+//!
+//! Only the upper layer is listed, and those lower directories whose entries it hides or moves.
+
+mod compare;
+mod conflicts;
+mod layer;
+mod renames;
+mod walk;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use plyfs_layer_index::host::{Contents, Handle};
+use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
+use rustix::io::Errno;
+
+pub use self::layer::Step;
+use self::walk::Pair;
+use crate::gate::Shut;
+use crate::open::rules_for;
+use crate::{Config, Overlay};
+
+const DESCRIPTORS: usize = 512;
+
+/// One entry that the upper layer changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// Where it is, relative to the root, which is `.`.
+    pub path: PathBuf,
+    /// Where the lower layers have it, if that is elsewhere: it was renamed, or a directory above it.
+    pub from: Option<PathBuf>,
+    /// Whether it is a directory or, if deleted, was one.
+    pub is_dir: bool,
+    /// What happened to it.
+    pub kind: ChangeKind,
+}
+
+/// What happened to an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// The lower layers have no such name.
+    Added,
+    /// It had another name. If it also changed, a second change follows.
+    Renamed,
+    /// Its type or contents differ.
+    Modified,
+    /// It is gone. What a deleted directory held is not listed.
+    Deleted,
+    /// Only its owner, mode, attributes or, unless it is a directory, modification time differ.
+    Metadata,
+}
+
+/// One of the two trees that a [`ChangeSet`] compares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The lower layers alone.
+    Before,
+    /// The merged view.
+    After,
+}
+
+/// The changes of an upper layer. Those of a live overlay hold its writers until this is dropped.
+pub struct ChangeSet<'a> {
+    before: Index,
+    after: Index,
+    /// How many of the topmost layers of `after` make the changes.
+    top: usize,
+    _hold: Option<Shut<'a>>,
+}
+
+/// An entry of either tree.
+#[derive(Clone)]
+struct Seen {
+    entry: Entry,
+    metadata: Metadata,
+}
+
+impl Overlay {
+    /// The changes so far. Requests that would add to them wait until the result is dropped.
+    pub fn changes(&self) -> Result<ChangeSet<'_>> {
+        let hold = self.gate.hold_changes();
+        Ok(ChangeSet { _hold: Some(hold), ..self.changes_unheld()? })
+    }
+
+    pub(crate) fn changes_unheld(&self) -> Result<ChangeSet<'static>> {
+        ChangeSet::of(self.upper.as_ref().map(|upper| upper.root().clone()), &self.index)
+    }
+}
+
+impl ChangeSet<'static> {
+    /// Reads the layers of a [checked](Config::checked) configuration, and writes to none.
+    pub fn open(config: &Config) -> Result<Self> {
+        let lowers = Index::open(&config.layers(), rules_for(config), DESCRIPTORS)?;
+        let open = |path: &Path| {
+            let blame = |errno| Error::from(errno).during(format_args!("cannot open {path:?}"));
+            Handle::open_root(path).map(Arc::new).map_err(blame)
+        };
+        Self::of(config.upper.as_deref().map(open).transpose()?, &lowers)
+    }
+
+    fn of(upper: Option<Arc<Handle>>, lowers: &Index) -> Result<Self> {
+        let top = upper.iter().len();
+        let (before, after) = (lowers.restacked(None, 0)?, lowers.restacked(upper, 0)?);
+        Ok(Self { before, after, top, _hold: None })
+    }
+}
+
+impl ChangeSet<'_> {
+    /// The changes, sorted by path. A file that was copied up but is as it was is none.
+    pub fn list(&self) -> Result<Vec<Change>> {
+        let mut changes = Vec::new();
+        for pair in self.pairs_with_renames()? {
+            let is_dir =
+                pair.new.as_ref().or(pair.old.as_ref()).is_some_and(|seen| seen.metadata.is_dir());
+            let difference = match (&pair.old, &pair.new) {
+                (Some(old), Some(new)) => {
+                    self.difference(old, new).map_err(|error| pair.blame(error))?
+                }
+                (Some(_), None) => Some(ChangeKind::Deleted),
+                (None, _) => Some(ChangeKind::Added),
+            };
+            let Pair { path, old_path, renamed, old, .. } = pair;
+            let from = (old.is_some() && old_path != path).then_some(old_path);
+            let path = if path.as_os_str().is_empty() { ".".into() } else { path };
+            for kind in renamed.then_some(ChangeKind::Renamed).into_iter().chain(difference) {
+                changes.push(Change { path: path.clone(), from: from.clone(), is_dir, kind });
+            }
+        }
+        changes.sort_unstable_by(|a, b| (&a.path, a.kind).cmp(&(&b.path, b.kind)));
+        Ok(changes)
+    }
+
+    /// The attributes of the entry at `path` on one side, if it has one.
+    pub fn metadata(&self, side: Side, path: &Path) -> Result<Option<Metadata>> {
+        Ok(self.index(side).resolve(path)?.map(|(_, metadata)| metadata))
+    }
+
+    /// Up to `limit` bytes of the regular file, or the target of the symlink, at `path` on one side.
+    pub fn read(&self, side: Side, path: &Path, limit: usize) -> Result<Vec<u8>> {
+        let index = self.index(side);
+        let (entry, metadata) = index.resolve(path)?.ok_or(Errno::NOENT)?;
+        match metadata.kind {
+            FileKind::Symlink => Ok(index.read_link(&entry)?.into_encoded_bytes()),
+            FileKind::File => {
+                read_start(&index.open_data(&entry)?, metadata.size.min(limit as u64) as usize)
+            }
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn index(&self, side: Side) -> &Index {
+        match side {
+            Side::Before => &self.before,
+            Side::After => &self.after,
+        }
+    }
+}
+
+fn read_start(contents: &Contents, length: usize) -> Result<Vec<u8>> {
+    let mut data = vec![0; length];
+    let length = contents.read_at(&mut data, 0)?;
+    data.truncate(length);
+    Ok(data)
+}
+
+impl Seen {
+    fn new((entry, metadata): (Entry, Metadata)) -> Self {
+        Self { entry, metadata }
+    }
+}
+
+fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
+    (a.filesystem, a.ino) == (b.filesystem, b.ino)
+}

@@ -1,0 +1,100 @@
+//! Finding the entries that may differ between the two trees.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use plyfs_layer_index::oci_markers::WHITEOUT_PREFIX;
+use plyfs_layer_index::{Entry, Error, Index, Result};
+
+use super::{ChangeSet, Seen, is_same_file};
+
+/// What the two trees have for one entry. At least one has something.
+pub(super) struct Pair {
+    pub(super) path: PathBuf,
+    pub(super) old_path: PathBuf,
+    pub(super) old: Option<Seen>,
+    pub(super) new: Option<Seen>,
+    /// It is this entry that was renamed, not a directory above it.
+    pub(super) renamed: bool,
+}
+
+impl Pair {
+    pub(super) fn blame(&self, error: Error) -> Error {
+        error.during(format_args!("cannot read {:?}", self.path))
+    }
+}
+
+impl ChangeSet<'_> {
+    /// Parents come before their entries, which are sorted. `trace` may find where a new entry was before.
+    pub(super) fn pairs(
+        &self,
+        mut trace: impl FnMut(&mut Pair) -> Result<()>,
+    ) -> Result<Vec<Pair>> {
+        let root = |index: &Index| -> Result<Option<Seen>> {
+            let root = index.root().beneath(0);
+            root.map(|entry| Ok(Seen { metadata: index.metadata(&entry)?, entry })).transpose()
+        };
+        let (old, new, (path, old_path)) =
+            (root(&self.before)?, root(&self.after)?, Default::default());
+        let (mut pairs, mut pending) =
+            (Vec::new(), vec![Pair { path, old_path, old, new, renamed: false }]);
+        while let Some(mut pair) = pending.pop() {
+            trace(&mut pair).map_err(|error| pair.blame(error))?;
+            let start = pending.len();
+            self.children(&pair, &mut pending).map_err(|error| pair.blame(error))?;
+            pending[start..].reverse();
+            pairs.push(pair);
+        }
+        Ok(pairs)
+    }
+
+    fn children(&self, pair: &Pair, found: &mut Vec<Pair>) -> Result<()> {
+        let Some(new_dir) = directory(&pair.new) else { return Ok(()) };
+        let old_dir = directory(&pair.old);
+        for name in self.candidates(old_dir, new_dir)? {
+            let old =
+                old_dir.map_or(Ok(None), |dir| self.before.lookup(dir, &name))?.map(Seen::new);
+            let new = self.after.lookup(new_dir, &name)?.map(Seen::new);
+            let unchanged = match (&old, &new) {
+                (Some(old), Some(new)) => is_same_file(&old.metadata, &new.metadata),
+                (old, new) => old.is_none() && new.is_none(),
+            };
+            if !unchanged {
+                let (path, old_path) = (pair.path.join(&name), pair.old_path.join(&name));
+                found.push(Pair { path, old_path, old, new, renamed: false });
+            }
+        }
+        Ok(())
+    }
+
+    /// The names under which two directories may differ.
+    fn candidates(&self, old: Option<&Entry>, new: &Entry) -> Result<BTreeSet<OsString>> {
+        let continues = match (old, new.beneath(self.top)) {
+            (Some(old), Some(beneath)) => {
+                is_same_file(&self.before.metadata(old)?, &self.after.metadata(&beneath)?)
+            }
+            _ => false,
+        };
+        let mut names =
+            self.after.names_in_top(new, if continues { self.top } else { usize::MAX })?;
+        if let Some(old) = old.filter(|_| !continues) {
+            names.extend(self.before.names_in_top(old, usize::MAX)?);
+        }
+        let meant = |name: OsString| match name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes())
+        {
+            Some(hidden) if self.after.rules().oci_whiteouts => OsStr::from_bytes(hidden).into(),
+            _ => name,
+        };
+        Ok(names
+            .into_iter()
+            .map(meant)
+            .filter(|name| plyfs_layer_index::host::is_plain_name(name))
+            .collect())
+    }
+}
+
+fn directory(seen: &Option<Seen>) -> Option<&Entry> {
+    seen.as_ref().map(|seen| &seen.entry).filter(|entry| entry.is_dir())
+}

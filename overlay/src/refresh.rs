@@ -1,0 +1,135 @@
+//! Binding the nodes that are in use to layers that have changed under them.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plyfs_layer_index::{Metadata, Result, Timestamp};
+use rustix::io::Errno;
+
+use crate::locking::Dir;
+use crate::lookup::Slot;
+use crate::node::Node;
+use crate::{Overlay, Stale};
+
+/// File times come from a clock that may be this many seconds behind.
+const CLOCK_SLACK: i64 = 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Cause {
+    /// Files have moved between layers, and the merged view is as it was.
+    Applied,
+    /// Anything in the lower layers may have changed after this time.
+    ChangedSince(Timestamp),
+}
+
+/// What the client must be told, once its requests can be answered again.
+#[derive(Default)]
+pub(crate) struct News {
+    nodes: Vec<(Arc<Node>, Stale<'static>)>,
+    names: Vec<(Arc<Node>, Box<OsStr>)>,
+}
+
+impl Overlay {
+    /// Shows the changes that were made to the lower layers since they were opened or last
+    /// refreshed. Its time grows with the files that the client holds, and what has not changed
+    /// stays in the client's cache.
+    pub fn refresh(&self) -> Result<()> {
+        let (held, mut news) = (self.gate.hold_requests(), News::default());
+        let last = std::mem::replace(&mut *self.refreshed.lock(), Timestamp::now());
+        let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
+        let outcome = self.rebind(Cause::ChangedSince(since), &mut news);
+        drop(held);
+        self.tell(news);
+        outcome
+    }
+
+    pub(crate) fn tell(&self, news: News) {
+        for (dir, name) in news.names {
+            self.report(&dir, Stale::Name(&name));
+        }
+        for (node, stale) in news.nodes {
+            self.report(&node, stale);
+        }
+    }
+
+    /// No request may be running.
+    pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
+        self.index.refresh();
+        self.links.keep_only_removed();
+        self.root.state().lower = Some(self.index.root());
+        let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
+        while let Some(node) = pending.pop() {
+            node.directory()?.upper_names.lock().take();
+            news.nodes.push((node.clone(), Stale::Listing));
+            // A directory that cannot be read must not keep the others stale.
+            outcome = outcome.and(self.reading(&node, |dir| {
+                for (name, child) in node.known_children() {
+                    match self.rebind_child(dir, &name, &child, cause, news) {
+                        Some(_) if child.is_dir() => pending.push(child),
+                        Some(real) if real.is_hard_linked() => shared.push((real, child)),
+                        Some(_) => {}
+                        None => news.names.push((node.clone(), (*name).into())),
+                    }
+                }
+                self.report_new_names(dir, cause, news)
+            }));
+        }
+        for (real, node) in
+            shared.into_iter().filter(|(_, node)| self.policy.index || node.has_upper())
+        {
+            self.links.share(&real, node);
+        }
+        outcome
+    }
+
+    /// Returns the attributes of the real file, unless the name is no longer that of `node`.
+    fn rebind_child(
+        &self,
+        dir: &Dir<'_>,
+        name: &OsStr,
+        node: &Arc<Node>,
+        cause: Cause,
+        news: &mut News,
+    ) -> Option<Metadata> {
+        let (old_ino, had_upper) = (node.state().ino, node.has_upper());
+        dir.node.forget_child(name, &**node);
+        let found = match self.find(dir, name) {
+            Ok(Slot::Taken(fresh, Some(real))) => Some((fresh, real)),
+            _ => None,
+        };
+        let found = found.filter(|(fresh, _)| {
+            let follows_name = node.is_dir() || had_upper || matches!(cause, Cause::Applied);
+            fresh.kind == node.kind && (follows_name || fresh.state().ino == old_ino)
+        });
+        let Some((fresh, real)) = found else {
+            dir.node.disown(name, node, None);
+            return None;
+        };
+        node.take_layers_of(&fresh);
+        if let (Ok(ours), Ok(theirs)) = (node.directory(), fresh.directory()) {
+            ours.impure.store(theirs.impure.load(Relaxed), Relaxed);
+        }
+        drop(fresh);
+        dir.node.remember_child(name, node);
+        let stale = match cause {
+            _ if node.is_dir() => None,
+            Cause::ChangedSince(time) if real.ctime >= time && !had_upper => Some(Stale::Data),
+            Cause::Applied if had_upper => Some(Stale::Attributes),
+            _ => (node.state().ino != old_ino).then_some(Stale::Attributes),
+        };
+        news.nodes.extend(stale.map(|stale| (node.clone(), stale)));
+        Some(real)
+    }
+
+    /// The client may remember that any of these was missing.
+    fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, news: &mut News) -> Result<()> {
+        let (Cause::ChangedSince(_), Some(lower)) = (cause, &dir.lower) else { return Ok(()) };
+        let names = match self.index.names(lower, 0) {
+            Err(error) if error.is(Errno::ACCESS) => return Ok(()),
+            names => names?.filter(|(_, name)| dir.node.known_child(name).is_none()),
+        };
+        news.names.extend(names.map(|(_, name)| (dir.node.clone(), name.into())));
+        Ok(())
+    }
+}
