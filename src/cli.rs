@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::backend::Backend;
+use crate::commands::image::ImageArgs;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
@@ -37,6 +38,9 @@ pub(crate) enum Command {
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes")]
     Run(RunArgs),
+    /// Import, export, list and remove OCI images
+    #[command(after_help = "Example:\n  plyfs image import docker://debian:12 debian")]
+    Image(ImageArgs),
     /// Show a mount's layers, backend, requests and copy-ups
     #[command(after_help = "Example:\n  plyfs status merged --json")]
     Status(StatusArgs),

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{doctor, mount, program, run, status, unmount};
+use commands::{doctor, image, mount, program, run, status, unmount};
 
 fn main() -> ExitCode {
     if let Some(args) = program::recognise() {
@@ -35,6 +35,7 @@ fn main() -> ExitCode {
         Command::Mount(args) => mount::mount(&args).map(|()| ExitCode::SUCCESS),
         Command::Unmount(args) => unmount::unmount(&args).map(|()| ExitCode::SUCCESS),
         Command::Run(args) => run::run(&args),
+        Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),
     };

@@ -1,3 +1,31 @@
-//! OCI images, kept so that they can be mounted without unpacking.
+//! OCI images, kept so that they can be mounted without unpacking. Start at [`Store`].
+//!
+//! Each error's message names what failed and why, and is meant for users.
 
+mod catalog;
+mod config;
+mod destination;
+mod digest;
+mod export;
+mod import;
 mod layer;
+mod location;
+mod manifest;
+mod platform;
+mod progress;
+mod prune;
+#[cfg(feature = "registry")]
+mod registry;
+mod source;
+mod staging;
+mod store;
+mod support;
+
+pub use catalog::{Image, Summary};
+pub use config::Process;
+pub use export::Exported;
+pub use import::Imported;
+pub use platform::Platform;
+pub use progress::{Progress, Transfer};
+pub use prune::Pruned;
+pub use store::Store;

@@ -1,6 +1,8 @@
 //! One module for each subcommand.
 
 pub(crate) mod doctor;
+pub(crate) mod image;
+mod image_progress;
 pub(crate) mod mount;
 pub(crate) mod program;
 pub(crate) mod run;

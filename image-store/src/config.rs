@@ -1,0 +1,97 @@
+//! An image's configuration. Its bytes are kept as they came, since their digest is the image's ID.
+
+use std::io;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Value, json};
+
+use crate::Platform;
+use crate::digest::Digest;
+use crate::support::{Context, refuse};
+
+/// What an image says about the program to run in it. Whatever it leaves unsaid is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Process {
+    /// Each is `NAME=VALUE`.
+    #[serde(deserialize_with = "or_empty")]
+    pub env: Vec<String>,
+    /// Where the program starts.
+    #[serde(deserialize_with = "or_empty")]
+    pub working_dir: String,
+    /// `USER[:GROUP]`, each a name in the image or a number.
+    #[serde(deserialize_with = "or_empty")]
+    pub user: String,
+    /// What comes before the command.
+    #[serde(deserialize_with = "or_empty")]
+    pub entrypoint: Vec<String>,
+    /// The command, if the user gives none.
+    #[serde(deserialize_with = "or_empty")]
+    pub cmd: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Config {
+    #[serde(skip)]
+    pub(crate) bytes: Vec<u8>,
+    #[serde(flatten)]
+    pub(crate) platform: Platform,
+    #[serde(default, rename = "config", deserialize_with = "or_empty")]
+    pub(crate) process: Process,
+    rootfs: Rootfs,
+}
+
+#[derive(Deserialize)]
+struct Rootfs {
+    #[serde(default, deserialize_with = "or_empty")]
+    diff_ids: Vec<Digest>,
+}
+
+/// Go writes an empty list as `null`.
+pub(crate) fn or_empty<'a, D: Deserializer<'a>, T: Default + Deserialize<'a>>(
+    from: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_default())
+}
+
+impl Config {
+    pub(crate) fn parse(bytes: Vec<u8>) -> io::Result<Self> {
+        let parsed =
+            serde_json::from_slice(&bytes).about("this is not an image's configuration")?;
+        Ok(Self { bytes, ..parsed })
+    }
+
+    /// That of an image without layers.
+    pub(crate) fn empty(platform: &Platform) -> io::Result<Self> {
+        let mut config = serde_json::to_value(platform)?;
+        config["config"] = json!({});
+        config["rootfs"] = json!({ "type": "layers", "diff_ids": [] });
+        Self::parse(serde_json::to_vec(&config)?)
+    }
+
+    /// Bottom first.
+    pub(crate) fn diff_ids(&self) -> &[Digest] {
+        &self.rootfs.diff_ids
+    }
+
+    /// That of this image with one more layer, whose entry in the history is `step`.
+    pub(crate) fn with_layer(&self, diff_id: Digest, step: Value) -> io::Result<Self> {
+        let mut config: serde_json::Map<_, _> = serde_json::from_slice(&self.bytes)?;
+        let diff_ids = [self.diff_ids(), &[diff_id]].concat();
+        config.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
+        if let Some(created) = step.get("created") {
+            config.insert("created".into(), created.clone());
+        }
+        let mut history = match config.remove("history") {
+            Some(Value::Array(history)) => history,
+            None | Some(Value::Null) => Vec::new(),
+            Some(_) => return Err(refuse("the image's history is not a list")),
+        };
+        // Other tools want a step for each layer, or no history at all.
+        let told = history.iter().filter(|step| step["empty_layer"] != true).count();
+        history.extend((told..self.diff_ids().len()).map(|_| json!({})).chain([step]));
+        config.insert("history".into(), history.into());
+        Self::parse(serde_json::to_vec(&config)?)
+    }
+}

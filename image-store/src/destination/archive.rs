@@ -1,0 +1,105 @@
+//! Writing an image as one tar, in OCI's form or in that of `docker save`.
+
+use std::env;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use super::{Destination, LAYOUT_MARK, index_with};
+use crate::config::Config;
+use crate::digest::Digest;
+use crate::location::split_tag;
+use crate::manifest::{Descriptor, MANIFEST};
+use crate::support::{Context, refuse, replace, temporary_in};
+
+pub(crate) struct Archive<'a> {
+    tar: Mutex<tar::Builder<File>>,
+    /// The file, and the name that it gets once it is whole. A pipe or a device has neither.
+    staged: Option<(NamedTempFile, PathBuf)>,
+    scratch: PathBuf,
+    tag: &'a str,
+}
+
+impl<'a> Archive<'a> {
+    pub(crate) fn create(path: &Path, tag: &'a str) -> io::Result<Self> {
+        let (file, staged, scratch) = match path.metadata().if_there()? {
+            Some(old) if !old.is_file() => (File::create(path)?, None, env::temp_dir()),
+            old => {
+                let path =
+                    if old.is_some() { path.canonicalize() } else { std::path::absolute(path) }?;
+                let folder = path.parent().ok_or_else(|| refuse("that is no file"))?.to_owned();
+                folder.metadata().at(&folder)?;
+                let staged = temporary_in(&folder)?;
+                (staged.as_file().try_clone()?, Some((staged, path)), folder)
+            }
+        };
+        Ok(Self { tar: Mutex::new(tar::Builder::new(file)), staged, scratch, tag })
+    }
+
+    pub(crate) fn finish(self) -> io::Result<()> {
+        self.tar.into_inner().finish()?;
+        self.staged.map_or(Ok(()), |(file, path)| replace(&path, file))
+    }
+
+    pub(crate) fn add_saved_layer(&self, diff_id: Digest, tar: File) -> io::Result<()> {
+        self.add(&saved_layer(&diff_id), tar.metadata()?.len(), tar)
+    }
+
+    /// Ends a Docker archive.
+    pub(crate) fn finish_saved(self, config: &Config) -> io::Result<()> {
+        let name = format!("{}.json", Digest::of(&config.bytes).hex());
+        let layers: Vec<_> = config.diff_ids().iter().map(saved_layer).collect();
+        // Docker refuses a whole archive over a name that it would not give.
+        let (repository, tag) = split_tag(self.tag);
+        let is_fit = self.tag.is_ascii() && !self.tag.contains(['@', '+']);
+        let tags = Vec::from_iter(is_fit.then(|| format!("{}:{tag}", repository.to_lowercase())));
+        let manifest = json!([{ "Config": name, "RepoTags": tags, "Layers": layers }]);
+        self.add_bytes(&name, &config.bytes)?;
+        self.add_bytes("manifest.json", manifest.to_string().as_bytes())?;
+        self.finish()
+    }
+
+    fn add_bytes(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.add(name, bytes.len() as u64, bytes)
+    }
+
+    fn add(&self, name: &str, size: u64, data: impl Read) -> io::Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Regular);
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_size(size);
+        self.tar.lock().append_data(&mut header, name, data)
+    }
+}
+
+fn saved_layer(diff_id: &Digest) -> String {
+    format!("{}.tar", diff_id.hex())
+}
+
+impl Destination for Archive<'_> {
+    fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+
+    fn add_blob(
+        &self,
+        blob: &Descriptor,
+        file: NamedTempFile,
+        _: &mut dyn Write,
+    ) -> io::Result<()> {
+        self.add(&blob.path(), blob.size, file.reopen()?)
+    }
+
+    fn add_manifest(&self, manifest: &[u8]) -> io::Result<()> {
+        let image = Descriptor::of(MANIFEST, manifest);
+        self.add_bytes(&image.path(), manifest)?;
+        self.add_bytes("oci-layout", LAYOUT_MARK)?;
+        self.add_bytes("index.json", &index_with(None, image, self.tag)?)
+    }
+}

@@ -1,0 +1,110 @@
+//! Bringing an image into the store.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::io::{self, Read, Write};
+use std::sync::atomic::AtomicBool;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::config::Config;
+use crate::digest::{Digest, Verified};
+use crate::location::Location;
+use crate::source::{self, Layer, Layers, Source, decompress};
+use crate::staging::{StagedLayer, Staging};
+use crate::support::{Context, in_parallel, refuse};
+use crate::{Platform, Store, Transfer, layer};
+
+/// A new image.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Imported {
+    /// Its name, without `:latest`.
+    pub name: String,
+    /// The digest of its configuration.
+    pub id: String,
+    /// How many layers it has.
+    pub layers: usize,
+    /// How many of them the store did not have.
+    pub new_layers: usize,
+}
+
+impl Store {
+    /// Stores the image at `source` as `name`, in place of any other of that name. If that fails,
+    /// the store stays as it was.
+    ///
+    /// `source` is `oci:DIR[:TAG]`, `oci-archive:FILE[:TAG]`, `docker-archive:FILE[:TAG]`,
+    /// `docker://REFERENCE`, `dir:FOLDER`, `tar:FILE` or a bare path.
+    pub fn import(&self, source: &OsStr, name: &str, how: &Transfer<'_>) -> io::Result<Imported> {
+        let staging = self.stage(name)?;
+        match source::open(&Location::parse(source), staging.scratch(), how)? {
+            Source::Image(config, layers) => {
+                let new = self.fetch(&staging, &config, &layers, how)?;
+                staging.publish(&config, new)
+            }
+            Source::Tar(tar) => {
+                single_layer(staging, how, |out| io::copy(&mut decompress(tar)?, out).map(drop))
+            }
+            Source::Folder(folder) => {
+                if self.root.canonicalize()?.starts_with(folder.canonicalize().at(&folder)?) {
+                    return Err(refuse("the store is inside that folder; give another --store"));
+                }
+                single_layer(staging, how, |out| layer::pack_folder(&folder, out))
+            }
+        }
+    }
+
+    fn fetch(
+        &self,
+        staging: &Staging<'_>,
+        config: &Config,
+        layers: &Layers,
+        how: &Transfer<'_>,
+    ) -> io::Result<Vec<StagedLayer>> {
+        let (listed, diff_ids) = (layers.list.len(), config.diff_ids());
+        if listed != diff_ids.len() {
+            let stated = diff_ids.len();
+            return Err(refuse(format_args!("it has {listed} layers, but {stated} diff IDs")));
+        }
+        let mut seen = HashSet::new();
+        let mut missing: Vec<_> = (1..).zip(&layers.list).zip(diff_ids).collect();
+        missing.retain(|&(_, &id)| seen.insert(id) && !self.has_layer(id));
+        // The largest one decides when all are done.
+        missing.sort_by_key(|((_, layer), _)| Reverse(layer.size()));
+        in_parallel(&missing, |&((number, layer), &diff_id), stop| {
+            let stream = layers.open(layer);
+            let stream = stream.map(|raw| how.watch(raw, (number, "reading"), layer.size(), stop));
+            (stream.and_then(|stream| ingest(staging, layer, stream, diff_id)))
+                .about(format_args!("layer {number} ({layer})"))
+        })
+    }
+}
+
+fn ingest(
+    staging: &Staging<'_>,
+    layer: &Layer,
+    stream: impl Read,
+    diff_id: Digest,
+) -> io::Result<StagedLayer> {
+    let mut stream: Box<dyn Read> = match layer {
+        Layer::Blob(blob) => Box::new(Verified::new(stream, blob.digest, blob.size)),
+        Layer::Member { .. } => Box::new(stream),
+    };
+    let staged = staging.ingest(&mut decompress(&mut stream)?)?;
+    // The digest is checked at the blob's end, which a decoder need not reach.
+    io::copy(&mut stream, &mut io::sink())?;
+    staged.diff_id.expect(diff_id, "diff ID").map(|()| staged)
+}
+
+fn single_layer(
+    staging: Staging<'_>,
+    how: &Transfer<'_>,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<Imported> {
+    let empty = Config::empty(&how.platform.clone().unwrap_or_else(Platform::native))?;
+    staging.add_layer(&empty, json!({ "created_by": "plyfs image import" }), |out| {
+        write(&mut how.watch(out, (1, "reading"), None, &AtomicBool::new(false)))
+    })
+}

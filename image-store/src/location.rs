@@ -1,0 +1,73 @@
+//! Where an image comes from or goes, as skopeo spells it.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Layout,
+    OciArchive,
+    DockerArchive,
+    Folder,
+    Tar,
+    Registry,
+    /// A bare path.
+    Unstated,
+}
+
+pub(crate) struct Location<'a> {
+    pub(crate) form: Form,
+    /// For a registry, the reference.
+    pub(crate) path: &'a Path,
+    pub(crate) tag: Option<&'a str>,
+}
+
+impl<'a> Location<'a> {
+    pub(crate) fn parse(text: &'a OsStr) -> Self {
+        const PREFIXES: [(&str, Form); 6] = [
+            ("oci:", Form::Layout),
+            ("oci-archive:", Form::OciArchive),
+            ("docker-archive:", Form::DockerArchive),
+            ("dir:", Form::Folder),
+            ("tar:", Form::Tar),
+            ("docker://", Form::Registry),
+        ];
+        let text = text.as_bytes();
+        let stated =
+            |(prefix, form): (&str, _)| Some((form, text.strip_prefix(prefix.as_bytes())?));
+        let (form, rest) = PREFIXES.into_iter().find_map(stated).unwrap_or((Form::Unstated, text));
+        let path = |end: usize| Path::new(OsStr::from_bytes(&rest[..end]));
+        let whole = Self { form, path: path(rest.len()), tag: None };
+        if matches!(form, Form::Folder | Form::Tar | Form::Registry) {
+            return whole;
+        }
+        // Both a path and a tag may hold colons. The path is the longest that exists, or else ends
+        // at the first colon that is not in the name of an existing folder.
+        let ends = (0..=rest.len()).filter(|&at| rest.get(at).is_none_or(|&byte| byte == b':'));
+        let is_placed = |&end: &usize| path(end).parent().is_some_and(Path::is_dir);
+        let end = (ends.clone().rfind(|&end| path(end).exists()))
+            .or_else(|| ends.clone().rfind(|end| is_placed(end) && !has_colon(path(*end))))
+            .or_else(|| ends.clone().next());
+        let split = end.and_then(|end| Some((end, str::from_utf8(rest.get(end + 1..)?).ok()?)));
+        split.map_or(whole, |(end, tag)| Self {
+            form,
+            path: path(end),
+            tag: Some(tag).filter(|tag| !tag.is_empty()),
+        })
+    }
+}
+
+fn has_colon(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().contains(&b':'))
+}
+
+/// The repository and the tag of a name such as `host:5000/app:1`.
+pub(crate) fn split_tag(name: &str) -> (&str, &str) {
+    name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"))
+}
+
+#[cfg(not(feature = "registry"))]
+pub(crate) fn no_registries() -> std::io::Error {
+    crate::support::refuse("this plyfs was built without the `registry` feature")
+}

@@ -1,0 +1,142 @@
+//! The files of a layout or an archive, which is read in place.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use tar::EntryType;
+
+use super::compression::{Compression, MAGIC_BYTES, decompress};
+use crate::layer::limits;
+use crate::manifest::{Blobs, Descriptor, read_document};
+use crate::support::{Context, refuse};
+
+pub(crate) enum Files {
+    Folder(PathBuf),
+    Archive(File, HashMap<PathBuf, Member>),
+}
+
+pub(crate) enum Member {
+    Data {
+        start: u64,
+        size: u64,
+    },
+    /// `docker save` stores a repeated layer so.
+    Link(PathBuf),
+}
+
+struct Stretch<'a> {
+    file: &'a File,
+    at: u64,
+}
+
+/// The tar at `path`, or if that is compressed or a pipe, a plain copy without a name in `scratch`.
+pub(super) fn seekable(path: &Path, scratch: &Path) -> io::Result<File> {
+    let (file, mut start) = (File::open(path)?, [0; MAGIC_BYTES]);
+    if file.metadata()?.is_file() {
+        let count = file.read_at(&mut start, 0)?;
+        if Compression::of(&start[..count])? == Compression::None {
+            return Ok(file);
+        }
+    }
+    let mut copy = tempfile::tempfile_in(scratch)?;
+    let most = limits::UNPACKED.most;
+    if io::copy(&mut decompress(file)?.take(most), &mut copy)? == most {
+        return Err(refuse(format_args!("plyfs takes at most {most} bytes in an archive")));
+    }
+    copy.rewind().map(|()| copy)
+}
+
+impl Files {
+    pub(super) fn archive(file: File) -> io::Result<Self> {
+        // Archives of images have few members, with short names. A layer need not be listed whole.
+        const MOST_NAME_BYTES: usize = 32 << 20;
+        let (mut members, mut name_bytes) = (HashMap::new(), 0);
+        for entry in tar::Archive::new(&file).entries_with_seek()? {
+            let entry = entry.map_err(|_| refuse("it is not a tar, or a damaged one"))?;
+            let (path, target) = (clean(&entry.path()?), entry.link_name()?.unwrap_or_default());
+            name_bytes += 64 + path.as_os_str().len() + target.as_os_str().len();
+            if name_bytes > MOST_NAME_BYTES {
+                break;
+            }
+            let member = match entry.header().entry_type() {
+                EntryType::Link => Member::Link(clean(&target)),
+                EntryType::Symlink => Member::Link(clean(&path.join("..").join(target))),
+                EntryType::Directory => continue,
+                _ => Member::Data { start: entry.raw_file_position(), size: entry.size() },
+            };
+            members.insert(path, member);
+        }
+        Ok(Self::Archive(file, members))
+    }
+
+    /// A file's bytes, and how many they are.
+    pub(super) fn open(&self, name: &str) -> io::Result<(Box<dyn Read + '_>, u64)> {
+        const MOST_LINKS: usize = 8;
+        let mut path = &clean(name.as_ref());
+        match self {
+            Self::Folder(folder) => {
+                let path = folder.join(path);
+                let file = File::open(&path).at(&path)?;
+                let size = file.metadata()?.len();
+                return Ok((Box::new(file), size));
+            }
+            Self::Archive(file, members) => {
+                for _ in 0..MOST_LINKS {
+                    match members.get(path) {
+                        Some(&Member::Data { start, size }) => {
+                            return Ok((Box::new(Stretch { file, at: start }.take(size)), size));
+                        }
+                        Some(Member::Link(target)) => path = target,
+                        None => break,
+                    }
+                }
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::NotFound, format!("the archive has no {name:?}")))
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.open(name).is_ok()
+    }
+
+    /// Tells an OCI archive that was cut off before its index from a layer.
+    pub(super) fn has_blobs(&self) -> bool {
+        matches!(self, Self::Archive(_, members) if members.keys().any(|it| it.starts_with("blobs/sha256")))
+    }
+
+    pub(super) fn json<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
+        serde_json::from_slice(&read_document(self.open(name)?.0)?).about(name)
+    }
+}
+
+impl Blobs for Files {
+    fn blob(&self, blob: &Descriptor) -> io::Result<Box<dyn Read + '_>> {
+        self.member(&blob.path())
+    }
+
+    fn member(&self, name: &str) -> io::Result<Box<dyn Read + '_>> {
+        Ok(self.open(name)?.0)
+    }
+}
+
+impl Read for Stretch<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read_at(buffer, self.at).inspect(|&count| self.at += count as u64)
+    }
+}
+
+/// `path` below the root, without `.` and `..`.
+fn clean(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut clean, part| {
+        match part {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+        clean
+    })
+}

@@ -1,0 +1,165 @@
+//! A new image's files, out of sight until all of them are good.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+use std::{panic, thread};
+
+use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, Tree};
+use serde_json::Value;
+use tempfile::{TempDir, TempPath};
+
+use crate::config::Config;
+use crate::digest::Digest;
+use crate::store::{INDEXES, LAYERS, SCRATCH};
+use crate::support::{Context, refuse, sync_folder, temporary_in};
+use crate::{Imported, Store, catalog, layer};
+
+pub(crate) struct Staging<'a> {
+    store: &'a Store,
+    name: &'a str,
+    folder: TempDir,
+    /// Last, so that it outlasts the folder.
+    _lock: File,
+}
+
+pub(crate) struct StagedLayer {
+    pub(crate) diff_id: Digest,
+    /// The blob and the recipe.
+    files: [TempPath; 2],
+}
+
+impl Store {
+    /// Begins the image `name`. Nothing is pruned until it is published or dropped.
+    pub(crate) fn stage<'a>(&'a self, name: &'a str) -> io::Result<Staging<'a>> {
+        let (name, _lock) = (catalog::canonical(name)?, self.lock_to_add()?);
+        Ok(Staging { store: self, name, folder: TempDir::new_in(self.root.join(SCRATCH))?, _lock })
+    }
+
+    pub(crate) fn has_layer(&self, diff_id: Digest) -> bool {
+        let [blob, recipe] = self.layer_paths(diff_id);
+        is_sound(&blob) && recipe.exists()
+    }
+}
+
+impl Staging<'_> {
+    pub(crate) fn scratch(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(crate) fn ingest(&self, tar: &mut dyn Read) -> io::Result<StagedLayer> {
+        let files = [temporary_in(self.scratch())?, temporary_in(self.scratch())?];
+        let diff_id = Digest(layer::ingest(tar, files[0].as_file(), files[1].as_file())?.diff_id);
+        files.iter().try_for_each(|file| file.as_file().sync_all())?;
+        Ok(StagedLayer { diff_id, files: files.map(|file| file.into_temp_path()) })
+    }
+
+    /// Publishes the image that is `parent` with one more layer: the tar that `write` gives.
+    /// `step` is that layer's entry in the history. The parent's layers are in the store.
+    pub(crate) fn add_layer(
+        self,
+        parent: &Config,
+        step: Value,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<Imported> {
+        let (mut reader, writer) = io::pipe()?;
+        let layer = thread::scope(|scope| {
+            let staging = &self;
+            let ingest =
+                thread::Builder::new().spawn_scoped(scope, move || staging.ingest(&mut reader))?;
+            let mut writer = BufWriter::with_capacity(1 << 16, writer);
+            let written = write(&mut writer).and_then(|()| writer.flush());
+            drop(writer);
+            match (written, ingest.join().unwrap_or_else(|cause| panic::resume_unwind(cause))) {
+                (Err(error), Err(cause)) if error.kind() == ErrorKind::BrokenPipe => Err(cause),
+                (written, layer) => written.and(layer),
+            }
+        })?;
+        self.publish(&parent.with_layer(layer.diff_id, step)?, vec![layer])
+    }
+
+    /// `new` are those of the image's layers that the store lacks.
+    pub(crate) fn publish(self, config: &Config, new: Vec<StagedLayer>) -> io::Result<Imported> {
+        let (store, diff_ids) = (self.store, config.diff_ids());
+        let chains = Digest::chains(diff_ids);
+        let chain = chains[diff_ids.len()];
+        let index = match is_sound(&store.index_path(chain)) {
+            true => None,
+            false => Some(self.merge(diff_ids, &chains, &new)?),
+        };
+        let mut new_layers = 0;
+        for StagedLayer { diff_id, files: [blob, recipe] } in new {
+            if !store.has_layer(diff_id) {
+                let [blob_path, recipe_path] = store.layer_paths(diff_id);
+                recipe.persist(&recipe_path).at(&recipe_path)?;
+                place(blob, &blob_path)?;
+                new_layers += 1;
+            }
+        }
+        // Also when nothing is new: whoever put it there may have been killed before syncing.
+        sync_folder(&store.root.join(LAYERS))?;
+        index.map_or(Ok(()), |index| place(index, &store.index_path(chain)))?;
+        sync_folder(&store.root.join(INDEXES))?;
+        store.set_name(self.name, config, chain)?;
+        let id = Digest::of(&config.bytes).to_string();
+        Ok(Imported { name: self.name.into(), id, layers: diff_ids.len(), new_layers })
+    }
+
+    /// Writes the index, starting from the stored one that has most of these layers.
+    fn merge(
+        &self,
+        ids: &[Digest],
+        chains: &[Digest],
+        new: &[StagedLayer],
+    ) -> io::Result<TempPath> {
+        let stored = |count: usize| {
+            let index = erofs::Image::open(&self.store.index_path(chains[count])).ok()?;
+            Some((count, index.to_tree().ok()?, index.blobs().ok()?))
+        };
+        let (merged, mut tree, mut blobs) =
+            (1..ids.len()).rev().find_map(stored).unwrap_or_default();
+        for (below, &id) in ids.iter().enumerate().skip(merged) {
+            let paths = match new.iter().find(|layer| layer.diff_id == id) {
+                Some(layer) => layer.files.each_ref().map(|path| path.to_path_buf()),
+                None => self.store.layer_paths(id),
+            };
+            apply(&mut tree, &mut blobs, id, &paths)
+                .about(format_args!("layer {} ({id})", below + 1))?;
+        }
+        let index = temporary_in(self.scratch())?;
+        erofs::write(&tree, &blobs, index.as_file(), 1)?;
+        index.as_file().sync_all()?;
+        Ok(index.into_temp_path())
+    }
+}
+
+fn apply(
+    tree: &mut Tree,
+    blobs: &mut Vec<Blob>,
+    diff_id: Digest,
+    [blob, recipe]: &[PathBuf; 2],
+) -> io::Result<()> {
+    let tag = diff_id.hex();
+    let slot = blobs.iter().position(|blob| blob.tag == tag).unwrap_or(blobs.len());
+    if slot == blobs.len() {
+        blobs.push(Blob { tag, blocks: (fs::metadata(blob).at(blob)?.len() / BLOCK_SIZE) as u32 });
+    }
+    let device = u16::try_from(slot + 1)
+        .map_err(|_| refuse(format_args!("plyfs takes at most {} layers", erofs::MOST_BLOBS)))?;
+    layer::apply(tree, &File::open(recipe).at(recipe)?, device)
+}
+
+/// Whether an EROFS file is there, and whole as far as its superblock tells.
+fn is_sound(path: &Path) -> bool {
+    erofs::Image::open(path).is_ok()
+}
+
+/// A sound file that is already there stays, since a mount may hold its lock.
+fn place(file: TempPath, path: &Path) -> io::Result<()> {
+    match file.persist_noclobber(path) {
+        Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed),
+        Err(failed) if !is_sound(path) => failed.path.persist(path),
+        _ => Ok(()),
+    }
+    .at(path)
+}

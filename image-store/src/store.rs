@@ -1,0 +1,133 @@
+//! The store's folder, its version and its lock.
+//!
+//! A file is synced before it gets its name, and is named only after all that it refers to: layers,
+//! then the index, then the image. Pruning goes the other way.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use crate::digest::Digest;
+use crate::support::{Context, is_vacant, paths_in, refuse, replace_with, sync_folder};
+
+const VERSION: u32 = 1;
+const VERSION_FILE: &str = "version";
+const SIGNATURE: &str = "plyfs store ";
+
+pub(crate) const LAYERS: &str = "layers";
+pub(crate) const INDEXES: &str = "indexes";
+pub(crate) const IMAGES: &str = "images";
+pub(crate) const PINS: &str = "pins";
+pub(crate) const SCRATCH: &str = "tmp";
+
+/// A folder of images that share their layers. Any number of processes may use it at once.
+#[derive(Clone, Debug)]
+pub struct Store {
+    pub(crate) root: PathBuf,
+}
+
+impl Store {
+    /// Opens the store in `folder`, or else in `$PLYFS_STORE`, or else in the user's data folder.
+    /// A missing store is empty, and is created by the first import.
+    pub fn open(folder: Option<&Path>) -> io::Result<Self> {
+        let folder = folder.map(Path::to_owned).or_else(usual_folder).ok_or_else(|| {
+            refuse("there is no home folder for the image store; give --store or set PLYFS_STORE")
+        })?;
+        let store = Self { root: std::path::absolute(&folder).at(&folder)? };
+        store.exists()?;
+        Ok(store)
+    }
+
+    /// Its folder, as an absolute path.
+    pub fn path(&self) -> &Path {
+        &self.root
+    }
+
+    pub(crate) fn exists(&self) -> io::Result<bool> {
+        // In this order, because another process may be creating it, and writes the version first.
+        let (root, vacant) = (&self.root, is_vacant(&self.root)?);
+        let text = fs::read(root.join(VERSION_FILE)).if_there().at(root)?.unwrap_or_default();
+        let text = String::from_utf8_lossy(&text);
+        match text.strip_prefix(SIGNATURE).and_then(|version| version.trim().parse().ok()) {
+            Some(VERSION) => Ok(true),
+            Some(version @ VERSION..) => Err(refuse(format_args!(
+                "the store {root:?} has version {version}, and this plyfs knows only version \
+                 {VERSION}; use a newer plyfs, or another --store"
+            ))),
+            None if vacant => Ok(false),
+            _ => Err(refuse(format_args!(
+                "{root:?} is not an image store, and not empty; give another --store"
+            ))),
+        }
+    }
+
+    fn create(&self) -> io::Result<()> {
+        let root = &self.root;
+        if !self.exists()? {
+            // Whoever can read a layer can read each file in it, whatever that file's mode.
+            DirBuilder::new().recursive(true).mode(0o700).create(root).at(root)?;
+            let version = format!("{SIGNATURE}{VERSION}\n");
+            replace_with(&root.join(VERSION_FILE), version.as_bytes(), root)?;
+            root.parent().map_or(Ok(()), sync_folder).or_else(|error| match error.kind() {
+                io::ErrorKind::PermissionDenied => Ok(()),
+                _ => Err(error),
+            })?;
+        }
+        for folder in [LAYERS, INDEXES, IMAGES, PINS, SCRATCH].map(|name| root.join(name)) {
+            fs::create_dir_all(&folder).at(&folder)?;
+        }
+        sync_folder(root)
+    }
+
+    /// Keeps pruning away until the result is dropped.
+    pub(crate) fn lock_to_read(&self) -> io::Result<Option<File>> {
+        let lock = File::open(self.root.join("lock")).if_there().at(&self.root)?;
+        lock.iter().try_for_each(File::lock_shared).at(&self.root)?;
+        Ok(lock)
+    }
+
+    /// The same, for adding to the store.
+    pub(crate) fn lock_to_add(&self) -> io::Result<File> {
+        let lock = self.lock_file()?;
+        if lock.try_lock().is_ok() {
+            self.clear_scratch()?;
+            lock.unlock()?;
+        }
+        lock.lock_shared().at(&self.root)?;
+        Ok(lock)
+    }
+
+    /// Not locked yet.
+    pub(crate) fn lock_file(&self) -> io::Result<File> {
+        self.create()?;
+        let path = self.root.join("lock");
+        File::options().read(true).append(true).create(true).open(&path).at(&path)
+    }
+
+    /// Removes what killed processes left. It needs the lock, exclusively.
+    pub(crate) fn clear_scratch(&self) -> io::Result<()> {
+        paths_in(&self.root.join(SCRATCH))?.iter().try_for_each(|path| {
+            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.at(path)
+        })
+    }
+
+    /// A layer's blob and recipe.
+    pub(crate) fn layer_paths(&self, diff_id: Digest) -> [PathBuf; 2] {
+        ["erofs", "recipe"].map(|kind| self.root.join(format!("{LAYERS}/{}.{kind}", diff_id.hex())))
+    }
+
+    pub(crate) fn index_path(&self, chain: Digest) -> PathBuf {
+        self.root.join(format!("{INDEXES}/{}.erofs", chain.hex()))
+    }
+}
+
+fn usual_folder() -> Option<PathBuf> {
+    const DATA: &str =
+        if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/share" };
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("PLYFS_STORE").or_else(|| {
+        let data = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
+        Some(data.or_else(|| Some(env::home_dir()?.join(DATA)))?.join("plyfs"))
+    })
+}
