@@ -76,7 +76,7 @@ use_container() {
     run_in python '--name kept' /mnt/session
     if (($#)); then use_store "$1" "$2"; fi
     podman start --attach kept
-    # fuse-overlayfs 1.10 would commit files from beneath the opaque folders that it made itself.
+    # A commit under fuse-overlayfs 1.10 brings back files from beneath folders that it had made anew.
     if (($#)); then use_store "$1" plyfs; fi
     podman diff kept | sort
     print_commit kept
