@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
-use rustix::fs;
+use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
+use crate::caller::{SETGID, SETUID};
 use crate::copy_up::Need;
 use crate::handles::require_file;
 use crate::node::Node;
 use crate::upper::Upper;
+use crate::xattr::CAPABILITY;
 use crate::{Caller, NodeId, Overlay, Stale, sys};
 
 /// What to look for in a sparse file.
@@ -43,13 +45,48 @@ impl Overlay {
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             let file = self.writable(upper, &node)?;
-            if let Some(caller) = unprivileged
-                && self.drop_privileges(upper, &node, &file, caller)?
-            {
+            let write =
+                || Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(&*file, data, offset))?);
+            let Some(caller) = unprivileged else {
+                return self.keeping_privileges(upper, &node, &file, write);
+            };
+            if self.drop_privileges(upper, &node, &file, caller)? {
                 self.report(&node, Stale::Attributes);
             }
-            Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(&*file, data, offset))?)
+            write()
         })
+    }
+
+    /// A mapping's pages reach the file without costing it anything, but the server's own write
+    /// clears its capabilities and, without real root, its setuid and setgid bits.
+    fn keeping_privileges<T>(
+        &self,
+        upper: &Upper,
+        node: &Node,
+        file: &Handle,
+        write: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let (object, bare) = (Object::Open(file), node.state().bare);
+        let read = || -> Result<_> {
+            let permissions = (!self.policy.real_root).then(|| upper.metadata(file)).transpose()?;
+            let permissions = permissions.map(|real| real.permissions);
+            let capability = if bare { None } else { object.xattr(CAPABILITY.as_ref())? };
+            Ok((permissions.filter(|bits| bits & (SETUID | SETGID) != 0), capability))
+        };
+        if read()? == (None, None) {
+            return write();
+        }
+        // So that no change of mode or attribute comes between reading them and putting them back.
+        let _copying = node.copying.lock();
+        let ((permissions, capability), written) = (read()?, write()?);
+        if let Some(capability) = capability {
+            match object.set_xattr(CAPABILITY.as_ref(), &capability, XattrFlags::empty()) {
+                Err(Errno::PERM) => tracing::warn!("a write has cost a file its capabilities"),
+                other => other?,
+            }
+        }
+        permissions.map_or(Ok(()), |permissions| upper.set_permissions(file, permissions))?;
+        Ok(written)
     }
 
     /// Linux's `fallocate`, with its `mode` flags.

@@ -67,6 +67,7 @@ pub(crate) struct Policy {
     pub(crate) most_pins: usize,
     /// Who owns the files that the server creates.
     pub(crate) identity: (u32, u32),
+    pub(crate) real_root: bool,
     pub(crate) ids: Ids,
     pub(crate) static_nlink: bool,
     pub(crate) no_acl: bool,
@@ -124,6 +125,7 @@ impl Overlay {
             },
             most_pins: share,
             identity: (geteuid().as_raw(), getegid().as_raw()),
+            real_root: is_real_root(),
             ids: Ids { users: config.users.clone(), groups: config.groups.clone() },
             static_nlink: config.static_nlink,
             no_acl: config.no_acl,

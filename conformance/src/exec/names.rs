@@ -139,6 +139,10 @@ impl Executor {
         renamed?;
 
         let exchange = flags == RenameFlags::EXCHANGE;
+        // Between two names of one file, nothing moves.
+        if !exchange && fs::lstat(&old[..]).is_ok() {
+            return DONE;
+        }
         for Descriptor { path, past, .. } in self.descriptors.values_mut() {
             if let Some(rest) = history::below(&from, path) {
                 *path = [&to, rest].concat();
