@@ -15,6 +15,8 @@ pub(crate) const UNPACKED: Limit = Limit { most: 1 << 42, what: "bytes of file d
 pub(crate) const NAMES: Limit =
     Limit { most: 1 << 30, what: "bytes of names, link targets and attributes in a layer" };
 pub(crate) const HEADER: Limit = Limit { most: 4 << 20, what: "bytes of headers for one entry" };
+pub(crate) const XATTR: Limit = Limit { most: 65_535, what: "bytes in one attribute" };
+pub(crate) const XATTRS: Limit = Limit { most: 250_000, what: "bytes of attributes of one entry" };
 pub(crate) const TRAILER: Limit = Limit { most: 64 << 20, what: "bytes after the end of a tar" };
 pub(crate) const SPARSE_PIECES: Limit = Limit { most: 1 << 20, what: "pieces in a sparse file" };
 pub(crate) const SYMLINKS: Limit = Limit { most: 255, what: "symlinks on the way to an entry" };

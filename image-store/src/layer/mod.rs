@@ -12,6 +12,8 @@ mod pax;
 mod recipe;
 mod sparse;
 mod tar_reader;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 use std::fs::File;
@@ -28,7 +30,10 @@ use self::tar_reader::TarReader;
 /// Puts the layer of `recipe` on top of `tree`. Its files lie on `device`.
 pub(crate) fn apply(tree: &mut Tree, recipe: &File, device: u16) -> io::Result<()> {
     let mut source = recipe::Reader::new(recipe)?;
-    Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut source))
+    let applied =
+        Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut source));
+    // Damage comes first, as it can look like any fault of the layer.
+    source.finish().and(applied)
 }
 
 fn invalid(cause: impl Display) -> io::Error {

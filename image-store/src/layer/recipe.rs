@@ -5,7 +5,7 @@
 //! that many 64-bit offsets and lengths stand for those pieces of the blob, from that block on.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
 use plyfs_layer_index::erofs::BLOCK_SIZE;
@@ -14,7 +14,8 @@ use super::sparse::Layout;
 use super::tar_reader::Source;
 use super::{invalid, limits};
 
-const SIGNATURE: &[u8; 14] = b"plyfs recipe 1";
+const SIGNATURE: &[u8; 13] = b"plyfs recipe ";
+const VERSION: u8 = b'1';
 const BYTES: u8 = 0;
 const FILE: u8 = 1;
 const COMPRESSION_LEVEL: i32 = 1;
@@ -26,6 +27,7 @@ impl<'a> Writer<'a> {
         let mut encoder = zstd::Encoder::new(file, COMPRESSION_LEVEL)?;
         encoder.include_checksum(true)?;
         encoder.write_all(SIGNATURE)?;
+        encoder.write_all(&[VERSION])?;
         Ok(Self(BufWriter::new(encoder)))
     }
 
@@ -70,12 +72,23 @@ impl<'a> Reader<'a> {
         if reader.take()? != *SIGNATURE {
             return Err(damaged());
         }
-        Ok(reader)
+        match reader.take()? {
+            [VERSION] => Ok(reader),
+            [b'2'..=b'9'] => {
+                reader.finish().and(Err(invalid("a newer plyfs stored the layer; use that one")))
+            }
+            _ => Err(damaged()),
+        }
+    }
+
+    /// Nothing read so far can be trusted without this, since the checksum comes last.
+    pub(super) fn finish(mut self) -> io::Result<()> {
+        io::copy(&mut self.stream, &mut io::sink()).map(drop).map_err(or_damaged)
     }
 
     fn record(&mut self) -> io::Result<Option<Record>> {
         let mut tag = [0];
-        if self.stream.read(&mut tag)? == 0 {
+        if self.stream.read(&mut tag).map_err(or_damaged)? == 0 {
             return Ok(None);
         }
         let number = u32::from_le_bytes(self.take()?);
@@ -83,7 +96,7 @@ impl<'a> Reader<'a> {
             [BYTES] => Ok(Some(Record::Bytes(number.into()))),
             [FILE] => {
                 let count = u32::from_le_bytes(self.take()?);
-                limits::SPARSE_PIECES.check(count.into())?;
+                limits::SPARSE_PIECES.check(count.into()).map_err(or_damaged)?;
                 let mut piece =
                     || Ok((u64::from_le_bytes(self.take()?), u64::from_le_bytes(self.take()?)));
                 Ok(Some(Record::File(
@@ -135,15 +148,17 @@ pub(crate) fn rebuild(blob: &File, recipe: &File, out: &mut dyn Write) -> io::Re
     while let Some(record) = reader.record()? {
         let (block, pieces) = match record {
             Record::File(block, pieces) => (block, pieces),
-            Record::Bytes(length)
-                if io::copy(&mut (&mut reader.stream).take(length), out)? == length =>
-            {
+            Record::Bytes(length) => {
+                for done in (0..length).step_by(CHUNK as usize) {
+                    let chunk = &mut buffer[..(length - done).min(CHUNK) as usize];
+                    reader.stream.read_exact(chunk).map_err(or_damaged)?;
+                    out.write_all(chunk)?;
+                }
                 continue;
             }
-            Record::Bytes(_) => return Err(damaged()),
         };
         for (offset, length) in pieces {
-            limits::UNPACKED.check(offset.saturating_add(length))?;
+            limits::UNPACKED.check(offset.saturating_add(length)).map_err(or_damaged)?;
             let start = u64::from(block) * BLOCK_SIZE + offset;
             for done in (0..length).step_by(CHUNK as usize) {
                 let chunk = &mut buffer[..(length - done).min(CHUNK) as usize];
@@ -155,8 +170,9 @@ pub(crate) fn rebuild(blob: &File, recipe: &File, out: &mut dyn Write) -> io::Re
     Ok(())
 }
 
+/// An error that is not the system's is about what the file holds.
 fn or_damaged(error: io::Error) -> io::Error {
-    if error.kind() == ErrorKind::UnexpectedEof { damaged() } else { error }
+    if error.raw_os_error().is_none() { damaged() } else { error }
 }
 
 fn damaged() -> io::Error {

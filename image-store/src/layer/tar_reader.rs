@@ -130,7 +130,10 @@ impl<'a> TarReader<'a> {
                 )));
             }
         };
-        let id = |key, field| pax.number(key)?.map_or_else(|| header.number(field), Ok);
+        let id = |key, field| match pax.number(key)?.map_or_else(|| header.number(field), Ok)? {
+            u32::MAX => Err(invalid(format_args!("Linux has no such owner as its {key}"))),
+            id => Ok(id),
+        };
         let whole_seconds =
             || header.number(header::MTIME).map(|seconds| Timestamp { seconds, nanoseconds: 0 });
         Ok(Content::Inode(Inode {
@@ -141,7 +144,7 @@ impl<'a> TarReader<'a> {
             uid: id("uid", header::UID)?,
             gid: id("gid", header::GID)?,
             mtime: pax.time("mtime")?.map_or_else(whole_seconds, Ok)?,
-            xattrs: xattrs(pax, body.kind()),
+            xattrs: xattrs(pax, body.kind())?,
             body,
         }))
     }
@@ -154,12 +157,13 @@ impl<'a> TarReader<'a> {
 }
 
 /// The attributes that a Linux filesystem would hold after unpacking. The others stay in the recipe.
-fn xattrs(pax: &Records, kind: FileKind) -> BTreeMap<OsString, Vec<u8>> {
+fn xattrs(pax: &Records, kind: FileKind) -> io::Result<BTreeMap<OsString, Vec<u8>>> {
     let mut xattrs = BTreeMap::new();
     for (key, name) in
         [("SCHILY.acl.access", ACCESS_ACL), ("SCHILY.acl.default", "system.posix_acl_default")]
     {
-        match pax.get(key).map(acl_text::parse) {
+        let is_also_binary = pax.get(&format!("SCHILY.xattr.{name}")).is_some();
+        match pax.get(key).filter(|_| !is_also_binary).map(acl_text::parse) {
             Some(Some(acl)) => drop(xattrs.insert(name.into(), acl)),
             Some(None) => {
                 tracing::warn!("an ACL names users or groups without their ids, and is left out")
@@ -177,13 +181,19 @@ fn xattrs(pax: &Records, kind: FileKind) -> BTreeMap<OsString, Vec<u8>> {
     }
     let takes_user_xattrs = matches!(kind, FileKind::File | FileKind::Directory);
     xattrs.retain(|name: &OsString, value| {
-        can_hold_xattr(name, value)
+        can_hold_xattr(name, b"")
             && (takes_user_xattrs || !name.as_bytes().starts_with(b"user."))
             && !(name == ACCESS_ACL && acl_text::is_trivial(value))
             // The label of the machine that built the layer.
             && name != "security.selinux"
     });
-    xattrs
+    let mut total = 0;
+    for (name, value) in &xattrs {
+        limits::XATTR.check(value.len() as u64)?;
+        // The whole name outweighs what EROFS adds to the rest of it, but for the padding.
+        total += (name.len() + value.len() + 3) as u64;
+    }
+    limits::XATTRS.check(total).map(|()| xattrs)
 }
 
 pub(super) fn read_exactly(source: &mut dyn Source, buffer: &mut [u8]) -> io::Result<()> {
