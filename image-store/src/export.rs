@@ -54,7 +54,12 @@ impl Store {
                 archive.finish_saved(&config).map(|()| None)?
             }
             #[cfg(feature = "registry")]
-            Form::Registry => send(&crate::registry::Registry::to_push(to.path, self, how)?)?,
+            Form::Registry => {
+                // A store that cannot be written can still be pushed from.
+                let scratch = tempfile::tempdir_in(self.root.join(crate::store::SCRATCH))
+                    .or_else(|_| tempfile::tempdir())?;
+                send(&crate::registry::Registry::to_push(to.path, scratch.path(), how)?)?
+            }
             #[cfg(not(feature = "registry"))]
             Form::Registry => return Err(crate::location::no_registries()),
             Form::Folder | Form::Tar | Form::Unstated => {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use crate::digest::Digest;
-use crate::support::{Context, is_vacant, paths_in, refuse, replace_with, sync_folder};
+use crate::support::{Context, is_vacant, paths_in, refuse, replace_with, sync_folder, variable};
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";
@@ -125,7 +125,6 @@ impl Store {
 fn usual_folder() -> Option<PathBuf> {
     const DATA: &str =
         if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/share" };
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     variable("PLYFS_STORE").or_else(|| {
         let data = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
         Some(data.or_else(|| Some(env::home_dir()?.join(DATA)))?.join("plyfs"))

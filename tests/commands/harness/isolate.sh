@@ -18,6 +18,10 @@ chmod 1777 "$scratch"
 mkdir "$scratch"/{bin,tests,home,case}
 touch "$scratch/bin/plyfs"
 mount --bind "$binary" "$scratch/bin/plyfs"
+if [[ -e $binary-faults ]]; then
+    touch "$scratch/bin/plyfs-faults"
+    mount --bind "$binary-faults" "$scratch/bin/plyfs-faults"
+fi
 mount --bind -o ro "$(dirname "$0")/.." "$scratch/tests"
 mount --rbind "$scratch" /tmp
 for folder in /var/tmp /dev/shm /run; do

@@ -1,0 +1,115 @@
+#!/bin/bash
+# Pulling and pushing, against Debian's docker-registry on loopback.
+# shellcheck source=tests/commands/harness/images.sh
+. /tmp/tests/harness/images.sh
+
+HOST=127.0.0.1:5000
+
+is_listening() {
+    [[ $(ss -Hltn "sport = ${HOST#*:}") ]]
+}
+
+# serve [VARIABLE=VALUE...]
+serve() {
+    ip link set lo up
+    echo "{version: 0.1, storage: {filesystem: {rootdirectory: $PWD/data}}, http: {addr: '$HOST'}}" \
+        >registry.yml
+    env "$@" docker-registry serve registry.yml >registry.log 2>&1 &
+    server=$!
+    eventually is_listening
+}
+
+requests() {
+    grep -c "\"$1 /v2/.*/blobs/" registry.log || true
+}
+
+test_push_and_pull() { # as root
+    two_images
+    serve
+    local pushed
+    plyfs image import oci:oci:one one
+    pushed=$(plyfs image export --json --tls-verify=false one "docker://$HOST/team/app:1" | jq -r .digest)
+    same "$(id_at --tls-verify=false "docker://$HOST/team/app:1")" "$(id_at oci:oci:one)"
+    skopeo copy -q --src-tls-verify=false "docker://$HOST/team/app:1" docker-archive:/dev/null
+    same "$(requests PUT)" 3
+    plyfs image export --tls-verify=false one "docker://$HOST/team/app:again"
+    same "$(requests PUT)" 3
+
+    skopeo copy -q --format v2s2 --dest-tls-verify=false oci:oci:two "docker://$HOST/two"
+    local before
+    before=$(requests GET)
+    plyfs image import --tls-verify=false "docker://$HOST/two" two
+    # The configuration, and the one layer that is new.
+    same "$(requests GET)" $((before + 2))
+    same "$(listed two '.layers | join(" ")')" "$(digest_of a.tar) $(digest_of c.tar)"
+    rm -r store
+    plyfs image import --tls-verify=false "docker://$HOST/team/app@$pushed" one
+    same "$(listed one .id)" "$(id_at oci:oci:one)"
+
+    exits 1 plyfs image import "docker://$HOST/two" two && said --tls-verify=false
+    exits 1 plyfs image import --tls-verify=false "docker://$HOST/absent" x && said "manifest unknown"
+    local c
+    c=$(digest_of c.tar.gz | cut -d: -f2)
+    printf '\377\377' | dd of="data/docker/registry/v2/blobs/sha256/${c::2}/$c/data" bs=1 seek=6 \
+        conv=notrunc status=none
+    exits 1 plyfs image import --tls-verify=false "docker://$HOST/two" two && said "layer 2" "wrong digest"
+}
+
+test_platforms() { # as root
+    layer a f=native && layer b f=other
+    tag oci all "$(index oci "$(manifest oci s390x b.tar)" "$(manifest oci "$NATIVE" a.tar)")"
+    serve
+    skopeo copy -q --all --dest-tls-verify=false oci:oci:all "docker://$HOST/all"
+    plyfs image import --tls-verify=false "docker://$HOST/all" native
+    same "$(listed native '.layers[]')" "$(digest_of a.tar)"
+    plyfs image import --tls-verify=false --platform s390x "docker://$HOST/all" other
+    same "$(listed other '.layers[]')" "$(digest_of b.tar)"
+}
+
+test_passwords_and_certificates() { # as root
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -out cert 2>/dev/null
+    perl -e 'print "me:", crypt("se:cret", q($2b$04$) . "." x 22), "\n"' >passwords
+    serve REGISTRY_HTTP_TLS_{KEY=key,CERTIFICATE=cert} REGISTRY_AUTH_HTPASSWD_{PATH=passwords,REALM=test}
+    local image=docker://$HOST/app
+    plyfs image import base app
+    exits 1 plyfs image export app "$image" && said certificate --tls-verify=false
+    exits 1 plyfs image export --tls-verify=false app "$image" && said "podman login"
+    install -D cert "$HOME/.config/containers/certs.d/$HOST/ca.crt"
+    exits 1 plyfs image import "$image" pulled && said "podman login"
+
+    skopeo login --authfile auth.json -u me -p se:cret "$HOST"
+    plyfs image export --authfile auth.json app "$image"
+    REGISTRY_AUTH_FILE=auth.json plyfs image import "$image" pulled
+    same "$(listed pulled .id)" "$(listed app .id)"
+    install -D auth.json ~/.docker/config.json
+    plyfs image import "$image" pulled
+
+    echo "{\"auths\": {\"$HOST\": {\"auth\": \"$(printf me:wrong | base64)\"}}}" >~/.docker/config.json
+    exits 1 plyfs image import "$image" pulled && said "valid password"
+    echo "{\"auths\": {\"https://$HOST/v1/\": {}}, \"credsStore\": \"test\"}" >~/.docker/config.json
+    printf '#!/bin/sh\ngrep -qx %s && echo %s\n' "$HOST" "'{\"Username\":\"me\",\"Secret\":\"se:cret\"}'" \
+        >/tmp/bin/docker-credential-test
+    chmod +x /tmp/bin/docker-credential-test
+    plyfs image import "$image" pulled
+}
+
+test_a_pull_outlives_a_restart_of_the_registry() { # as root
+    mkdir big && head -c 8M /dev/urandom >big/file && tar -C big -cf big.tar .
+    image oci big big.tar
+    serve
+    skopeo copy -q --dest-tls-verify=false oci:oci:big "docker://$HOST/big"
+    # A slow link, so that the pull is still under way.
+    tc qdisc add dev lo root tbf rate 8mbit burst 128k latency 1s
+    plyfs image import --tls-verify=false "docker://$HOST/big" big &
+    local pull=$!
+    has_begun() { [[ -d store/tmp && $(find store/tmp -size +100k) ]]; }
+    eventually has_begun
+    kill -KILL "$server"
+    wait "$server" || true
+    tc qdisc del dev lo root
+    serve
+    wait "$pull"
+    same "$(listed big '.layers[]')" "$(digest_of big.tar)"
+    contains "$(<registry.log)" 'HTTP/1.1" 206'
+}
