@@ -35,7 +35,7 @@ impl Store {
     /// `docker-archive:FILE[:NAME]` or `docker://REFERENCE`.
     pub fn export(&self, name: &str, to: &OsStr, how: &Transfer<'_>) -> io::Result<Exported> {
         let _lock = self.lock_to_read()?;
-        let (config, to) = (self.config(name)?, Location::parse(to));
+        let (config, to) = (self.config(name)?, Location::parse(to)?);
         let tag = to.tag.unwrap_or(split_tag(name).1);
         let send = |destination: &dyn Destination| self.send(&config, destination, how).map(Some);
         let digest = match to.form {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::atomic::AtomicBool;
 
 use serde::Serialize;
@@ -39,19 +39,27 @@ impl Store {
     /// `docker://REFERENCE`, `dir:FOLDER`, `tar:FILE` or a bare path.
     pub fn import(&self, source: &OsStr, name: &str, how: &Transfer<'_>) -> io::Result<Imported> {
         let staging = self.stage(name)?;
-        match source::open(&Location::parse(source), staging.scratch(), how)? {
+        let (first, go_on) = ((1, "reading"), AtomicBool::new(false));
+        let empty = || Config::empty(&how.platform.clone().unwrap_or_else(Platform::native));
+        let step = json!({ "created_by": "plyfs image import" });
+        match source::open(&Location::parse(source)?, staging.scratch(), how)? {
             Source::Image(config, layers) => {
                 let new = self.fetch(&staging, &config, &layers, how)?;
                 staging.publish(&config, new)
             }
             Source::Tar(tar) => {
-                single_layer(staging, how, |out| io::copy(&mut decompress(tar)?, out).map(drop))
+                let size = Some(tar.metadata()?).filter(|it| it.is_file()).map(|it| it.len());
+                let layer =
+                    staging.ingest(&mut decompress(how.watch(tar, first, size, &go_on))?)?;
+                staging.publish(&empty()?.with_layer(layer.diff_id, step)?, vec![layer])
             }
             Source::Folder(folder) => {
                 if self.root.canonicalize()?.starts_with(folder.canonicalize().at(&folder)?) {
                     return Err(refuse("the store is inside that folder; give another --store"));
                 }
-                single_layer(staging, how, |out| layer::pack_folder(&folder, out))
+                staging.add_layer(&empty()?, step, |out| {
+                    layer::pack_folder(&folder, &mut how.watch(out, first, None, &go_on))
+                })
             }
         }
     }
@@ -96,15 +104,4 @@ fn ingest(
     // The digest is checked at the blob's end, which a decoder need not reach.
     io::copy(&mut stream, &mut io::sink())?;
     staged.diff_id.expect(diff_id, "diff ID").map(|()| staged)
-}
-
-fn single_layer(
-    staging: Staging<'_>,
-    how: &Transfer<'_>,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> io::Result<Imported> {
-    let empty = Config::empty(&how.platform.clone().unwrap_or_else(Platform::native))?;
-    staging.add_layer(&empty, json!({ "created_by": "plyfs image import" }), |out| {
-        write(&mut how.watch(out, (1, "reading"), None, &AtomicBool::new(false)))
-    })
 }

@@ -1,8 +1,11 @@
 //! Where an image comes from or goes, as skopeo spells it.
 
 use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+
+use crate::support::refuse;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {
@@ -24,7 +27,13 @@ pub(crate) struct Location<'a> {
 }
 
 impl<'a> Location<'a> {
-    pub(crate) fn parse(text: &'a OsStr) -> Self {
+    pub(crate) fn parse(text: &'a OsStr) -> io::Result<Self> {
+        Some(Self::split(text))
+            .filter(|location| !location.path.as_os_str().is_empty())
+            .ok_or_else(|| refuse("the path or the reference is empty"))
+    }
+
+    fn split(text: &'a OsStr) -> Self {
         const PREFIXES: [(&str, Form); 6] = [
             ("oci:", Form::Layout),
             ("oci-archive:", Form::OciArchive),
@@ -68,6 +77,6 @@ pub(crate) fn split_tag(name: &str) -> (&str, &str) {
 }
 
 #[cfg(not(feature = "registry"))]
-pub(crate) fn no_registries() -> std::io::Error {
-    crate::support::refuse("this plyfs was built without the `registry` feature")
+pub(crate) fn no_registries() -> io::Error {
+    refuse("this plyfs was built without the `registry` feature")
 }

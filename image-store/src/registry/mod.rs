@@ -73,6 +73,7 @@ impl Registry {
             refuse(format_args!("{error}; write it as docker://[HOST[:PORT]/]name[:TAG|@DIGEST]"))
         })?;
         // It fails only if the program has chosen a provider, which then serves.
+        #[allow(deprecated, reason = "ring has no post-quantum exchange, but builds anywhere")]
         drop(rustls::crypto::ring::default_provider().install_default());
         // oci-client would panic over this.
         reqwest::Client::builder().build().map_err(|error| explain(error.into())).about(

@@ -33,6 +33,9 @@ struct Stretch<'a> {
     at: u64,
 }
 
+/// Bounds what is read, and so the memory for a list of members. Skipping their data is free.
+struct Rationed<'a>(io::Take<&'a File>);
+
 /// The tar at `path`, or if that is compressed or a pipe, a plain copy without a name in `scratch`.
 pub(super) fn seekable(path: &Path, scratch: &Path) -> io::Result<File> {
     let (file, mut start) = (File::open(path)?, [0; MAGIC_BYTES]);
@@ -52,16 +55,12 @@ pub(super) fn seekable(path: &Path, scratch: &Path) -> io::Result<File> {
 
 impl Files {
     pub(super) fn archive(file: File) -> io::Result<Self> {
-        // Archives of images have few members, with short names. A layer need not be listed whole.
-        const MOST_NAME_BYTES: usize = 32 << 20;
-        let (mut members, mut name_bytes) = (HashMap::new(), 0);
-        for entry in tar::Archive::new(&file).entries_with_seek()? {
-            let entry = entry.map_err(|_| refuse("it is not a tar, or a damaged one"))?;
+        const MOST_HEADER_BYTES: u64 = 64 << 20;
+        let mut members = HashMap::new();
+        let mut tar = tar::Archive::new(Rationed((&file).take(MOST_HEADER_BYTES)));
+        for entry in tar.entries_with_seek()? {
+            let entry = entry.map_err(|_| refuse("it is no image archive, or a damaged one"))?;
             let (path, target) = (clean(&entry.path()?), entry.link_name()?.unwrap_or_default());
-            name_bytes += 64 + path.as_os_str().len() + target.as_os_str().len();
-            if name_bytes > MOST_NAME_BYTES {
-                break;
-            }
             let member = match entry.header().entry_type() {
                 EntryType::Link => Member::Link(clean(&target)),
                 EntryType::Symlink => Member::Link(clean(&path.join("..").join(target))),
@@ -126,6 +125,18 @@ impl Blobs for Files {
 impl Read for Stretch<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.file.read_at(buffer, self.at).inspect(|&count| self.at += count as u64)
+    }
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.0.limit() == 0 { Err(refuse("too many headers")) } else { self.0.read(buffer) }
+    }
+}
+
+impl Seek for Rationed<'_> {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        self.0.get_mut().seek(to)
     }
 }
 

@@ -68,7 +68,7 @@ image() {
 
 # The layout `oci`, whose tags `one` and `two` share the layer a.
 two_images() {
-    layer a etc/kept=a etc/gone=a "big=$(seq 20000)"
+    layer a etc/kept=a etc/gone=a "big=$(seq 12000)"
     layer b etc/.wh.gone= b=b
     layer c c=c
     gzip -k a.tar b.tar c.tar

@@ -104,6 +104,8 @@ test_a_bad_source_leaves_the_store_as_it_was() { # as user
     refused oci:oci:three 'no tag "three"'
     refused debian:12 docker://
     refused base/both "cannot import"
+    refused oci: empty
+    refused tar:<(head -c 20000 a.tar.gz) 'entry "./big"'
 
     # Only the time in the gzip header differs.
     printf '\377\377' | dd of="$blob" bs=1 seek=6 conv=notrunc status=none

@@ -35,6 +35,16 @@ test_layers_are_shared_until_the_last_user_goes() { # as user
     same "$(find store -mindepth 2)" ""
 }
 
+test_an_index_built_on_a_stored_one_is_the_same() { # as user
+    two_images
+    image oci more a.tar.gz b.tar.gz c.tar.gz b.tar.gz
+    plyfs image import --store replayed oci:oci:more more
+    plyfs image import oci:oci:one app
+    plyfs image import oci:oci:more app
+    same "$(pruned)" "[0,0]"
+    diff -r replayed/indexes store/indexes
+}
+
 test_names_as_people_type_them() { # as user
     local name
     for name in debian Debian debian:latest a/b:tag a a/../../b localhost:5000/app; do
@@ -133,7 +143,10 @@ test_a_killed_import_leaves_the_old_image_or_the_new() { # as root
 
 test_a_killed_first_import_leaves_a_usable_store() { # as root
     layer a file=a
-    check() { plyfs image import a.tar app >/dev/null && is_whole app || fail "it is unusable"; }
+    check() {
+        plyfs image import a.tar app >/dev/null
+        is_whole app
+    }
     survives_kills check plyfs image import a.tar app
 }
 
