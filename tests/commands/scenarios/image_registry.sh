@@ -1,5 +1,6 @@
 #!/bin/bash
 # Pulling and pushing, against Debian's docker-registry on loopback.
+# shellcheck disable=SC2317  # Checks are called through their names.
 # shellcheck source=tests/commands/harness/images.sh
 . /tmp/tests/harness/images.sh
 

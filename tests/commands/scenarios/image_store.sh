@@ -1,5 +1,6 @@
 #!/bin/bash
 # The image store: names, sharing, pruning, and several or killed processes.
+# shellcheck disable=SC2317  # Checks are called through their names.
 # shellcheck source=tests/commands/harness/images.sh
 . /tmp/tests/harness/images.sh
 
