@@ -25,7 +25,7 @@ impl Selection {
     fn scripts(&self) -> Result<Vec<Script>> {
         let all = match &self.file {
             Some(file) => Script::parse_all(&read(file)?)?,
-            None => cases::all()?,
+            None => cases::all(self.spread.get())?,
         };
         let selects = |filter: &String, script: &Script| {
             let patterns = [filter.clone(), format!("{filter}/*")];
@@ -48,7 +48,8 @@ impl Setup {
     fn prepare(&self) -> Result<(Scratch, Vec<Target>)> {
         let beside = std::env::current_exe()?.with_file_name("plyfs");
         let plyfs = self.plyfs.as_ref().unwrap_or(&beside);
-        let targets = self.targets.iter().map(|text| Target::parse(text, plyfs));
+        let targets =
+            self.targets.iter().map(|text| Target::parse(text, plyfs, self.guest.as_deref()));
         let mut targets = targets.collect::<Result<Vec<_>>>()?;
         let scratch = Scratch::new(&mut targets, Duration::from_secs(self.time_limit))?;
         Ok((scratch, targets))
@@ -100,17 +101,22 @@ pub(crate) fn run(
     };
 
     // Only a whole run can tell that a listed difference is gone.
-    let has_plyfs = |as_who| targets.iter().any(|t| t.is_plyfs() && t.privilege == as_who);
-    let every_script = selection.filters.is_empty() && selection.file.is_none();
-    if every_script && has_plyfs(Privilege::Root) && has_plyfs(Privilege::Rootless) {
+    let every_script =
+        selection.filters.is_empty() && selection.file.is_none() && selection.spread.get() == 1;
+    let is_whole = |in_guest: &bool| {
+        let plyfs = || targets.iter().filter(|t| t.is_plyfs() && t.is_in_guest() == *in_guest);
+        let runs = |as_who| plyfs().any(|target| target.privilege == as_who);
+        every_script && runs(Privilege::Root) && runs(Privilege::Rootless)
+    };
+    for in_guest in [false, true].into_iter().filter(is_whole) {
         let seen = |name: &String| report.cells().any(|cell| cell.intended.contains(name));
-        let gone = intended.names().filter(|name| !seen(name));
+        let gone = intended.names(in_guest).filter(|name| !seen(name));
         let mut errors: Vec<_> = gone.map(|name| format!("no case shows {name}")).collect();
         errors.extend(match read(semantics) {
             Ok(manual) => intended.undocumented(&manual),
             Err(error) => vec![format!("{error:#}")],
         });
-        report.list_errors = errors;
+        report.list_errors.extend(errors);
     }
 
     if setup.json {

@@ -79,6 +79,9 @@ impl Observation {
 struct Entry {
     anchor: String,
     reason: String,
+    /// It holds only in a guest.
+    #[serde(default)]
+    guest: bool,
     seen: Vec<Observation>,
 }
 
@@ -89,14 +92,16 @@ pub(crate) struct Intended {
 }
 
 impl Intended {
-    pub(crate) const BUILT_IN: &str = include_str!("../intended.toml");
+    pub(crate) const BUILT_IN: &str =
+        concat!(include_str!("../intended.toml"), include_str!("../intended-guest.toml"));
 
     pub(crate) fn parse(text: &str) -> Result<Self> {
         toml::from_str(text).context("bad list of intended differences")
     }
 
-    fn observations(&self) -> impl Iterator<Item = (String, &Observation)> {
-        self.difference.iter().flat_map(|entry| {
+    /// Those for a guest alone, or those for every target.
+    fn observations(&self, guest: bool) -> impl Iterator<Item = (String, &Observation)> {
+        self.difference.iter().filter(move |entry| entry.guest == guest).flat_map(|entry| {
             let numbered = entry.seen.iter().zip(1..);
             numbered.map(|(observation, n)| (format!("{}/{n}", entry.anchor), observation))
         })
@@ -107,15 +112,17 @@ impl Intended {
         &self,
         script: &Script,
         target: Privilege,
+        in_guest: bool,
         seen: &Difference,
     ) -> Option<String> {
-        let mut observations = self.observations();
+        let mut observations =
+            self.observations(false).chain(self.observations(true).filter(|_| in_guest));
         let found = observations.find(|(_, listed)| listed.covers(script, target, seen));
         found.map(|(name, _)| name)
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = String> {
-        self.observations().map(|(name, _)| name)
+    pub(crate) fn names(&self, guest: bool) -> impl Iterator<Item = String> {
+        self.observations(guest).map(|(name, _)| name)
     }
 
     /// A complaint for each entry whose anchor is no heading of `manual`.
@@ -169,13 +176,23 @@ mod tests {
                 context: context.into(),
                 ..Difference::default()
             };
-            list.explain(script, Privilege::Root, &seen).is_some()
+            list.explain(script, Privilege::Root, false, &seen).is_some()
         };
         assert!(covers("mount index=on", "nlink", "2", "type=file size=1"));
         assert!(!covers("mount", "nlink", "2", "type=file"));
         assert!(!covers("mount index=on", "size", "2", "type=file"));
         assert!(!covers("mount index=on", "nlink", "10", "type=file"));
         assert!(!covers("mount index=on", "nlink", "2", "type=dir"));
+    }
+
+    #[test]
+    fn an_entry_for_guests_excuses_no_other_target() {
+        let list = Intended::parse(&LIST.replace("reason", "guest = true\nreason")).unwrap();
+        let script = &Script::parse_all("case c\nmount index=on").unwrap()[0];
+        let [field, kernel, target, context] = ["nlink", "3", "2", "type=file"].map(String::from);
+        let seen = Difference { field, kernel, target, context, ..Difference::default() };
+        assert!(list.explain(script, Privilege::Root, true, &seen).is_some());
+        assert!(list.explain(script, Privilege::Root, false, &seen).is_none());
     }
 
     #[test]
@@ -187,6 +204,6 @@ mod tests {
 
     #[test]
     fn the_real_list_loads() {
-        assert!(Intended::parse(Intended::BUILT_IN).unwrap().names().count() > 0);
+        assert!(Intended::parse(Intended::BUILT_IN).unwrap().names(false).count() > 0);
     }
 }

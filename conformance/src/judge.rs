@@ -14,7 +14,7 @@ use crate::transcript::{Difference, Transcript, compare};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Verdict {
-    /// The case is for the other privilege.
+    /// The case is for the other privilege, or cannot be set up in a guest.
     #[default]
     Inapplicable,
     Same,
@@ -65,7 +65,7 @@ pub(crate) fn judge(
     let mut judgements = Vec::new();
     for target in targets {
         judgements.push(Judgement { target: target.name.clone(), ..Judgement::default() });
-        let Some(cell) = judgements.last_mut().filter(|_| script.runs_as(target.privilege)) else {
+        let Some(cell) = judgements.last_mut().filter(|_| target.can_run(script)) else {
             continue;
         };
         let oracle = script.oracle_for(target.privilege);
@@ -86,7 +86,8 @@ pub(crate) fn judge(
         let seen = runner.run(script, &target.mounter, target.privilege)?;
         cell.seconds = start.elapsed().as_secs_f64();
         for difference in compare(&steps, expected, &seen) {
-            let listed = || intended.explain(script, target.privilege, &difference);
+            let listed =
+                || intended.explain(script, target.privilege, target.is_in_guest(), &difference);
             match target.is_plyfs().then(listed).flatten() {
                 Some(name) => drop(cell.intended.insert(name)),
                 None => cell.differences.push(difference),

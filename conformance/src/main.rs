@@ -67,6 +67,8 @@ enum Command {
         json: bool,
     },
     #[command(hide = true)]
+    Agent { port: PathBuf },
+    #[command(hide = true)]
     Worker { role: harness::sandbox::Role, progress: PathBuf },
 }
 
@@ -77,16 +79,22 @@ struct Selection {
     /// Take the cases from this script, not the built-in ones.
     #[arg(long)]
     file: Option<PathBuf>,
+    /// Take only one in this many of the cases that come from tables.
+    #[arg(long, default_value = "1", conflicts_with = "file")]
+    spread: std::num::NonZeroUsize,
 }
 
 #[derive(Args)]
 struct Setup {
-    /// kernel, plyfs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
+    /// kernel, plyfs, virtiofs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
     #[arg(short, long = "target", default_values = ["plyfs", "plyfs-rootless"])]
     targets: Vec<String>,
     /// The plyfs binary [default: the one beside this program].
     #[arg(long)]
     plyfs: Option<PathBuf>,
+    /// The program that boots a guest for virtiofs; conformance/guest gives one.
+    #[arg(long)]
+    guest: Option<PathBuf>,
     /// The list of plyfs's intended differences [default: the built-in intended.toml].
     #[arg(long)]
     intended: Option<PathBuf>,
@@ -110,6 +118,7 @@ fn main() -> ExitCode {
         Command::Random { plan, setup } => commands::random(&plan, &setup),
         Command::List { cases, json } => commands::list(&cases, json).map(|()| true),
         Command::Exec { folder, json } => commands::exec(&folder, json).map(|()| true),
+        Command::Agent { port } => harness::agent::serve(&port).map(|()| true),
         Command::Worker { role, progress } => {
             harness::sandbox::play(role, &progress).map(|()| true)
         }

@@ -53,7 +53,7 @@ impl Report {
         let width = groups.keys().map(|name| name.len()).fold(5, usize::max);
         write!(out, "\n{:width$}", "")?;
         for target in &self.targets {
-            write!(out, " {target:>24}")?;
+            write!(out, " {target:>31}")?;
         }
         let total = ("total", self.cases.iter().collect());
         for (group, rows) in groups.into_iter().chain([total]) {
@@ -62,10 +62,11 @@ impl Report {
                 let cells: Vec<_> = rows.iter().map(|row| &row.results[column]).collect();
                 let [same, intended] = [Verdict::Same, Verdict::Intended].map(|v| count(&cells, v));
                 let failed = cells.iter().filter(|cell| cell.failed()).count();
-                write!(out, " {same:>10} /{intended:>5} /{failed:>5}")?;
+                let inapplicable = count(&cells, Verdict::Inapplicable);
+                write!(out, " {same:>10} /{intended:>5} /{failed:>5} /{inapplicable:>5}")?;
             }
         }
-        writeln!(out, "\n(same as the kernel / differs as intended / failed)")?;
+        writeln!(out, "\n(same as the kernel / differs as intended / failed / does not apply)")?;
         let mut errors = self.list_errors.iter();
         errors.try_for_each(|error| writeln!(out, "FAILED intended.toml: {error}"))
     }

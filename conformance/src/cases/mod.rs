@@ -26,8 +26,10 @@ const FILES: [(&str, &str); 10] = embed!(
     "renames.ply"
 );
 
-pub(crate) fn all() -> Result<Vec<Script>> {
-    let mut scripts = Script::parse_all(&tables::text())?;
+/// One in `spread` of the tables' cases, and all the others.
+pub(crate) fn all(spread: usize) -> Result<Vec<Script>> {
+    let tables = Script::parse_all(&tables::text())?;
+    let mut scripts: Vec<_> = tables.into_iter().step_by(spread).collect();
     for (name, text) in FILES {
         scripts.extend(Script::parse_all(text).context(name)?);
     }
@@ -43,7 +45,7 @@ mod tests {
     #[test]
     fn names_are_unique() {
         let mut names = HashSet::new();
-        for script in all().unwrap() {
+        for script in all(1).unwrap() {
             assert!(names.insert(script.name.clone()), "{}", script.name);
         }
     }

@@ -47,7 +47,7 @@ pub(crate) struct Executor {
     mappings: HashMap<String, Mapping>,
     history: History,
     /// Times from here on count as moved.
-    mark: (i64, i64),
+    pub(crate) mark: (i64, i64),
     /// Whether records say anything about inode numbers.
     pub(crate) reports_inode_numbers: bool,
     pub(crate) step: usize,

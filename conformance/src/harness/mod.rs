@@ -1,5 +1,8 @@
 //! Runs a script on a target: namespaces, layers, mounts and the time limit.
 
+pub(crate) mod agent;
+mod guest;
+mod handover;
 mod layers;
 mod mounter;
 pub(crate) mod sandbox;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::script::Privilege;
+use crate::script::{Privilege, Script};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -19,6 +19,11 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub(crate) enum Mounter {
     Kernel,
     Plyfs(PathBuf),
+    /// `plyfs virtiofs`, mounted in the guest that `launcher` boots.
+    Virtiofs {
+        plyfs: PathBuf,
+        launcher: PathBuf,
+    },
     /// Called as `PROGRAM -o OPTIONS DIR`, as container engines call a mount program.
     Program(PathBuf),
 }
@@ -32,8 +37,8 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// Reads `kernel`, `plyfs` or `NAME=PROGRAM`; a name that ends in `-rootless` is run so.
-    pub(crate) fn parse(text: &str, plyfs: &Path) -> Result<Self> {
+    /// Reads `kernel`, `plyfs`, `virtiofs` or `NAME=PROGRAM`. A name with `-rootless` is run so.
+    pub(crate) fn parse(text: &str, plyfs: &Path, guest: Option<&Path>) -> Result<Self> {
         let (name, program) = text.split_once('=').unwrap_or((text, ""));
         let (base, privilege) = match name.strip_suffix("-rootless") {
             Some(base) => (base, Privilege::Rootless),
@@ -42,14 +47,31 @@ impl Target {
         let mounter = match (base, program) {
             ("kernel", "") => Mounter::Kernel,
             ("plyfs", "") => Mounter::Plyfs(plyfs.into()),
-            (_, "") => bail!("unknown target `{text}`: use kernel, plyfs or NAME=PROGRAM"),
+            ("virtiofs", "") => {
+                let launcher = guest.context("virtiofs needs a guest: use conformance/guest")?;
+                Mounter::Virtiofs { plyfs: plyfs.into(), launcher: launcher.into() }
+            }
+            (_, "") => {
+                bail!("unknown target `{text}`: use kernel, plyfs, virtiofs or NAME=PROGRAM")
+            }
             _ => Mounter::Program(program.into()),
         };
         Ok(Self { name: name.into(), mounter, privilege })
     }
 
     pub(crate) fn is_plyfs(&self) -> bool {
-        matches!(self.mounter, Mounter::Plyfs(_))
+        matches!(self.mounter, Mounter::Plyfs(_) | Mounter::Virtiofs { .. })
+    }
+
+    pub(crate) fn is_in_guest(&self) -> bool {
+        matches!(self.mounter, Mounter::Virtiofs { .. })
+    }
+
+    /// A guest's mount cannot lie among the host's layers, to be stacked on or to cover one.
+    pub(crate) fn can_run(&self, script: &Script) -> bool {
+        let among_layers = |step: &String| step.contains(" at=") && !step.contains(" by=kernel");
+        let out_of_reach = self.is_in_guest() && script.steps.iter().any(among_layers);
+        script.runs_as(self.privilege) && !out_of_reach
     }
 }
 
@@ -63,6 +85,7 @@ impl Mounter {
             }
             Self::Plyfs(plyfs) => call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?,
             Self::Program(program) => call(program, &["-o", options], at)?,
+            Self::Virtiofs { .. } => bail!("only a guest can mount virtiofs"),
         }
         // Another program may return before its server has mounted. plyfs must not.
         let patience = if matches!(self, Self::Program(_)) { PATIENCE } else { Duration::ZERO };
@@ -77,6 +100,7 @@ impl Mounter {
     pub(super) fn unmount(&self, at: &Path) -> Result<()> {
         match self {
             Self::Plyfs(plyfs) => call(plyfs, &["unmount"], at),
+            Self::Virtiofs { .. } => bail!("only a guest can unmount virtiofs"),
             Self::Kernel => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
             Self::Program(_) => {
                 Self::Kernel.unmount(at)?;

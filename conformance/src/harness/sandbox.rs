@@ -74,9 +74,10 @@ fn serve(progress: &Path) -> Result<()> {
     let progress = File::options().write(true).open(progress)?;
     let report = |step: usize| Ok(progress.write_all_at(format!("{step:<20}").as_bytes(), 0)?);
     let mut output = BufWriter::with_capacity(1 << 16, std::io::stdout());
+    let mut guest = None;
     for line in std::io::stdin().lines() {
         let job: Job = serde_json::from_str(&line?)?;
-        serde_json::to_writer(&mut output, &stage::run(&job, report)?)?;
+        serde_json::to_writer(&mut output, &stage::run(&job, &mut guest, report)?)?;
         writeln!(output)?;
         output.flush()?;
     }

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
+use super::agent::Order;
+use super::guest::Guest;
 use super::layers::{self, Fingerprint};
 use super::mounter::Mounter;
 use crate::exec::Executor;
@@ -41,6 +43,8 @@ struct Mount {
 struct Stage<'a> {
     job: &'a Job,
     executor: Executor,
+    /// Where the target is mounted, if not here.
+    guest: Option<&'a mut Guest>,
     mounts: Vec<Mount>,
     /// The latest mount, or none during the set-up.
     latest: Option<Request>,
@@ -52,13 +56,30 @@ pub(super) fn mount_tmpfs(at: &Path) -> Result<()> {
         .with_context(|| format!("cannot mount a tmpfs on {}", at.display()))
 }
 
-/// Runs `job`, telling `progress` of each step before it starts.
-pub(super) fn run(job: &Job, progress: impl Fn(usize) -> Result<()>) -> Result<Transcript> {
-    let user_attributes = job.script.userxattr || job.privilege == Privilege::Rootless;
-    let namespace = if user_attributes { "user" } else { "trusted" };
+impl Job {
+    fn has_user_attributes(&self) -> bool {
+        self.script.userxattr || self.privilege == Privilege::Rootless
+    }
+}
+
+/// Runs `job`, telling `progress` of each step before it starts. `guest` is booted when first needed.
+pub(super) fn run(
+    job: &Job,
+    guest: &mut Option<Guest>,
+    progress: impl Fn(usize) -> Result<()>,
+) -> Result<Transcript> {
+    let guest = match (&job.mounter, guest) {
+        (Mounter::Virtiofs { .. }, Some(booted)) => Some(booted),
+        (Mounter::Virtiofs { plyfs, launcher }, none) => {
+            Some(none.insert(Guest::boot(plyfs, launcher).context("cannot boot a guest")?))
+        }
+        _ => None,
+    };
+    let namespace = if job.has_user_attributes() { "user" } else { "trusted" };
     let mut stage = Stage {
         job,
         executor: Executor::new(&job.folder, namespace),
+        guest,
         mounts: Vec::new(),
         latest: None,
     };
@@ -112,8 +133,28 @@ impl Stage<'_> {
                 Ok(())
             }
             _ if self.latest.is_none() => self.executor.prepare(step),
-            _ => self.executor.run(step),
+            _ => self.observe(step),
         }
+    }
+
+    /// Runs a step where its files are: the layers are always on the host, and so is the clock.
+    fn observe(&mut self, step: &str) -> Result<()> {
+        let Some(guest) = self.guest.as_mut().filter(|guest| guest.is_mounted()) else {
+            return self.executor.run(step);
+        };
+        if verb(step) == "mark" || step.contains(" @") {
+            return self.executor.run(step);
+        }
+        if matches!(verb(step), "as" | "umask") {
+            self.executor.prepare(step)?;
+        }
+        let (index, mark) = (self.executor.step, self.executor.mark);
+        self.executor.records.extend(guest.order(&Order::Run {
+            index,
+            step: step.into(),
+            mark,
+        })?);
+        Ok(())
     }
 
     fn finish_set_up(&mut self) -> Result<()> {
@@ -122,6 +163,10 @@ impl Stage<'_> {
             hard_linked.extend(layers::age(&self.job.folder.join(layer), &mut serial)?);
         }
         self.executor.begin_observing(&hard_linked);
+        if let Some(guest) = &mut self.guest {
+            let user_attributes = self.job.has_user_attributes();
+            guest.order(&Order::Begin { user_attributes, hard_linked })?;
+        }
         Ok(())
     }
 
@@ -150,7 +195,8 @@ impl Stage<'_> {
             self.finish_set_up()?;
         }
         // Inode numbers need only last from one mount to the next that is just like it.
-        if self.latest.replace(request.clone()).as_ref() != Some(&request) {
+        let is_unlike = self.latest.replace(request.clone()).as_ref() != Some(&request);
+        if is_unlike {
             self.executor.forget_inode_numbers();
         }
         self.executor.prepare("as 0")?;
@@ -161,7 +207,10 @@ impl Stage<'_> {
             .map(|lower| Ok((lower.into(), Fingerprint::of(lower)?)))
             .collect::<Result<_>>()?;
         let at = self.job.folder.join(&request.at);
-        let mounted = self.mounter(&request).mount(&options, &at);
+        let mounted = match &mut self.guest {
+            Some(guest) if !request.by_kernel => guest.mount(&options, is_unlike),
+            _ => self.mounter(&request).mount(&options, &at),
+        };
         mounted.context("cannot mount")?;
         self.executor.reports_inode_numbers = !request.by_kernel;
         self.mounts.push(Mount { request, lowers });
@@ -174,7 +223,10 @@ impl Stage<'_> {
         self.executor.prepare("as 0")?;
         self.executor.enter(&self.job.folder)?;
         let at = self.job.folder.join(&request.at);
-        let unmounted = self.mounter(&request).unmount(&at);
+        let unmounted = match &mut self.guest {
+            Some(guest) if !request.by_kernel => guest.unmount(),
+            _ => self.mounter(&request).unmount(&at),
+        };
         unmounted.context("cannot unmount")?;
         let mut facts = UNTOUCHED.to_owned();
         for (lower, before) in lowers {

@@ -54,7 +54,10 @@ impl Scratch {
             Self { own_program: memory.join("plyfs-conformance"), disk, memory, time_limit };
         copy_program(Path::new("/proc/self/exe"), &scratch.own_program)?;
         for (index, target) in targets.iter_mut().enumerate() {
-            if let Mounter::Plyfs(program) | Mounter::Program(program) = &mut target.mounter {
+            if let Mounter::Plyfs(program)
+            | Mounter::Program(program)
+            | Mounter::Virtiofs { plyfs: program, .. } = &mut target.mounter
+            {
                 let folder = scratch.memory.join(format!("target{index}"));
                 fs::create_dir(&folder)?;
                 set_mode(&folder, 0o755)?;
