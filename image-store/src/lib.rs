@@ -20,6 +20,7 @@ mod source;
 mod staging;
 mod store;
 mod support;
+mod vm;
 
 pub use catalog::{Image, Summary};
 pub use config::Process;
@@ -29,3 +30,4 @@ pub use platform::Platform;
 pub use progress::{Progress, Transfer};
 pub use prune::Pruned;
 pub use store::Store;
+pub use vm::{DiskFormat, DiskOptions, Disks};

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use crate::digest::Digest;
-use crate::support::{Context, is_vacant, paths_in, refuse, replace_with, sync_folder, variable};
+use crate::support::{
+    Context, is_vacant, paths_in, refuse, replace_with, sync_folder, sync_parent, variable,
+};
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";
@@ -69,10 +71,7 @@ impl Store {
             DirBuilder::new().recursive(true).mode(0o700).create(root).at(root)?;
             let version = format!("{SIGNATURE}{VERSION}\n");
             replace_with(&root.join(VERSION_FILE), version.as_bytes(), root)?;
-            root.parent().map_or(Ok(()), sync_folder).or_else(|error| match error.kind() {
-                io::ErrorKind::PermissionDenied => Ok(()),
-                _ => Err(error),
-            })?;
+            sync_parent(root)?;
         }
         for folder in [LAYERS, INDEXES, IMAGES, PINS, SCRATCH].map(|name| root.join(name)) {
             fs::create_dir_all(&folder).at(&folder)?;

@@ -65,6 +65,14 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(folder).and_then(|folder| folder.sync_all()).at(folder)
 }
 
+/// Makes a new folder's name durable, if the folder above it may be read.
+pub(crate) fn sync_parent(folder: &Path) -> io::Result<()> {
+    match folder.parent().map_or(Ok(()), sync_folder) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        other => other,
+    }
+}
+
 /// A file that goes away unless it is given a name. Its mode is that of any new file.
 pub(crate) fn temporary_in(folder: &Path) -> io::Result<NamedTempFile> {
     let mode = Permissions::from_mode(0o666);

@@ -84,6 +84,11 @@ impl Image {
         &self.file
     }
 
+    /// In bytes. Joined with its blobs, they start here.
+    pub fn size(&self) -> u64 {
+        u64::from(self.superblock.blocks.get()) * BLOCK_SIZE
+    }
+
     pub fn root(&self) -> Result<Record> {
         let root = self.record(self.superblock.root.get().into())?;
         match root.kind {

@@ -1,0 +1,69 @@
+//! The writable disk: a sparse, journaled ext4 with the folders that overlayfs needs.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use mkext4::{FsBuilder, InodeCount, Layout, Meta, Options, ROOT, RegionSink};
+use plyfs_layer_index::Timestamp;
+use plyfs_layer_index::erofs::{BLOCK_SIZE, Image};
+
+use super::DiskOptions;
+use super::seed::{Data, Seeder};
+use crate::support::refuse;
+
+pub(super) struct Plan<'a> {
+    layout: Layout,
+    size: u64,
+    data: Vec<Data<'a>>,
+}
+
+impl<'a> Plan<'a> {
+    /// Finds out all that can be wrong with the options, and writes nothing.
+    pub(super) fn new(image: &Image, wanted: &DiskOptions<'a>) -> io::Result<Self> {
+        let (size, now) = (wanted.size - wanted.size % BLOCK_SIZE, Timestamp::now().seconds);
+        let unfit = |error| {
+            refuse(format_args!(
+                "cannot lay out a disk of {size} bytes: {error}; change --size or --inodes"
+            ))
+        };
+        let mut options = Options::new(size, random_uuid()?, now);
+        options.inodes = wanted.inodes.map_or(InodeCount::Auto, InodeCount::Exact);
+        (options.label, options.reserved_percent) = (Some("plyfs-upper".into()), 0);
+        let mut builder = FsBuilder::new(options).map_err(unfit)?;
+        builder.mkdir(ROOT, "work", Meta::new(0o700, 0, 0, (now, 0))).map_err(unfit)?;
+        let mut seeder = Seeder::new(&mut builder, image)?;
+        wanted.changes.map_or(Ok(()), |changes| seeder.add_all(changes))?;
+        let data = seeder.finish();
+        Ok(Self { layout: builder.seal().map_err(unfit)?, size, data })
+    }
+
+    pub(super) fn write(self, file: &File) -> io::Result<()> {
+        file.set_len(self.size)?;
+        let mut sink = SparseFile(file);
+        let mut writer = self.layout.writer(&mut sink).map_err(io::Error::other)?;
+        for data in &self.data {
+            writer.fill(data.file, &mut data.reader()?).map_err(io::Error::other)?;
+        }
+        writer.finish().map(drop).map_err(io::Error::other)
+    }
+}
+
+struct SparseFile<'a>(&'a File);
+
+impl RegionSink for SparseFile<'_> {
+    fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)
+    }
+
+    fn zeros(&mut self, _: u64, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn random_uuid() -> io::Result<[u8; 16]> {
+    let mut uuid = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut uuid)?;
+    (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
+    Ok(uuid)
+}
