@@ -17,8 +17,6 @@ const CHUNK: usize = 1 << 18;
 pub(crate) struct Ingested {
     /// The SHA-256 of the tar.
     pub(crate) diff_id: [u8; 32],
-    /// The size of the blob.
-    pub(crate) blocks: u32,
 }
 
 struct Ingest<'a> {
@@ -53,8 +51,8 @@ pub(crate) fn ingest(tar: &mut dyn Read, blob: &File, recipe: &File) -> io::Resu
     }
     ingest.flush()?;
     ingest.recipe.finish()?;
-    let blocks = erofs::write(&tree, &[], blob, ingest.next_block as u32)?;
-    Ok(Ingested { diff_id: ingest.hash.finalize().into(), blocks })
+    erofs::write(&tree, &[], blob, ingest.next_block as u32)?;
+    Ok(Ingested { diff_id: ingest.hash.finalize().into() })
 }
 
 impl Ingest<'_> {

@@ -33,7 +33,8 @@ impl Built {
         for (tar, device) in tars.iter().map(AsRef::as_ref).zip(1..) {
             let (blob, recipe) =
                 (create(format!("{device}.erofs"))?, create(format!("{device}.recipe"))?);
-            let blocks = ingest(&mut &*tar, &blob, &recipe)?.blocks;
+            ingest(&mut &*tar, &blob, &recipe)?;
+            let blocks = (blob.metadata()?.len() / BLOCK_SIZE) as u32;
             let mut rebuilt = Vec::new();
             rebuild(&blob, &recipe, &mut rebuilt).unwrap();
             assert!(rebuilt == tar, "layer {device} comes back changed");
