@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::backend::Backend;
+use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
 use crate::commands::image::ImageArgs;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
@@ -38,6 +39,12 @@ pub(crate) enum Command {
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes")]
     Run(RunArgs),
+    /// List what the upper layer changes
+    Diff(DiffArgs),
+    /// Move the changes into the top lower folder, and empty the upper
+    Apply(ApplyArgs),
+    /// Show a live mount the changes made to its lowers
+    Refresh(RefreshArgs),
     /// Import, export, list and remove OCI images
     #[command(after_help = "Example:\n  plyfs image import docker://debian:12 debian")]
     Image(ImageArgs),

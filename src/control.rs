@@ -12,6 +12,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,15 +25,19 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::report::Report;
+use crate::workspace::{Job, Outcome};
 
 const VERSION: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_LINE: u64 = 64 << 20;
+const LONGEST_REQUEST: u64 = 1 << 20;
+const SHUTTING_DOWN: &str = "it is shutting down";
 
 #[derive(Serialize, Deserialize)]
 struct Request {
     version: u32,
     command: String,
+    /// For the command `job`.
+    job: Option<Job>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,7 +46,17 @@ enum Reply {
     Status(Box<Report>),
     /// Unlike the report's, this path keeps bytes that are not UTF-8.
     Upper(Option<OsString>),
+    Outcome(Outcome),
+    /// The job was taken on, and failed.
+    Failed(String),
     Error(String),
+}
+
+/// What a server can say and do. `None` means that serving has ended.
+pub(crate) trait Service: Sync {
+    fn upper(&self) -> Option<&Path>;
+    fn status(&self) -> Option<Report>;
+    fn run(&self, job: &Job) -> Option<Result<Outcome>>;
 }
 
 /// The server's end.
@@ -54,44 +69,44 @@ impl Listener {
         UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?).map(Self)
     }
 
-    /// Answers for as long as the process lives. `status` gives `None` once serving has ended.
-    pub(crate) fn answer(&self, upper: Option<&Path>, status: impl Fn() -> Option<Report>) {
-        loop {
-            let answered = match self.0.accept() {
-                Ok((client, _)) => answer_one(&client, upper, &status),
-                Err(error) => {
-                    // Out of descriptors, most likely, which spinning would not mend.
-                    std::thread::sleep(Duration::from_millis(100));
-                    Err(error.into())
+    /// Answers for as long as the process lives, each client on a thread, since a job may be long.
+    pub(crate) fn answer(&self, service: &impl Service) {
+        let log = |error: anyhow::Error| tracing::debug!("control channel: {error:#}");
+        thread::scope(|scope| {
+            let admit = || -> Result<()> {
+                // Out of descriptors, most likely, which spinning would not mend.
+                let pause = |_: &io::Error| thread::sleep(Duration::from_millis(100));
+                let (client, _) = self.0.accept().inspect_err(pause)?;
+                limit_waits(&client)?;
+                // Before reading, so that a stranger cannot hold the channel up.
+                if !is_owner_or_root(peer(&client)?.uid()) {
+                    let reason = "it answers only the user who mounted it, and root";
+                    return send(&client, &Reply::Error(reason.into()));
                 }
+                let answer = move || answer_one(&client, service).unwrap_or_else(log);
+                Ok(thread::Builder::new().spawn_scoped(scope, answer).map(drop)?)
             };
-            if let Err(error) = answered {
-                tracing::debug!("control channel: {error:#}");
+            loop {
+                admit().unwrap_or_else(log);
             }
-        }
+        })
     }
 }
 
-fn answer_one(
-    client: &UnixStream,
-    upper: Option<&Path>,
-    status: impl Fn() -> Option<Report>,
-) -> Result<()> {
-    let refuse = |reason: &str| send(client, &Reply::Error(reason.into()));
-    limit_waits(client)?;
-    // Before reading, so that a stranger cannot hold the channel up.
-    if !is_owner_or_root(peer(client)?.uid()) {
-        return refuse("it answers only the user who mounted it, and root");
-    }
-    let request: Request = receive(client)?;
-    match (request.version, request.command.as_str()) {
-        (VERSION, "status") => match status() {
-            Some(report) => send(client, &Reply::Status(report.into())),
-            None => refuse("it is shutting down"),
-        },
-        (VERSION, "upper") => send(client, &Reply::Upper(upper.map(Into::into))),
-        _ => refuse("it runs another version of plyfs; mount again with this one"),
-    }
+fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
+    let request = receive::<Request>(client, LONGEST_REQUEST);
+    let asked = request.as_ref().map(|asked| (asked.version, asked.command.as_str(), &asked.job));
+    let reply = match asked {
+        Ok((VERSION, "status", _)) => service.status().map(|report| Reply::Status(report.into())),
+        Ok((VERSION, "upper", _)) => Some(Reply::Upper(service.upper().map(Into::into))),
+        Ok((VERSION, "job", Some(job))) => service.run(job).map(|outcome| {
+            outcome.map_or_else(|error| Reply::Failed(format!("{error:#}")), Reply::Outcome)
+        }),
+        _ => {
+            Some(Reply::Error("it runs another version of plyfs; mount again with this one".into()))
+        }
+    };
+    send(client, &reply.unwrap_or_else(|| Reply::Error(SHUTTING_DOWN.into())))
 }
 
 fn is_owner_or_root(uid: u32) -> bool {
@@ -124,27 +139,37 @@ impl Client {
     }
 
     pub(crate) fn status(&self) -> Result<Report> {
-        match self.ask("status")? {
+        match self.ask("status", None)? {
             Reply::Status(report) => Ok(*report),
             _ => bail!("its server answered another question"),
         }
     }
 
     pub(crate) fn upper(&self) -> Result<Option<PathBuf>> {
-        match self.ask("upper")? {
+        match self.ask("upper", None)? {
             Reply::Upper(path) => Ok(path.map(Into::into)),
             _ => bail!("its server answered another question"),
         }
     }
 
-    fn ask(&self, command: &str) -> Result<Reply> {
+    /// Waits for as long as the job takes. If this process ends first, the job still finishes.
+    pub(crate) fn run(&self, job: &Job) -> Result<Outcome> {
+        match self.ask("job", Some(job))? {
+            Reply::Outcome(outcome) => Ok(outcome),
+            Reply::Failed(reason) => bail!(reason),
+            _ => bail!("its server answered another question"),
+        }
+    }
+
+    fn ask(&self, command: &str, job: Option<&Job>) -> Result<Reply> {
         let stream = connect(&self.name).context("cannot reach its server")?;
         ensure!(peer(&stream)?.uid() == self.uid, "its server has gone");
         limit_waits(&stream)?;
-        let request = Request { version: VERSION, command: command.into() };
+        stream.set_read_timeout(job.is_none().then_some(TIMEOUT))?;
+        let request = Request { version: VERSION, command: command.into(), job: job.cloned() };
         // A refusal can come before the request is read, and says more than the failed write.
         let sent = send(&stream, &request);
-        match receive(&stream) {
+        match receive(&stream, u64::MAX) {
             Ok(Reply::Error(reason)) => bail!("its server refused: {reason}"),
             Ok(reply) => Ok(reply),
             Err(error) => Err(sent.err().unwrap_or(error)).context("its server did not answer"),
@@ -159,7 +184,7 @@ impl Client {
             if Instant::now() > deadline {
                 return false;
             }
-            std::thread::sleep(Duration::from_millis(1));
+            thread::sleep(Duration::from_millis(1));
         }
         true
     }
@@ -207,8 +232,9 @@ fn send(mut stream: &UnixStream, message: &impl Serialize) -> Result<()> {
     Ok(stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
 }
 
-fn receive<T: DeserializeOwned>(stream: &UnixStream) -> Result<T> {
+fn receive<T: DeserializeOwned>(stream: &UnixStream, longest: u64) -> Result<T> {
     let mut line = String::new();
-    BufReader::new(stream.take(MAX_LINE)).read_line(&mut line)?;
+    BufReader::new(stream.take(longest)).read_line(&mut line)?;
+    ensure!(line.ends_with('\n'), "the connection was closed");
     Ok(serde_json::from_str(&line)?)
 }

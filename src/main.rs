@@ -11,13 +11,14 @@ mod output;
 mod report;
 mod server;
 mod sys;
+mod workspace;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{doctor, image, mount, program, run, status, unmount};
+use commands::{changes, doctor, image, mount, program, run, status, unmount};
 
 fn main() -> ExitCode {
     if let Some(args) = program::recognise() {
@@ -35,6 +36,9 @@ fn main() -> ExitCode {
         Command::Mount(args) => mount::mount(&args).map(|()| ExitCode::SUCCESS),
         Command::Unmount(args) => unmount::unmount(&args).map(|()| ExitCode::SUCCESS),
         Command::Run(args) => run::run(&args),
+        Command::Diff(args) => changes::diff(&args).map(|()| ExitCode::SUCCESS),
+        Command::Apply(args) => changes::apply(&args).map(|()| ExitCode::SUCCESS),
+        Command::Refresh(args) => changes::refresh(&args).map(|()| ExitCode::SUCCESS),
         Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),

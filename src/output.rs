@@ -16,7 +16,11 @@ pub(crate) fn print(format: Format, json: &impl Serialize, text: impl Display) -
         true => serde_json::to_string(json)? + "\n",
         false => text.to_string(),
     };
-    match io::stdout().write_all(report.as_bytes()) {
+    print_bytes(report.as_bytes())
+}
+
+pub(crate) fn print_bytes(report: &[u8]) -> Result<()> {
+    match io::stdout().write_all(report).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to stdout"),
     }

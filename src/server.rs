@@ -1,19 +1,20 @@
 //! The life of a FUSE server: mounted without threads, so that it can still fork, then served.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 
 use anyhow::{Context, Result};
-use plyfs_fusefs::Mount;
+use plyfs_fusefs::{Mount, Requests};
 use plyfs_kernel_overlay::MountEntry;
 use plyfs_overlay::{Config, Overlay};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
 use crate::backend::{Backend, Failure};
-use crate::control::Listener;
+use crate::control::{Listener, Service};
 use crate::report::{Activity, Report};
+use crate::workspace::{Job, Outcome};
 use crate::{mounts, output};
 
 pub(crate) struct Server {
@@ -21,7 +22,7 @@ pub(crate) struct Server {
     mount: Mount,
     control: Listener,
     report: Report,
-    upper: Option<PathBuf>,
+    config: Config,
     /// Tells this mount from a later one on the same folder.
     pub device: (u32, u32),
 }
@@ -46,7 +47,7 @@ impl Server {
                 mount,
                 control,
                 report: Report::new(Backend::Fuse, config, mountpoint),
-                upper: config.upper.clone(),
+                config: config.clone(),
                 device,
             }),
             Err(error) => {
@@ -63,24 +64,46 @@ impl Server {
     pub(crate) fn serve(mut self, log: Option<PathBuf>) -> Result<()> {
         self.report.pid = Some(std::process::id());
         self.report.log = log.map(output::lossy);
-        let requests = self.mount.requests();
-        // Weak, so that the upper is let go as soon as serving ends.
-        let overlay = Arc::downgrade(&self.overlay);
-        let status = move || {
-            let counters = overlay.upgrade()?.counters();
-            let requests = requests.snapshot().into_iter();
-            let mut report = self.report.clone();
-            report.activity = Activity {
-                requests: Some(requests.map(|(kind, n)| (kind.into(), n)).collect()),
-                copy_ups: Some(counters.copy_ups),
-                copied_bytes: Some(counters.copied_bytes),
-                nodes: Some(counters.nodes),
-                descriptors: Some(counters.descriptors),
-            };
-            Some(report)
+        let live = Live {
+            overlay: Arc::downgrade(&self.overlay),
+            requests: self.mount.requests(),
+            report: self.report,
+            config: self.config,
         };
-        spawn("control", move || self.control.answer(self.upper.as_deref(), status))?;
+        spawn("control", move || self.control.answer(&live))?;
         self.mount.serve().context("the FUSE server failed")
+    }
+}
+
+/// A mount, as its control channel sees it.
+struct Live {
+    /// Weak, so that the upper is let go as soon as serving ends.
+    overlay: Weak<Overlay>,
+    requests: Requests,
+    report: Report,
+    config: Config,
+}
+
+impl Service for Live {
+    fn upper(&self) -> Option<&Path> {
+        self.config.upper.as_deref()
+    }
+
+    fn status(&self) -> Option<Report> {
+        let counters = self.overlay.upgrade()?.counters();
+        let requests = self.requests.snapshot().into_iter();
+        let activity = Activity {
+            requests: Some(requests.map(|(kind, n)| (kind.into(), n)).collect()),
+            copy_ups: Some(counters.copy_ups),
+            copied_bytes: Some(counters.copied_bytes),
+            nodes: Some(counters.nodes),
+            descriptors: Some(counters.descriptors),
+        };
+        Some(Report { activity, ..self.report.clone() })
+    }
+
+    fn run(&self, job: &Job) -> Option<Result<Outcome>> {
+        Some(job.run(&*self.overlay.upgrade()?, &self.config))
     }
 }
 

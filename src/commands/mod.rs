@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+pub(crate) mod changes;
 pub(crate) mod doctor;
 pub(crate) mod image;
 mod image_progress;

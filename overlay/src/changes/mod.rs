@@ -4,10 +4,12 @@
 
 mod compare;
 mod conflicts;
+mod dialect;
 mod layer;
 mod renames;
 mod walk;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -136,6 +138,17 @@ impl ChangeSet<'_> {
     /// The attributes of the entry at `path` on one side, if it has one.
     pub fn metadata(&self, side: Side, path: &Path) -> Result<Option<Metadata>> {
         Ok(self.index(side).resolve(path)?.map(|(_, metadata)| metadata))
+    }
+
+    /// The sorted names in the directory at `path` on one side.
+    pub fn names(&self, side: Side, path: &Path) -> Result<Vec<OsString>> {
+        let index = self.index(side);
+        let (dir, _) = index.resolve(path)?.ok_or(Errno::NOENT)?;
+        let mut names = Vec::new();
+        for (_, name) in index.names(&dir, 0)? {
+            names.extend(index.lookup(&dir, name)?.map(|_| name.to_owned()));
+        }
+        Ok(names)
     }
 
     /// Up to `limit` bytes of the regular file, or the target of the symlink, at `path` on one side.

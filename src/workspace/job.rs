@@ -1,0 +1,67 @@
+//! What can be asked of an overlay. A live mount's server runs the same code as the command does.
+
+use anyhow::{Result, ensure};
+use plyfs_overlay::{ChangeSet, Config, Overlay};
+use serde::{Deserialize, Serialize};
+
+use super::{Listing, patch};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Job {
+    Diff,
+    Patch,
+    Apply { dry_run: bool },
+    Refresh,
+}
+
+/// Complete before it is sent, so that a client that stalls holds up no writer.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Changes(Listing),
+    Patch(Vec<u8>),
+    Done,
+}
+
+impl Job {
+    /// Whether it writes to the layers, and so needs them for itself.
+    pub(super) fn writes(&self) -> bool {
+        matches!(self, Self::Apply { dry_run: false })
+    }
+
+    /// Runs on `overlay`, which was opened with `config`.
+    pub(crate) fn run(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
+        self.suits(config)?;
+        match self {
+            Self::Apply { dry_run: false } => Ok(Outcome::Changes(overlay.apply()?.into())),
+            Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
+            _ => self.read(&overlay.changes()?),
+        }
+    }
+
+    /// Runs a job that does not write, on layers that someone else may have mounted.
+    pub(super) fn run_unlocked(&self, config: &Config) -> Result<Outcome> {
+        self.suits(config)?;
+        self.read(&ChangeSet::open(config)?)
+    }
+
+    fn read(&self, changes: &ChangeSet<'_>) -> Result<Outcome> {
+        Ok(match self {
+            Self::Patch => Outcome::Patch(patch::of(changes)?),
+            _ => Outcome::Changes(changes.list()?.into()),
+        })
+    }
+
+    fn suits(&self, config: &Config) -> Result<()> {
+        if let Self::Apply { .. } = self {
+            ensure!(config.upper.is_some(), "it has no upper layer, so there is nothing to apply");
+            ensure!(!config.flags.read_only, "it is read-only; leave out -o ro");
+            ensure!(
+                !config.lowers.is_empty(),
+                "an image cannot change; use `plyfs commit`, or add a --lower folder to apply to"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,10 @@
+//! Work on a whole upper layer, given as LAYERS or as a MOUNTPOINT.
+
+mod job;
+mod listing;
+mod patch;
+mod target;
+
+pub(crate) use job::{Job, Outcome};
+pub(crate) use listing::Listing;
+pub(crate) use target::{Target, TargetArgs};

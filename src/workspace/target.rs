@@ -1,0 +1,150 @@
+//! Finds who can do a job: a live mount's server, or this process on the layers.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use plyfs_kernel_overlay::{MountEntry, refuse_if_mounted};
+use plyfs_overlay::{Config, ConfigError, Overlay, Role, is_real_root};
+use rustix::fs::Mode;
+
+use super::{Job, Outcome};
+use crate::backend::Backend;
+use crate::cli::OverlayArgs;
+use crate::control::Client;
+use crate::layers::{self, Created};
+use crate::{mounts, output};
+
+#[derive(Args)]
+#[command(mut_arg("backend", |arg| arg.hide(true)))]
+#[command(mut_arg("upper", |arg| arg.help("The writable layer, which holds the changes")))]
+pub(crate) struct TargetArgs {
+    #[command(flatten)]
+    pub layers: OverlayArgs,
+    /// A live mount, instead of layers
+    #[arg(conflicts_with_all = ["lower", "upper", "options"])]
+    pub mountpoint: Option<PathBuf>,
+}
+
+pub(crate) enum Target {
+    /// Not yet checked.
+    Layers(Box<Config>),
+    Fuse(Client, PathBuf),
+    Kernel(MountEntry),
+}
+
+impl Target {
+    pub(crate) fn find(args: &TargetArgs) -> Result<Self> {
+        if let Some(given) = &args.mountpoint {
+            return Self::mounted_on(given);
+        }
+        let mut config = layers::configure(&args.layers)?;
+        ensure!(config.upper.is_some(), "name a mountpoint, or layers with --lower and --upper");
+        // The changes are to be made safe, and a misspelt upper is not an empty one.
+        (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
+        Ok(Self::Layers(config.into()))
+    }
+
+    pub(crate) fn mounted_on(given: &Path) -> Result<Self> {
+        let (entry, backend) = mounts::find(given)?;
+        if backend == Backend::Kernel {
+            return Ok(Self::Kernel(entry));
+        }
+        match Client::find(&entry)? {
+            Some(server) => Ok(Self::Fuse(server, entry.mountpoint)),
+            None if mounts::is_dead(&entry.mountpoint) => bail!(
+                "the server of {given:?} has gone; clear it with `plyfs unmount`, and name its layers"
+            ),
+            None => {
+                bail!("the server of {given:?} is in another network namespace; run this there")
+            }
+        }
+    }
+
+    pub(crate) fn run(&self, job: &Job) -> Result<Outcome> {
+        match self {
+            Self::Fuse(server, mountpoint) => {
+                flush(mountpoint)?;
+                server.run(job)
+            }
+            Self::Kernel(entry) => {
+                ensure!(
+                    !matches!(job, Job::Refresh),
+                    "kernel overlayfs cannot see its lowers change; unmount it and mount it again, \
+                     or use --backend fuse"
+                );
+                ensure!(
+                    !job.writes(),
+                    "the layers of kernel overlayfs must not change under it; unmount it and name \
+                     its layers instead (`plyfs status` shows them), or mount with --backend fuse"
+                );
+                job.run_unlocked(&for_reading(&kernel_layers(entry)?)?.as_written()?)
+            }
+            Self::Layers(config) => on_layers(config, job),
+        }
+    }
+}
+
+fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {
+    if !job.writes() {
+        return job.run_unlocked(&for_reading(config)?.as_written()?);
+    }
+    let config = config.checked()?.as_written()?;
+    refuse_if_mounted(&config)?;
+    let created = Created::missing_folders(&config)?;
+    // The engine gives each file its mode itself.
+    rustix::process::umask(Mode::empty());
+    let overlay = Overlay::open(&config)?;
+    created.keep();
+    job.run(&overlay, &config)
+}
+
+/// As [`Config::checked`], but the work folder need not be usable.
+fn for_reading(config: &Config) -> Result<Config> {
+    match config.checked() {
+        Err(ConfigError::NoAccess { role: Role::Work, .. } | ConfigError::Apart { .. }) => {
+            let mut stack = config.clone();
+            stack.lowers.splice(..0, stack.upper.take());
+            let mut stack = stack.checked()?;
+            stack.upper = Some(stack.lowers.remove(0));
+            stack.work.clone_from(&config.work);
+            Ok(stack)
+        }
+        checked => Ok(checked?),
+    }
+}
+
+fn kernel_layers(entry: &MountEntry) -> Result<Config> {
+    let mut config = entry.layers();
+    for path in config.lowers.iter().chain(&config.data_lowers).chain(&config.upper) {
+        ensure!(
+            path.is_absolute(),
+            "it was mounted with the relative path {path:?}; name its layers instead"
+        );
+        ensure!(
+            !path.starts_with(&entry.mountpoint),
+            "it covers its own layer {path:?}; unmount it and name its layers instead"
+        );
+    }
+    config.work = config.work.filter(|work| work.is_absolute());
+    config.user_xattr = entry.option("userxattr").is_some();
+    ensure!(
+        config.user_xattr || is_real_root(),
+        "only root can read its markers; run this as root"
+    );
+    Ok(config)
+}
+
+/// Has the kernel send the server what programs wrote through mappings.
+fn flush(mountpoint: &Path) -> Result<()> {
+    match File::open(mountpoint) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            output::note("cannot enter the mount, so writes to mapped files may not count yet");
+            Ok(())
+        }
+        root => (root.and_then(|root| Ok(rustix::fs::syncfs(root)?)))
+            .with_context(|| format!("cannot flush {mountpoint:?}")),
+    }
+}
