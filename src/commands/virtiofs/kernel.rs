@@ -1,0 +1,93 @@
+//! The fallback: kernel overlayfs in a private namespace, exported by virtiofsd.
+
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use nix::sys::signal::{SigSet, Signal};
+use plyfs_overlay::Config;
+use plyfs_virtiofs::device::Socket;
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::process::{self, Pid, kill_process, set_parent_process_death_signal};
+
+use super::args::{Sandbox, VirtiofsArgs};
+use crate::backend::{self, Backend};
+use crate::sys;
+
+/// Where distributions put it, off the `PATH`.
+const USUAL_FOLDERS: [&str; 3] = ["/usr/libexec", "/usr/lib", "/usr/lib/qemu"];
+
+pub(super) fn export(
+    args: &VirtiofsArgs,
+    config: &Config,
+    mut signals: SigSet,
+    listen: impl FnOnce() -> Result<Socket>,
+) -> Result<()> {
+    let program = find_virtiofsd()?;
+    let private = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
+    super::become_root()
+        .and_then(|()| sys::unshare_mounts(false))
+        .and_then(|()| Ok(mount_change("/", private)?))
+        .context("cannot set up the namespace for kernel overlayfs; --backend fuse needs none")?;
+    let config = config.checked()?;
+    let folder = tempfile::Builder::new().prefix("plyfs-virtiofs-").tempdir();
+    let folder = folder.context("cannot make a mount point")?;
+    let merged = folder.path().canonicalize()?;
+    sys::restore_default(Signal::SIGCHLD);
+    signals.add(Signal::SIGCHLD);
+    signals.thread_block()?;
+    let _claim = backend::mount(&[Backend::Kernel], &config, &merged)?;
+    // The mount point is removed with all that it holds, so only once the layers are gone from it.
+    let folder = folder.keep();
+    let served = listen().and_then(|socket| run(&program, args, &merged, &socket, &signals));
+    unmount(&merged, UnmountFlags::DETACH).context("cannot unmount the layers")?;
+    std::fs::remove_dir(folder).context("cannot remove the mount point")?;
+    served
+}
+
+fn find_virtiofsd() -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(USUAL_FOLDERS.map(PathBuf::from));
+    folders.map(|folder| folder.join("virtiofsd")).find(|file| file.is_file()).context(
+        "--backend kernel needs virtiofsd, which is not on the PATH; install the package of that \
+         name (`apt install virtiofsd`, `dnf install virtiofsd`), or `cargo install virtiofsd`",
+    )
+}
+
+fn run(
+    program: &Path,
+    args: &VirtiofsArgs,
+    merged: &Path,
+    socket: &Socket,
+    signals: &SigSet,
+) -> Result<()> {
+    let cache = args.cache.to_possible_value().context("no such cache mode")?;
+    let sandbox = if args.sandbox == Sandbox::None { "none" } else { "chroot" };
+    fcntl_setfd(socket.listener(), FdFlags::empty())?;
+    let mut command = Command::new(program);
+    command.arg("--shared-dir").arg(merged);
+    command.arg(format!("--fd={}", socket.listener().as_raw_fd()));
+    command.arg(format!("--thread-pool-size={}", args.thread_pool_size));
+    command.args(["--cache", cache.get_name(), "--sandbox", sandbox, "--xattr", "--posix-acl"]);
+    command.arg("--inode-file-handles=never");
+    command.args(args.tag.iter().map(|tag| format!("--tag={tag}")));
+    sys::before_exec(&mut command, || {
+        SigSet::empty().thread_set_mask()?;
+        Ok(set_parent_process_death_signal(Some(process::Signal::TERM))?)
+    });
+    let mut child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
+    let mut stopped = false;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            ensure!(status.success() || stopped, "{program:?} failed: {status}");
+            return Ok(());
+        }
+        if !matches!(signals.wait()?, Signal::SIGCHLD | Signal::SIGUSR1) {
+            stopped = true;
+            kill_process(Pid::from_child(&child), process::Signal::TERM)?;
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! `plyfs virtiofs`.
+//!
+//! Everything that can be wrong with the input is found before the socket appears. The process has
+//! one thread until a VMM connects: then it removes the socket, confines itself, and serves.
+
+mod args;
+mod kernel;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use plyfs_overlay::{Config, Overlay, StatOverride, is_real_root};
+use plyfs_virtiofs::device::{self, Socket};
+use plyfs_virtiofs::{Adapter, Requests};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use serde::Serialize;
+
+pub(crate) use args::VirtiofsArgs;
+use args::Sandbox;
+
+use super::mount::stop_signals;
+use crate::backend::Backend;
+use crate::cli::Format;
+use crate::layers::{self, Created};
+use crate::{output, server, sys};
+
+pub(crate) fn virtiofs(args: &VirtiofsArgs) -> Result<()> {
+    // First, while no descriptor of ours can have that number.
+    let inherited = args.fd.map(adopt).transpose()?;
+    let mut config = layers::configure(&args.overlay)?;
+    let mut signals = stop_signals();
+    signals.add(Signal::SIGUSR1);
+    signals.thread_block()?;
+    let listen = || inherited.map_or_else(|| bind(args), Ok);
+    if args.overlay.backend.first() == Some(&Backend::Kernel) {
+        return kernel::export(args, &config, signals, listen);
+    }
+    if let Err(error) = become_root() {
+        output::note(format_args!(
+            "cannot enter a user namespace ({error}), so the guest sees your files under your own \
+             id, and its root's symlinks are stored as files that only plyfs reads"
+        ));
+    }
+    if !is_real_root() && !chooses_overrides(args) {
+        config.stat_override = Some(StatOverride::Containers);
+    }
+    serve(args, &config.checked()?, signals, listen)
+}
+
+fn serve(
+    args: &VirtiofsArgs,
+    config: &Config,
+    signals: SigSet,
+    listen: impl FnOnce() -> Result<Socket>,
+) -> Result<()> {
+    let created = Created::missing_folders(config)?;
+    plyfs_kernel_overlay::refuse_if_mounted(config)?;
+    let overlay = Arc::new(server::open(config)?);
+    let socket = match listen() {
+        Ok(socket) => socket,
+        Err(error) => {
+            // Its locks would keep the new folders from being removed.
+            drop(overlay);
+            return Err(error);
+        }
+    };
+    created.keep();
+    let adapter = Arc::new(Adapter::new(overlay.clone(), config, args.options()));
+    let reporter = Reporter { overlay, requests: adapter.requests(), format: args.format };
+
+    let pending = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+    while !has_caller(&socket, &pending)? {
+        reporter.print()?;
+        if signals.wait()? != Signal::SIGUSR1 {
+            return Ok(());
+        }
+    }
+    let listener = socket.listener().try_clone()?;
+    drop((socket, pending));
+    if args.sandbox != Sandbox::None {
+        confine(config);
+    }
+    let on_signal = reporter.clone();
+    server::spawn("signals", move || {
+        while let Ok(signal) = signals.wait() {
+            let printed = on_signal.print().inspect_err(crate::log::fatal);
+            if signal != Signal::SIGUSR1 {
+                // Every change is safe against a crash, so none needs to be waited for.
+                std::process::exit(printed.is_err().into());
+            }
+        }
+    })?;
+    device::serve(adapter, listener, &args.settings()).context("the virtiofs device failed")?;
+    reporter.print()
+}
+
+fn bind(args: &VirtiofsArgs) -> Result<Socket> {
+    let path = args.socket.as_deref().context("give --socket or --fd")?;
+    Socket::bind(path).with_context(|| format!("cannot listen on {path:?}"))
+}
+
+fn adopt(fd: i32) -> Result<Socket> {
+    sys::take_inherited(fd).and_then(Socket::adopt).with_context(|| format!("cannot use --fd {fd}"))
+}
+
+/// Waits for a VMM or a signal.
+fn has_caller(socket: &Socket, signals: &SignalFd) -> Result<bool> {
+    let mut events =
+        [PollFd::new(socket.listener(), PollFlags::IN), PollFd::new(signals, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut events, None))?;
+    Ok(events[1].revents().is_empty())
+}
+
+/// Makes a plain user the root of a user namespace. What the guest's root creates is then right as
+/// it is, and no mode shuts the server out of its own files.
+fn become_root() -> std::io::Result<()> {
+    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    if uid.is_root() {
+        return Ok(());
+    }
+    sys::unshare_mounts(true)?;
+    std::fs::write("/proc/self/setgroups", "deny")?;
+    std::fs::write("/proc/self/uid_map", format!("0 {} 1", uid.as_raw()))?;
+    std::fs::write("/proc/self/gid_map", format!("0 {} 1", gid.as_raw()))
+}
+
+/// Whether the options say `xattr_permissions=0`, which a [`Config`] cannot tell from silence.
+fn chooses_overrides(args: &VirtiofsArgs) -> bool {
+    let mut probe = Config::default();
+    probe.stat_override = Some(StatOverride::Containers);
+    let valid = args.overlay.options.iter().all(|options| probe.apply_options(options).is_ok());
+    valid && probe.stat_override != Some(StatOverride::Containers)
+}
+
+fn confine(config: &Config) {
+    if let Err(error) = device::restrict_files(config) {
+        output::note(format_args!(
+            "file access is not confined to the layers, which needs Landlock and Linux 5.19: {error}"
+        ));
+    }
+    if let Err(error) = device::restrict_system_calls() {
+        output::note(format_args!("system calls are not confined, which needs seccomp: {error}"));
+    }
+}
+
+#[derive(Clone)]
+struct Reporter {
+    overlay: Arc<Overlay>,
+    requests: Requests,
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Served {
+    requests: BTreeMap<&'static str, u64>,
+    copy_ups: u64,
+    copied_bytes: u64,
+    nodes: u64,
+    descriptors: u64,
+}
+
+impl Reporter {
+    fn print(&self) -> Result<()> {
+        let counters = self.overlay.counters();
+        let served = Served {
+            requests: self.requests.snapshot(),
+            copy_ups: counters.copy_ups,
+            copied_bytes: counters.copied_bytes,
+            nodes: counters.nodes,
+            descriptors: counters.descriptors,
+        };
+        output::print(self.format, &served, &served)
+    }
+}
+
+impl fmt::Display for Served {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let requests: u64 = self.requests.values().sum();
+        writeln!(f, "requests: {requests}, copy-ups: {}, nodes: {}", self.copy_ups, self.nodes)
+    }
+}
