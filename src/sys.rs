@@ -2,6 +2,7 @@
 #![expect(unsafe_code)]
 
 use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -27,6 +28,17 @@ pub(crate) fn fork() -> io::Result<Option<u32>> {
 pub(crate) fn close_inherited_descriptors() {
     // SAFETY: no Rust value owns these descriptors.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Takes a descriptor that the caller passed. The process must not have opened anything yet.
+pub(crate) fn take_inherited(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the call fails unless the descriptor is open, and then no Rust value owns it.
+    unsafe {
+        match libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) {
+            0 => Ok(OwnedFd::from_raw_fd(fd)),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
 }
 
 /// Enters a new mount namespace, and with `user` a new user namespace that owns it.

@@ -14,14 +14,13 @@ use fuser::{
     WriteFlags,
 };
 use parking_lot::Mutex;
-use plyfs_overlay::{
-    AttributeChange, Device, FileKind, NewFile, Overlay, RenameMode, Seek, XattrMode,
+use plyfs_overlay::protocol::{
+    Kind, LONGEST_COPY, new_file, rename_mode, seek_target, xattr_list, xattr_mode,
 };
-use rustix::fs::XattrFlags;
+use plyfs_overlay::{AttributeChange, Device, FileKind, NewFile, Overlay, is_real_root};
 use rustix::io::Errno as Os;
 
 use crate::convert::{caller, creator, new_time, node};
-use crate::requests::Kind;
 use crate::serving::Adapter;
 
 const LARGEST_REQUEST: u32 = 1 << 20;
@@ -38,12 +37,6 @@ const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
 
 /// Only ever tried, because the courier may be starved while it gives one back.
 static READ_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-
-fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
-    let mut file = NewFile::new(kind, mode & 0o7777);
-    file.umask = umask;
-    file
-}
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
@@ -132,7 +125,7 @@ impl Filesystem for Adapter {
         (change.atime, change.mtime) = (atime.map(new_time), mtime.map(new_time));
         let is_empty = change == AttributeChange::default();
         change.drop_privileges = kill_suid_gid
-            || is_empty && self.privileges.empty_change_drops_bits(node(ino), &caller(request));
+            || is_empty && self.privileges.empty_change_drops_bits(node(ino), request.pid());
         self.serve_attr(request, Kind::SetAttr, reply, |overlay| {
             overlay.set_attributes(node(ino), &change, &caller(request))
         });
@@ -276,12 +269,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::Rename, reply, |overlay| {
-            let mode = match flags {
-                RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
-                RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
-                _ if flags.is_empty() => RenameMode::Replace,
-                _ => return Err(Os::INVAL.into()),
-            };
+            let mode = rename_mode(flags.bits())?;
             overlay.rename((node(parent), name), (node(new_parent), new_name), mode)
         });
     }
@@ -384,8 +372,7 @@ impl Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        // The reply has 32 bits for the count, and a whole number of blocks can still be shared.
-        let length = length.min(1 << 30) as usize;
+        let length = length.min(LONGEST_COPY) as usize;
         self.serve_written(request, Kind::CopyFileRange, reply, |overlay| {
             overlay.copy_range((node(from), from_offset), (node(to), to_offset), length)
         });
@@ -416,12 +403,8 @@ impl Filesystem for Adapter {
         reply: ReplyLseek,
     ) {
         let work = |overlay: &Overlay| {
-            let what = match whence {
-                libc::SEEK_DATA => Seek::Data,
-                libc::SEEK_HOLE => Seek::Hole,
-                _ => return Err(Os::INVAL.into()),
-            };
-            overlay.seek(node(ino), offset.try_into().map_err(|_| Os::NXIO)?, what)
+            let (offset, what) = seek_target(offset, whence as u32)?;
+            overlay.seek(node(ino), offset, what)
         };
         self.serve(request, Kind::Lseek, work, move |outcome| match outcome {
             Ok(offset) => reply.offset(offset as i64),
@@ -499,8 +482,7 @@ impl Filesystem for Adapter {
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
         self.serve_xattr(request, Kind::ListXattr, room, reply, |overlay| {
-            let names = overlay.xattr_names(node(ino), &caller(request))?;
-            Ok(names.iter().flat_map(|name| name.as_bytes().iter().chain(&[0])).copied().collect())
+            Ok(xattr_list(&overlay.xattr_names(node(ino), &caller(request))?))
         });
     }
 
@@ -515,18 +497,15 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::SetXattr, reply, |overlay| {
-            let mode = match XattrFlags::from_bits_retain(flags as _) {
-                XattrFlags::CREATE => XattrMode::Create,
-                XattrFlags::REPLACE => XattrMode::Replace,
-                flags if flags.is_empty() => XattrMode::Set,
-                _ => return Err(Os::INVAL.into()),
-            };
+            let mode = xattr_mode(flags as u32)?;
             overlay.set_xattr(node(ino), name, value, mode, &caller(request))
         });
     }
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.privileges.note_removal(node(ino), name, &caller(request));
+        if caller(request).uid == 0 && is_real_root() {
+            self.privileges.note_removal(node(ino), name, request.pid());
+        }
         self.serve_empty(request, Kind::RemoveXattr, reply, |overlay| {
             overlay.remove_xattr(node(ino), name)
         });

@@ -8,11 +8,8 @@ mod convert;
 mod courier;
 mod mount;
 mod pacing;
-mod privileges;
-mod report;
-mod requests;
 mod serving;
 mod sys;
 
 pub use mount::Mount;
-pub use requests::Requests;
+pub use plyfs_overlay::protocol::Requests;

@@ -24,7 +24,7 @@ impl Mount {
     /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
-        let (requests, pacing) = (Requests::new(), Arc::new(Pacing::new()));
+        let (requests, pacing) = (Requests::default(), Arc::new(Pacing::new()));
         let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing.clone());
         let session =
             Session::new(adapter, mountpoint, &session_config(config, overlay.is_read_only()))?;

@@ -11,10 +11,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use plyfs_overlay::protocol::Kind;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::courier::Courier;
-use crate::requests::Kind;
 
 /// How many requests can be slow at once before the rest must wait.
 pub(crate) const WORKERS: usize = 16;

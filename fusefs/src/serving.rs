@@ -1,7 +1,5 @@
 //! What every request goes through: counting, pacing, and the shaping of each kind of reply.
 
-use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,18 +7,14 @@ use fuser::{
     Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
 };
+use plyfs_overlay::protocol::{FOREVER, Kind, Privileges, Report, guarded};
 use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, Result};
 
 use crate::Requests;
 use crate::convert::{attr, blank_attr};
 use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
-use crate::privileges::Privileges;
-use crate::report::Report;
-use crate::requests::Kind;
 
-/// Every change goes through the kernel, so nothing that it caches goes stale.
-const FOREVER: Duration = Duration::from_secs(1 << 31);
 const GENERATION: Generation = Generation(0);
 
 pub(crate) struct Adapter {
@@ -63,9 +57,7 @@ impl Adapter {
     ) {
         self.requests.count(kind);
         self.pacing.begin(kind);
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.overlay)));
-        let outcome =
-            outcome.unwrap_or_else(|_| Err(io::Error::other("the server panicked").into()));
+        let outcome = guarded(|| work(&self.overlay));
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
         self.pacing.end(kind, request.pid(), move || answer(outcome));
     }

@@ -1,5 +1,8 @@
 //! The contents of regular files.
 
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,6 +35,20 @@ impl Overlay {
         Ok(self.contents(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
     }
 
+    /// Like [`read`](Self::read), into memory that is no slice. `read` is lent a descriptor, an
+    /// offset in it and the range of the `length` bytes that is still empty, and returns how much of
+    /// that it filled.
+    pub fn read_with(
+        &self,
+        id: NodeId,
+        offset: u64,
+        length: usize,
+        read: impl FnMut(BorrowedFd<'_>, u64, Range<usize>) -> io::Result<usize>,
+    ) -> Result<usize> {
+        let _admitted = self.gate.admit();
+        Ok(self.contents(&self.nodes.get(id)?)?.read_with(offset, length, read)?)
+    }
+
     /// Writes `data` at `offset` and returns how much of it fitted. A write by `unprivileged`
     /// clears the setuid and setgid bits.
     pub fn write(
@@ -41,12 +58,23 @@ impl Overlay {
         data: &[u8],
         unprivileged: Option<&Caller>,
     ) -> Result<usize> {
+        self.write_with(id, unprivileged, |file| {
+            Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(file, data, offset))?)
+        })
+    }
+
+    /// Like [`write`](Self::write), from memory that is no slice: `write` is lent the file.
+    pub fn write_with(
+        &self,
+        id: NodeId,
+        unprivileged: Option<&Caller>,
+        write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
+    ) -> Result<usize> {
         let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             let file = self.writable(upper, &node)?;
-            let write =
-                || Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(&*file, data, offset))?);
+            let write = || Ok(write(file.as_fd())?);
             let Some(caller) = unprivileged else {
                 return self.keeping_privileges(upper, &node, &file, write);
             };

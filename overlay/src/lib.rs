@@ -27,6 +27,8 @@ mod numbering;
 mod open;
 mod overlay;
 mod ownership;
+#[doc(hidden)]
+pub mod protocol;
 mod read_dir;
 mod refresh;
 mod remove;

@@ -75,6 +75,11 @@ impl NodeTable {
         table.entry(id.0).or_insert(Known { node: None, references: 0 }).references += 1;
     }
 
+    pub(crate) fn forget_all(&self) {
+        let held: Vec<_> = self.known.read().keys().copied().collect();
+        held.into_iter().for_each(|id| self.forget(NodeId(id), u64::MAX));
+    }
+
     pub(crate) fn forget(&self, id: NodeId, count: u64) {
         let mut table = self.known.write();
         let Entry::Occupied(mut known) = table.entry(id.0) else { return };

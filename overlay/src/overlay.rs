@@ -108,6 +108,16 @@ impl Overlay {
         self.nodes.forget(id, count);
     }
 
+    /// Drops all of the client's references, as when it has unmounted. No request may be running.
+    pub fn forget_all(&self) {
+        self.nodes.forget_all();
+    }
+
+    /// How many nodes the client holds.
+    pub fn nodes_held(&self) -> u64 {
+        self.nodes.len() as u64
+    }
+
     /// Counts a reference to an id that may name no node, for a client that is going to forget it.
     pub fn reserve(&self, id: NodeId) {
         self.nodes.reserve(id);
@@ -128,7 +138,7 @@ impl Overlay {
         Counters {
             copy_ups: self.copy_ups.load(Relaxed),
             copied_bytes: self.copied_bytes.load(Relaxed),
-            nodes: self.nodes.len() as u64,
+            nodes: self.nodes_held(),
             descriptors: (self.index.descriptors().open() + Arc::strong_count(&self.pins) - 1)
                 as u64,
         }

@@ -86,7 +86,7 @@ pub(super) fn start(
     }
 }
 
-fn stop_signals() -> SigSet {
+pub(super) fn stop_signals() -> SigSet {
     let from_terminal = [Signal::SIGINT, Signal::SIGHUP].into_iter();
     let heeded = from_terminal.filter(|&signal| !sys::is_ignored(signal));
     heeded.chain([Signal::SIGTERM]).collect()

@@ -1,6 +1,8 @@
 //! A regular file's data: all of an open file, or a stretch of an image's blob.
 
+use std::io;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::fs::{self, SeekFrom};
@@ -48,6 +50,24 @@ impl Contents {
             read if read < length && self.stretch.is_some() => Err(Errno::IO),
             read => Ok(read),
         }
+    }
+
+    /// The same for `length` bytes, of which `read` fills a range from a file and offset.
+    pub fn read_with(
+        &self,
+        offset: u64,
+        length: usize,
+        mut read: impl FnMut(BorrowedFd<'_>, u64, Range<usize>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let ((file, offset, length), mut filled) = (self.locate(offset, length), 0);
+        while filled < length {
+            match read(file.as_fd(), offset.saturating_add(filled as u64), filled..length)? {
+                0 if self.stretch.is_some() => return Err(Errno::IO.into()),
+                0 => break,
+                count => filled += count,
+            }
+        }
+        Ok(filled)
     }
 
     /// The first data at or after `offset`, or `ENXIO`.

@@ -33,19 +33,17 @@ pub(super) fn export(
         .and_then(|()| Ok(mount_change("/", private)?))
         .context("cannot set up the namespace for kernel overlayfs; --backend fuse needs none")?;
     let config = config.checked()?;
-    let folder = tempfile::Builder::new().prefix("plyfs-virtiofs-").tempdir();
-    let folder = folder.context("cannot make a mount point")?;
-    let merged = folder.path().canonicalize()?;
     sys::restore_default(Signal::SIGCHLD);
     signals.add(Signal::SIGCHLD);
     signals.thread_block()?;
-    let _claim = backend::mount(&[Backend::Kernel], &config, &merged)?;
-    // The mount point is removed with all that it holds, so only once the layers are gone from it.
-    let folder = folder.keep();
-    let served = listen().and_then(|socket| run(&program, args, &merged, &socket, &signals));
-    unmount(&merged, UnmountFlags::DETACH).context("cannot unmount the layers")?;
-    std::fs::remove_dir(folder).context("cannot remove the mount point")?;
-    served
+    // Kept, because a `TempDir` would remove all that is mounted on it.
+    let folder = tempfile::Builder::new().prefix("plyfs-virtiofs-").tempdir();
+    let merged = folder.context("cannot make a mount point")?.keep().canonicalize()?;
+    let served = backend::mount(&[Backend::Kernel], &config, &merged).and_then(|_claim| {
+        let served = listen().and_then(|socket| run(&program, args, &merged, &socket, &signals));
+        served.and(unmount(&merged, UnmountFlags::DETACH).context("cannot unmount the layers"))
+    });
+    served.and(std::fs::remove_dir(merged).context("cannot remove the mount point"))
 }
 
 fn find_virtiofsd() -> Result<PathBuf> {

@@ -34,9 +34,10 @@ impl Adapter {
     pub(super) fn read(&self, request: &mut Request<'_>) -> Result<Reply> {
         let ReadIn { offset, size, .. } = request.take()?;
         request.require_room(size as usize)?;
-        let read = self.overlay.read_with(request.node(), offset, size as usize, |file, at, part| {
-            sys::read(file, &request.room.range(part.start, part.len()).0, at)
-        });
+        let read =
+            self.overlay.read_with(request.node(), offset, size as usize, |file, at, part| {
+                sys::read(file, &request.room.range(part.start, part.len()).0, at)
+            });
         read.map(Reply::InPlace)
     }
 

@@ -148,7 +148,9 @@ impl Adapter {
             return 0;
         }
         let len = (HEADER + length) as u32;
-        exchange.reply.copy_from(OutHeader { len, error: -errno, unique: header.unique }.as_slice());
+        exchange
+            .reply
+            .copy_from(OutHeader { len, error: -errno, unique: header.unique }.as_slice());
         len
     }
 

@@ -52,7 +52,9 @@ impl Adapter {
         match request.header.opcode {
             op::FORGET => request.take().map(|ForgetIn { nlookup }| overlay.forget(node, nlookup)),
             op::BATCH_FORGET => (0..request.take::<BatchForgetIn>()?.count).try_for_each(|_| {
-                request.take().map(|gone: ForgetOne| overlay.forget(NodeId(gone.nodeid), gone.nlookup))
+                request
+                    .take()
+                    .map(|gone: ForgetOne| overlay.forget(NodeId(gone.nodeid), gone.nlookup))
             }),
             op::UNLINK => overlay.unlink(node, &request.text()?),
             op::RMDIR => overlay.remove_dir(node, &request.text()?),

@@ -38,7 +38,8 @@ fn apply_landlock(config: &Config) -> Outcome {
     let blobs = config.image.iter().map(|image| &image.blobs);
     let readable = config.lowers.iter().chain(&config.data_lowers).chain(blobs);
     let writable = config.upper.iter().chain(&config.work);
-    for (path, access) in readable.map(|path| (path, read)).chain(writable.map(|path| (path, write)))
+    for (path, access) in
+        readable.map(|path| (path, read)).chain(writable.map(|path| (path, write)))
     {
         rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, access))?;
     }

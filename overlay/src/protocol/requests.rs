@@ -7,23 +7,24 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 macro_rules! kinds {
     ($($kind:ident $name:literal)*) => {
         #[derive(Clone, Copy)]
-        pub(crate) enum Kind { $($kind),* }
+        pub enum Kind { $($kind),* }
         const NAMES: &[&str] = &[$($name),*];
     };
 }
 
 kinds! {
-    CopyFileRange "copy_file_range" Create "create" Fallocate "fallocate" Flush "flush"
-    Forget "forget" Fsync "fsync" FsyncDir "fsyncdir" GetAttr "getattr" GetXattr "getxattr"
-    Ioctl "ioctl" Link "link" ListXattr "listxattr" Lookup "lookup" Lseek "lseek" Mkdir "mkdir"
-    Mknod "mknod" Open "open" OpenDir "opendir" Read "read" ReadDirPlus "readdirplus"
+    CopyFileRange "copy_file_range" Create "create" Destroy "destroy" Fallocate "fallocate"
+    Flush "flush" Forget "forget" Fsync "fsync" FsyncDir "fsyncdir" GetAttr "getattr"
+    GetXattr "getxattr" Init "init" Ioctl "ioctl" Link "link" ListXattr "listxattr"
+    Lookup "lookup" Lseek "lseek" Mkdir "mkdir" Mknod "mknod" Open "open" OpenDir "opendir"
+    Other "other" Read "read" ReadDirPlus "readdirplus"
     ReadLink "readlink" Release "release" RemoveXattr "removexattr" Rename "rename" Rmdir "rmdir"
     SetAttr "setattr" SetXattr "setxattr" StatFs "statfs" Statx "statx" Symlink "symlink"
     SyncFs "syncfs" TmpFile "tmpfile" Unlink "unlink" Write "write"
 }
 
 impl Kind {
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         NAMES[self as usize]
     }
 }
@@ -32,12 +33,15 @@ impl Kind {
 #[derive(Clone, Debug)]
 pub struct Requests(Arc<[AtomicU64]>);
 
-impl Requests {
-    pub(crate) fn new() -> Self {
+impl Default for Requests {
+    fn default() -> Self {
         Self(NAMES.iter().map(|_| AtomicU64::new(0)).collect())
     }
+}
 
-    pub(crate) fn count(&self, kind: Kind) {
+impl Requests {
+    #[doc(hidden)]
+    pub fn count(&self, kind: Kind) {
         self.0[kind as usize].fetch_add(1, Relaxed);
     }
 

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use plyfs_overlay::Error;
 use rustix::io::Errno;
 
-use crate::requests::Kind;
+use super::Kind;
+use crate::Error;
 
 /// A program that retries must not fill the disk with the log.
 const LINES_PER_WINDOW: u32 = 20;
@@ -17,12 +17,12 @@ const ALWAYS_LOGGED: [Errno; 5] =
     [Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::DQUOT];
 
 #[derive(Default)]
-pub(crate) struct Report {
+pub struct Report {
     window: Mutex<Option<(Instant, u32)>>,
 }
 
 impl Report {
-    pub(crate) fn failed(&self, kind: Kind, error: &Error) {
+    pub fn failed(&self, kind: Kind, error: &Error) {
         if error.cause().is_none()
             && !ALWAYS_LOGGED.contains(&Errno::from_raw_os_error(error.errno()))
         {

@@ -1,0 +1,56 @@
+//! What the adapters of the FUSE protocol share, on `/dev/fuse` and on virtiofs. Numbers are Linux's.
+#![allow(missing_docs, reason = "only for plyfs's own adapters")]
+
+mod privileges;
+mod report;
+mod requests;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use crate::{Error, FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
+pub use privileges::Privileges;
+pub use report::Report;
+pub use requests::{Kind, Requests};
+
+/// Every change goes through the client's kernel, so nothing that it caches goes stale.
+pub const FOREVER: Duration = Duration::from_secs(1 << 31);
+/// The reply has 32 bits for the count, and a whole number of blocks can still be shared.
+pub const LONGEST_COPY: u64 = 1 << 30;
+
+/// Runs one request's `work`. A panic fails this request alone.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|_| Err(Error::because(Errno::IO, "the server panicked")))
+}
+
+pub fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
+    NewFile { umask, ..NewFile::new(kind, mode & 0o7777) }
+}
+
+pub fn rename_mode(flags: u32) -> Result<RenameMode> {
+    let modes = [RenameMode::Replace, RenameMode::NoReplace, RenameMode::Exchange];
+    Ok(*modes.get(flags as usize).ok_or(Errno::INVAL)?)
+}
+
+pub fn xattr_mode(flags: u32) -> Result<XattrMode> {
+    let modes = [XattrMode::Set, XattrMode::Create, XattrMode::Replace];
+    Ok(*modes.get(flags as usize).ok_or(Errno::INVAL)?)
+}
+
+pub fn seek_target(offset: i64, whence: u32) -> Result<(u64, Seek)> {
+    let what = match whence {
+        3 => Seek::Data,
+        4 => Seek::Hole,
+        _ => return Err(Errno::INVAL.into()),
+    };
+    Ok((offset.try_into().map_err(|_| Errno::NXIO)?, what))
+}
+
+pub fn xattr_list(names: &[OsString]) -> Vec<u8> {
+    names.iter().flat_map(|name| name.as_bytes().iter().chain(&[0])).copied().collect()
+}
