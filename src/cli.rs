@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::backend::Backend;
 use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
 use crate::commands::image::ImageArgs;
+use crate::commands::virtiofs::VirtiofsArgs;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
@@ -45,6 +46,12 @@ pub(crate) enum Command {
     Apply(ApplyArgs),
     /// Show a live mount the changes made to its lowers
     Refresh(RefreshArgs),
+    /// Serve layers to a virtual machine, as a vhost-user-fs device
+    #[command(after_help = "Example:
+  plyfs virtiofs --socket fs.sock --lower base --upper changes
+
+It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request counts.")]
+    Virtiofs(VirtiofsArgs),
     /// Import, export, list and remove OCI images
     #[command(after_help = "Example:\n  plyfs image import docker://debian:12 debian")]
     Image(ImageArgs),

@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{changes, doctor, image, mount, program, run, status, unmount};
+use commands::{changes, doctor, image, mount, program, run, status, unmount, virtiofs};
 
 fn main() -> ExitCode {
     if let Some(args) = program::recognise() {
@@ -39,6 +39,7 @@ fn main() -> ExitCode {
         Command::Diff(args) => changes::diff(&args).map(|()| ExitCode::SUCCESS),
         Command::Apply(args) => changes::apply(&args).map(|()| ExitCode::SUCCESS),
         Command::Refresh(args) => changes::refresh(&args).map(|()| ExitCode::SUCCESS),
+        Command::Virtiofs(args) => virtiofs::virtiofs(&args).map(|()| ExitCode::SUCCESS),
         Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),

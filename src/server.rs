@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use plyfs_fusefs::{Mount, Requests};
 use plyfs_kernel_overlay::MountEntry;
-use plyfs_overlay::{Config, Overlay};
+use plyfs_overlay::{Config, OpenError, Overlay};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
@@ -30,10 +30,7 @@ pub(crate) struct Server {
 impl Server {
     /// Opens the layers and mounts them. Requests queue until [`Server::serve`].
     pub(crate) fn mount(config: &Config, mountpoint: &Path) -> Result<Self, Failure> {
-        // The kernel has already applied the caller's umask, or left it to a default ACL.
-        umask(Mode::empty());
-        raise_descriptor_limit();
-        let overlay = Overlay::open(config).map_err(|error| Failure::BadInput(error.into()))?;
+        let overlay = open(config).map_err(|error| Failure::BadInput(error.into()))?;
         let overlay = Arc::new(overlay);
         let mount = Mount::new(overlay.clone(), config, mountpoint)
             .map_err(|error| Failure::Unavailable(error.into()))?;
@@ -105,6 +102,14 @@ impl Service for Live {
     fn run(&self, job: &Job) -> Option<Result<Outcome>> {
         Some(job.run(&*self.overlay.upgrade()?, &self.config))
     }
+}
+
+/// Opens the layers, with the process set up to serve them.
+pub(crate) fn open(config: &Config) -> Result<Overlay, OpenError> {
+    // The kernel has already applied the caller's umask, or left it to a default ACL.
+    umask(Mode::empty());
+    raise_descriptor_limit();
+    Overlay::open(config)
 }
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {

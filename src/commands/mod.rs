@@ -9,3 +9,4 @@ pub(crate) mod program;
 pub(crate) mod run;
 pub(crate) mod status;
 pub(crate) mod unmount;
+pub(crate) mod virtiofs;

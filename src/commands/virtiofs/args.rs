@@ -11,7 +11,12 @@ use crate::cli::{Format, OverlayArgs};
 #[derive(Args)]
 pub(crate) struct VirtiofsArgs {
     /// Where to listen for the VMM
-    #[arg(long, visible_alias = "socket-path", value_name = "PATH", required_unless_present = "fd")]
+    #[arg(
+        long,
+        visible_alias = "socket-path",
+        value_name = "PATH",
+        required_unless_present = "fd"
+    )]
     pub socket: Option<PathBuf>,
     /// Listen on this inherited socket instead
     #[arg(long, conflicts_with = "socket", value_parser = value_parser!(i32).range(3..))]

@@ -20,8 +20,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use serde::Serialize;
 
-pub(crate) use args::VirtiofsArgs;
 use args::Sandbox;
+pub(crate) use args::VirtiofsArgs;
 
 use super::mount::stop_signals;
 use crate::backend::Backend;
