@@ -11,8 +11,8 @@ use plyfs_overlay::Config;
 use serde::{Deserialize, Serialize};
 
 use crate::layers::Created;
-use crate::output;
 use crate::server::Server;
+use crate::{image_layer, output};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -96,10 +96,16 @@ fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
 }
 
 fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
-    match kernel::mount(config, mountpoint) {
+    let mounted = match &config.image {
+        Some(image) => image_layer::mount_kernel(config, image, mountpoint),
+        None => kernel::mount(config, mountpoint).map_err(Into::into),
+    };
+    match mounted {
         Ok(claim) => Ok(Mounted::Kernel(claim)),
-        Err(error) if error.is_bad_input() => Err(Failure::BadInput(error.into())),
-        Err(error) => Err(Failure::Unavailable(error.into())),
+        Err(error) if error.downcast_ref().is_some_and(kernel::Error::is_bad_input) => {
+            Err(Failure::BadInput(error))
+        }
+        Err(error) => Err(Failure::Unavailable(error)),
     }
 }
 

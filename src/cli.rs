@@ -30,6 +30,7 @@ pub(crate) enum Command {
     /// Mount layers as one merged folder
     #[command(after_help = "Examples:
   plyfs mount --lower app --lower base --upper changes merged
+  plyfs mount --image debian --upper changes merged
   plyfs mount -o lowerdir=app:base,upperdir=changes,workdir=work merged")]
     Mount(MountArgs),
     /// Unmount, and wait until the upper is free
@@ -38,7 +39,8 @@ pub(crate) enum Command {
     /// Run a command in a private copy-on-write view of the current folder, or of layers
     #[command(after_help = "Examples:
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
-  plyfs run --upper ../changes -- make     # the changes are kept in ../changes")]
+  plyfs run --upper ../changes -- make     # the changes are kept in ../changes
+  plyfs run --image debian -- bash         # the image is the root")]
     Run(RunArgs),
     /// List what the upper layer changes
     Diff(DiffArgs),
@@ -123,8 +125,8 @@ pub(crate) struct RunArgs {
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     pub json: bool,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    /// The program and its arguments [default with an image: its own]
+    #[arg(required_unless_present_any = ["image", "options"], trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }
 
@@ -141,6 +143,12 @@ pub(crate) struct OverlayArgs {
     /// A read-only layer; repeat it for more, topmost first
     #[arg(long, value_name = "DIR")]
     pub lower: Vec<PathBuf>,
+    /// An imported image, under all other layers
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// Where images are kept [default: $PLYFS_STORE, or plyfs in the user's data folder]
+    #[arg(long, value_name = "DIR")]
+    pub store: Option<PathBuf>,
     /// The writable layer, created if missing; changes are staged in DIR.work
     #[arg(long, value_name = "DIR")]
     pub upper: Option<PathBuf>,
@@ -164,6 +172,8 @@ const OPTIONS_HELP: &str = r"Mount options, as kernel overlayfs takes them
 lowerdir=TOP:BOTTOM[::DATA]  lowerdir+=DIR  datadir+=DIR  upperdir=DIR  workdir=DIR
 redirect_dir=on|follow|nofollow|off  index=on|off  metacopy=on|off  xino=on|off|auto
 userxattr  volatile  allow_other  ro  nosuid  nodev  noexec  noatime  sync  dirsync
+
+An imported image under the folders: image=NAME  store=DIR
 
 And as fuse-overlayfs takes them:
 uidmapping=STORED:SHOWN:LENGTH[:...]  gidmapping=...  squash_to_root  squash_to_uid=ID

@@ -6,9 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use plyfs_image_store::{Image, Store};
 use plyfs_overlay::Config;
 
 use crate::cli::OverlayArgs;
+use crate::image_layer;
 
 /// The configuration that `args` ask for, not yet checked.
 pub(crate) fn configure(args: &OverlayArgs) -> Result<Config> {
@@ -31,7 +33,21 @@ pub(crate) fn configure(args: &OverlayArgs) -> Result<Config> {
         config.upper.clone_from(&args.upper);
         config.create_upper = true;
     }
+    if args.image.is_some() {
+        ensure!(config.image_name.is_none(), "both --image and -o image= were given; use one");
+        config.image_name.clone_from(&args.image);
+    }
+    config.store = args.store.clone().or(config.store);
     Ok(config)
+}
+
+/// Looks up the image that `config` names, if any, and makes it the bottom layer.
+pub(crate) fn find_image(config: &mut Config) -> Result<Option<Image>> {
+    let Some(name) = &config.image_name else { return Ok(None) };
+    let image = Store::open(config.store.as_deref())?.image(name)?;
+    config.image_name = Some(image.files.name.clone());
+    config.image = Some(image.files.clone());
+    Ok(Some(image))
 }
 
 /// The folders made for one mount. They are removed again unless it succeeds.
@@ -48,7 +64,7 @@ impl Created {
         let mut created = Self { folders: Vec::new(), work: None };
         if let (Some(upper), Some(work)) = (&config.upper, &config.work) {
             if created.create(upper)? {
-                resemble(upper, &config.lowers[0])
+                resemble_top(upper, config)
                     .with_context(|| format!("cannot set up upper layer {upper:?}"))?;
             }
             created.work = created.create(work)?.then(|| work.clone());
@@ -103,6 +119,13 @@ fn remove_work(work: &Path) -> std::io::Result<()> {
 }
 
 /// The merged root shows the upper's mode and owner, so a new upper takes the top lower's.
+fn resemble_top(upper: &Path, config: &Config) -> Result<()> {
+    match config.image {
+        Some(_) => image_layer::resemble(upper, &image_layer::root_of(config)?, config),
+        None => Ok(resemble(upper, &config.lowers[0])?),
+    }
+}
+
 fn resemble(upper: &Path, lower: &Path) -> std::io::Result<()> {
     let model = lower.metadata()?;
     match chown(upper, Some(model.uid()), Some(model.gid())) {

@@ -4,6 +4,7 @@ mod backend;
 mod cli;
 mod commands;
 mod control;
+mod image_layer;
 mod layers;
 mod log;
 mod mounts;

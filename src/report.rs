@@ -16,6 +16,7 @@ pub(crate) struct Report {
     pub backend: Backend,
     pub state: State,
     pub lowers: Vec<String>,
+    pub image: Option<String>,
     pub data_lowers: Vec<String>,
     pub upper: Option<String>,
     pub work: Option<String>,
@@ -52,6 +53,7 @@ impl Report {
             backend,
             state: State::Serving,
             lowers: config.lowers.iter().map(lossy).collect(),
+            image: config.image_name.clone(),
             data_lowers: config.data_lowers.iter().map(lossy).collect(),
             upper: config.upper.as_ref().map(lossy),
             work: config.work.as_ref().map(lossy),
@@ -76,6 +78,7 @@ impl fmt::Display for Report {
             ("upper", self.upper.as_slice()),
             ("work", self.work.as_slice()),
             ("lower", &self.lowers),
+            ("image", self.image.as_slice()),
             ("data", &self.data_lowers),
             ("log", self.log.as_slice()),
         ] {

@@ -20,6 +20,7 @@ mod source;
 mod staging;
 mod store;
 mod support;
+mod unpacked;
 mod vm;
 
 pub use catalog::{Image, Summary};
@@ -30,4 +31,5 @@ pub use platform::Platform;
 pub use progress::{Progress, Transfer};
 pub use prune::Pruned;
 pub use store::Store;
+pub use unpacked::Unpacked;
 pub use vm::{DiskFormat, DiskOptions, Disks};

@@ -14,7 +14,7 @@ use crate::catalog::{digest_in_name, disk_space};
 use crate::digest::Digest;
 use crate::store::{INDEXES, LAYERS, PINS, SCRATCH};
 use crate::support::{Context, paths_in, refuse, replace_with, sync_folder};
-use crate::{Image, Store};
+use crate::{Image, Store, unpacked};
 
 /// What [`Store::prune`] did.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -67,6 +67,7 @@ impl Store {
             }
         }
         sync_folder(&self.root.join(INDEXES))?;
+        unpacked::prune(&self.root, &self.root.join(INDEXES)).at(&self.root)?;
         for file in self.unneeded(LAYERS, &needed)? {
             pruned.layers += usize::from(file.extension() == Some("erofs".as_ref()));
             remove(&file, &mut pruned)?;

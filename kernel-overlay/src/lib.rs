@@ -6,6 +6,7 @@
 mod attach;
 mod claim;
 mod error;
+mod image;
 mod options;
 mod table;
 mod verify;
@@ -19,6 +20,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 pub use claim::{Claim, refuse_if_mounted};
 pub use error::Error;
+pub use image::ImageLower;
 pub use table::{MountEntry, mount_table};
 
 /// The source that the mount table shows for mounts made here.

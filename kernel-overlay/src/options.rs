@@ -37,6 +37,9 @@ pub(crate) fn features(config: &Config) -> Result<Vec<Feature>, Error> {
 fn refuse_unsupported(config: &Config) -> Result<(), Error> {
     const NEEDS_TRUSTED: &str = "it needs real root and no userxattr";
     let refuse = |option: String, reason| Err(Error::Unsupported { option, reason });
+    if config.image.is_some() {
+        return refuse("image".into(), "it needs the image as a folder");
+    }
     let layers = config.lowers.len() + config.data_lowers.len();
     if layers > MAX_LOWERS {
         return refuse(format!("{layers} lower layers"), "it takes at most 500");

@@ -10,6 +10,7 @@ use plyfs_overlay::Config;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::attach::PADDING_PREFIX;
+use crate::image;
 
 /// One line of `/proc/self/mountinfo`.
 #[derive(Clone, Debug)]
@@ -70,6 +71,8 @@ impl MountEntry {
             let name = last.file_name().unwrap_or_default();
             name.as_bytes().starts_with(PADDING_PREFIX.as_bytes())
         });
+        config.image_name = config.lowers.last().and_then(|last| image::name_in(last));
+        config.lowers.pop_if(|_| config.image_name.is_some());
         (config.upper, config.work) = self.upper_and_work();
         config
     }

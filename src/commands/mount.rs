@@ -20,7 +20,7 @@ use crate::cli::{Format, MountArgs};
 use crate::mounts::{self, IfBusy};
 use crate::report::Report;
 use crate::server::{self, Server};
-use crate::{layers, log, output, sys};
+use crate::{image_layer, layers, log, output, sys};
 
 /// How long files that are still open keep working after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
@@ -38,6 +38,9 @@ pub(super) fn start(
     foreground: bool,
     format: Format,
 ) -> Result<()> {
+    let mut config = config.clone();
+    layers::find_image(&mut config)?;
+    image_layer::keep_owners(&mut config);
     let config = config.checked()?;
     let mountpoint = mounts::check_mountpoint(mountpoint)?;
     let mut log_file = None;

@@ -13,9 +13,17 @@ const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/commands");
 
 fn main() -> ExitCode {
     let can_run = as_root("true").status().is_ok_and(|s| s.success());
-    let skip = !can_run && env::var("CI").as_deref() != Ok("true");
+    let may_skip = env::var("CI").as_deref() != Ok("true");
+    let skip = !can_run && may_skip;
     if skip {
         eprintln!("SKIPPED: the command tests need root, or sudo without a password");
+    }
+    let fixtures = env::var_os("PLYFS_FIXTURES");
+    let fixtures =
+        fixtures.unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/target/fixtures").into());
+    let skip_real_images = may_skip && !Path::new(&fixtures).join("oci").exists();
+    if skip_real_images {
+        eprintln!("SKIPPED: the tests of a real image need it built by ci/fixtures");
     }
     let mut trials = Vec::new();
     for file in fs::read_dir(Path::new(HERE).join("scenarios")).unwrap() {
@@ -28,7 +36,10 @@ fn main() -> ExitCode {
             for identity in identities.split(' ') {
                 let words = [topic, name, identity].map(String::from);
                 let trial = Trial::test(words.join("::"), move || run(&words));
-                trials.push(trial.with_ignored_flag(skip));
+                trials
+                    .push(trial.with_ignored_flag(
+                        skip || skip_real_images && name.contains("real_image"),
+                    ));
             }
         }
     }
@@ -41,7 +52,7 @@ fn as_root(program: &str) -> Command {
         return Command::new(program);
     }
     let mut sudo = Command::new("sudo");
-    sudo.args(["--non-interactive", program]);
+    sudo.args(["--non-interactive", "--preserve-env=PLYFS_FIXTURES", program]);
     sudo
 }
 

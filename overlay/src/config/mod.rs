@@ -27,6 +27,10 @@ pub struct Config {
     pub lowers: Vec<PathBuf>,
     /// An imported image under the folders.
     pub image: Option<ImageFiles>,
+    /// The image that `image=` names, which the caller looks up in a store.
+    pub image_name: Option<String>,
+    /// That store, if not the user's own (`store=`).
+    pub store: Option<PathBuf>,
     /// Layers that only hold the data of metacopy files (`::` in `lowerdir=`).
     pub data_lowers: Vec<PathBuf>,
     /// The writable layer. Without one the overlay is read-only.

@@ -66,6 +66,12 @@ const VALUES: &[(&str, SetValue)] = &[
         c.data_lowers.push(item.path(|byte| byte == b',')?);
         Ok(())
     }),
+    ("image", |c, item| {
+        let name = item.parsed::<String>().filter(|name| !name.is_empty());
+        c.image_name = Some(name.ok_or_else(|| item.bad("it takes the name of an image"))?);
+        Ok(())
+    }),
+    ("store", |c, item| item.path(|_| true).map(|path| c.store = Some(path))),
     ("upperdir", |c, item| item.path(|_| true).map(|path| c.upper = Some(path))),
     ("workdir", |c, item| item.path(|_| true).map(|path| c.work = Some(path))),
     ("redirect_dir", |c, item| {

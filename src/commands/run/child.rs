@@ -12,7 +12,8 @@ use nix::libc::{SI_KERNEL, signalfd_siginfo};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getsid};
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
+use rustix::io::Errno;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 
 use crate::{output, sys};
@@ -60,6 +61,8 @@ pub(super) struct Start {
     pub root: Option<PathBuf>,
     /// Its working directory, under that root.
     pub folder: PathBuf,
+    /// Its whole environment, unless it inherits ours.
+    pub environment: Option<Vec<(OsString, OsString)>>,
 }
 
 /// Runs `words` to its end. A command that cannot start gets the status that a shell would give.
@@ -69,8 +72,12 @@ pub(super) fn supervise(
     inheritance: Inheritance,
 ) -> Result<ExitStatus> {
     let root = start.root.as_deref().unwrap_or(Path::new("/"));
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let in_root = ResolveFlags::IN_ROOT;
+    let found = open(root, flags, Mode::empty())
+        .and_then(|root| openat2(root, &start.folder, flags, Mode::empty(), in_root));
     ensure!(
-        root.join(start.folder.strip_prefix("/")?).is_dir(),
+        !matches!(found.map(drop), Err(Errno::NOENT | Errno::NOTDIR)),
         "the current folder {:?} does not exist in the view; start from another",
         start.folder
     );
@@ -101,13 +108,15 @@ fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Res
     let folder = c_path(&start.folder)?;
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
-    if std::env::current_dir()? != start.folder {
+    if let Some(environment) = &start.environment {
+        command.env_clear().envs(environment.iter().cloned());
+    } else if std::env::current_dir()? != start.folder {
         command.env("PWD", &start.folder);
     }
     sys::before_exec(&mut command, move || {
         // Without its server the command could only fail.
         process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
-        root.as_deref().map_or(Ok(()), process::chroot)?;
+        root.as_deref().map_or(Ok(()), super::namespace::change_root)?;
         // Even where the path is the same, because the inherited folder lies under the view.
         process::chdir(folder.as_c_str())?;
         inheritance.restore()

@@ -4,8 +4,10 @@
 //! on threads and supervises the command. Whatever ends it also ends the mount.
 
 mod child;
+mod image_root;
 mod namespace;
 mod scratch;
+mod subordinate;
 mod summary;
 
 use std::env;
@@ -14,13 +16,13 @@ use std::process::{ExitCode, ExitStatus};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use plyfs_overlay::Config;
+use anyhow::{Context, Result, bail};
+use plyfs_overlay::{Config, is_real_root};
 
 use crate::backend::{self, Backend, Mounted};
 use crate::cli::RunArgs;
 use crate::mounts::{self, IfBusy};
-use crate::{layers, output, server};
+use crate::{image_layer, layers, output, server};
 use child::{Inheritance, Start};
 use scratch::Scratch;
 
@@ -31,31 +33,54 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let here = env::current_dir().context("cannot find the current folder")?;
-    let mut config = layers::configure(&args.overlay)?;
-    if config.lowers.is_empty() {
-        config.lowers.push(here.clone());
+    let mut asked = layers::configure(&args.overlay)?;
+    let image = layers::find_image(&mut asked)?;
+    if asked.lowers.is_empty() && image.is_none() {
+        asked.lowers.push(here.clone());
     }
-    let (asked, mut config) = (&config, config.checked()?);
+    let command = match &image {
+        Some(image) => image_root::command(image, &args.command)?,
+        None if args.command.is_empty() => bail!("no command was given; name one after `--`"),
+        None => args.command.clone(),
+    };
+    // With the caller's own rights, which the namespace widens.
+    let mut config = asked.checked()?;
 
     let inheritance = Inheritance::capture()?;
-    namespace::enter()?;
+    namespace::enter(image.is_some())?;
     // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
-    let whole_system = config.lowers[0] == Path::new("/");
+    let is_root = image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
     let discard = config.upper.is_none();
-    let scratch = (discard || whole_system).then(|| Scratch::outside(&config));
+    let scratch = (discard || is_root).then(|| Scratch::outside(&config));
     let scratch = scratch.transpose()?;
     if let Some(scratch) = scratch.as_ref().filter(|_| discard) {
-        config = scratch.with_upper(asked)?;
+        config = scratch.with_upper(&asked)?;
     }
-    let start = Start {
-        root: match scratch.as_ref().filter(|_| whole_system) {
-            Some(scratch) => Some(scratch.mountpoint()?),
-            None => None,
-        },
-        folder: start_folder(here, &config),
+    let root = scratch.as_ref().filter(|_| is_root).map(|scratch| scratch.folder("view"));
+    let root = root.transpose()?;
+    let mut network_files = None;
+    let start = match image.as_ref().zip(scratch.as_ref()) {
+        Some((image, scratch)) => {
+            image_layer::keep_owners(&mut config);
+            let layer = scratch.folder("mount-points")?;
+            image_root::add_mount_points(&layer, image, &config)
+                .context("cannot add mount points to the image")?;
+            config.lowers.push(layer);
+            network_files = Some(scratch.folder("network")?);
+            let environment = Some(image_root::environment(image));
+            Start { root, folder: image_root::working_folder(image), environment }
+        }
+        None => Start { root, folder: start_folder(here, &config), environment: None },
+    };
+    let furnish = |root: &Path| match &network_files {
+        Some(folder) => image_root::furnish(root, folder, &config),
+        None => namespace::share_kernel_folders(root),
     };
 
-    let status = run_in_view(args, &config, &start, inheritance)?;
+    let status = run_in_view(args, &config, &start, || {
+        start.root.as_deref().map_or(Ok(()), furnish)?;
+        child::supervise(&command, &start, inheritance)
+    })?;
     // The command's status matters more than the list.
     if let Err(error) = summary::print(&config, discard, args.json) {
         output::note(format_args!("{error:#}"));
@@ -78,9 +103,9 @@ fn run_in_view(
     args: &RunArgs,
     config: &Config,
     start: &Start,
-    inheritance: Inheritance,
+    command: impl FnOnce() -> Result<ExitStatus>,
 ) -> Result<ExitStatus> {
-    let mountpoint = start.root.as_ref().unwrap_or(&config.lowers[0]);
+    let mountpoint = start.root.as_ref().unwrap_or_else(|| &config.lowers[0]);
     let (finished, served) = mpsc::channel();
     let (backend, _claim) = match backend::mount(&args.overlay.backend, config, mountpoint)? {
         Mounted::Kernel(claim) => {
@@ -88,13 +113,17 @@ fn run_in_view(
             (Backend::Kernel, Some(claim))
         }
         Mounted::Fuse(server) => {
-            server::spawn("serve", move || drop(finished.send(server.serve(None))))?;
+            let stores_owners = config.image.is_some() && !is_real_root();
+            server::spawn("serve", move || {
+                if let Some(Err(error)) = stores_owners.then(namespace::give_up_chown) {
+                    tracing::warn!("symlinks may get subordinate owners: {error}");
+                }
+                drop(finished.send(server.serve(None)));
+            })?;
             (Backend::Fuse, None)
         }
     };
-    let status = (start.root.as_deref())
-        .map_or(Ok(()), namespace::share_kernel_folders)
-        .and_then(|()| child::supervise(&args.command, start, inheritance));
+    let status = command();
 
     mounts::unmount(mountpoint, backend, IfBusy::Detach)?;
     match served.recv_timeout(PATIENCE) {

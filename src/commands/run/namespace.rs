@@ -1,12 +1,17 @@
 //! The private mount namespace that a view lives in.
 
+use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountPropagationFlags, mount_bind_recursive, mount_change};
-use rustix::process::{getegid, geteuid};
+use rustix::mount::{
+    MountPropagationFlags, UnmountFlags, mount_bind_recursive, mount_change, unmount,
+};
+use rustix::process::{chdir, chroot, getegid, geteuid, pivot_root};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use super::subordinate::Mapper;
 use crate::sys;
 
 const NO_USER_NAMESPACES: &str = "cannot set up a user namespace, which `plyfs run` needs without \
@@ -14,23 +19,52 @@ const NO_USER_NAMESPACES: &str = "cannot set up a user namespace, which `plyfs r
     kernel.apparmor_restrict_unprivileged_userns can forbid it, and so can a container's seccomp \
     profile; `plyfs mount` needs none";
 
-/// Moves this process, which has no threads yet, to where it can mount unseen as the same user.
-pub(super) fn enter() -> Result<()> {
+/// Moves this process, which has no threads yet, to where it can mount unseen. A plain user stays
+/// the same user there, or with `as_root` becomes root, and has their subordinate ids too.
+pub(super) fn enter(as_root: bool) -> Result<()> {
     if sys::unshare_mounts(false).is_err() {
-        enter_user_namespace().context(NO_USER_NAMESPACES)?;
+        enter_user_namespace(as_root).context(NO_USER_NAMESPACES)?;
     }
     // Mounts made outside still come in, and ours stay here.
     let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
     mount_change("/", one_way).context("cannot make the mount namespace private")
 }
 
-/// This process keeps its capabilities in there. The command loses them when it is executed.
-fn enter_user_namespace() -> std::io::Result<()> {
+/// This process keeps its capabilities in there. Unless it is root, the command loses them.
+fn enter_user_namespace(as_root: bool) -> std::io::Result<()> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let mapper = as_root.then(|| Mapper::start(uid, gid)).flatten();
     sys::unshare_mounts(true)?;
-    fs::write("/proc/self/setgroups", "deny")?;
-    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
+    mapper.map_or(Ok(()), Mapper::finish)?;
+    if fs::read("/proc/self/gid_map")?.is_empty() {
+        fs::write("/proc/self/setgroups", "deny")?;
+    }
+    for (table, id) in [("/proc/self/uid_map", uid), ("/proc/self/gid_map", gid)] {
+        if fs::read(table)?.is_empty() {
+            fs::write(table, format!("{} {id} 1", if as_root { 0 } else { id }))?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes `root` the root of a child that is about to execute. It allocates nothing.
+pub(super) fn change_root(root: &CStr) -> std::io::Result<()> {
+    // After chroot(2) the kernel would refuse the command user namespaces of its own.
+    sys::unshare_mounts(false)?;
+    chdir(root)?;
+    match pivot_root(c".", c".") {
+        Ok(()) => Ok(unmount(c".", UnmountFlags::DETACH)?),
+        // The present root is an initramfs, or no mount.
+        Err(_) => Ok(chroot(c".")?),
+    }
+}
+
+/// Makes this thread and those that it starts store other owners in attributes, also for symlinks.
+/// A subordinate id on a real file would mean nothing outside the namespace.
+pub(super) fn give_up_chown() -> std::io::Result<()> {
+    let mut sets = capabilities(None)?;
+    sets.effective.remove(CapabilitySet::CHOWN);
+    Ok(set_capabilities(None, sets)?)
 }
 
 /// Gives a view of the whole system the kernel's own filesystems, which no layer can hold.

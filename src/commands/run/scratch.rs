@@ -72,9 +72,9 @@ impl Scratch {
         with_upper_in(config, &self.path)
     }
 
-    /// An empty folder to mount on.
-    pub(super) fn mountpoint(&self) -> Result<PathBuf> {
-        let path = self.path.join("view");
+    /// A new, empty folder.
+    pub(super) fn folder(&self, name: &str) -> Result<PathBuf> {
+        let path = self.path.join(name);
         fs::create_dir(&path).with_context(|| format!("cannot create {path:?}"))?;
         Ok(path)
     }

@@ -23,6 +23,8 @@ if [[ -e $binary-faults ]]; then
     mount --bind "$binary-faults" "$scratch/bin/plyfs-faults"
 fi
 mount --bind -o ro "$(dirname "$0")/.." "$scratch/tests"
+fixtures=${PLYFS_FIXTURES:-$(dirname "$0")/../../../target/fixtures}
+[[ ! -d $fixtures ]] || mount --bind -o ro --mkdir "$fixtures" "$scratch/fixtures"
 mount --rbind "$scratch" /tmp
 for folder in /var/tmp /dev/shm /run; do
     mount -t tmpfs tmpfs "$folder"

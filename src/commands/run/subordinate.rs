@@ -1,0 +1,60 @@
+//! The further ids that /etc/subuid and /etc/subgid grant a user, mapped by newuidmap(1).
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::process::{Child, Command, Stdio};
+
+use nix::unistd::{User, geteuid};
+
+use crate::output;
+
+/// Waits outside the new user namespace, where the setuid programs still have their power.
+pub(super) struct Mapper(Child);
+
+impl Mapper {
+    /// Prepares to map `uid` and `gid` to 0 and the granted ids from 1 on, if there are any.
+    pub(super) fn start(uid: u32, gid: u32) -> Option<Self> {
+        let name = User::from_uid(geteuid()).ok().flatten().map(|user| user.name);
+        let owners = [name.unwrap_or_default(), uid.to_string()];
+        let users = ranges(&fs::read_to_string("/etc/subuid").ok()?, &owners, uid)?;
+        let groups = ranges(&fs::read_to_string("/etc/subgid").ok()?, &owners, gid)?;
+        let pid = std::process::id();
+        let script = format!("read -r go && newuidmap {pid} {users} && newgidmap {pid} {groups}");
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &script]).stdin(Stdio::piped()).stdout(Stdio::null());
+        shell.stderr(Stdio::piped()).spawn().ok().map(Self)
+    }
+
+    /// Maps the ids of the namespace that this process has entered since, or says why not.
+    pub(super) fn finish(mut self) -> std::io::Result<()> {
+        self.0.stdin.take().ok_or(ErrorKind::BrokenPipe)?.write_all(b"\n")?;
+        let ended = self.0.wait_with_output()?;
+        if !ended.status.success() {
+            output::note(format_args!(
+                "going on without your subordinate ids, which need newuidmap and newgidmap: {}",
+                String::from_utf8_lossy(&ended.stderr).trim_end()
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// The triples for newuidmap, from the lines `OWNER:FIRST:COUNT` of `table`.
+fn ranges(table: &str, owners: &[String], own_id: u32) -> Option<String> {
+    let (mut triples, mut next) = (format!("0 {own_id} 1"), 1_u64);
+    let mut taken = vec![(u64::from(own_id), 1)];
+    for line in table.lines() {
+        if let [owner, first, count] = *line.trim().split(':').collect::<Vec<_>>()
+            && owners.iter().any(|name| name == owner)
+            && let (Ok(first), Ok(count @ 1..)) = (first.parse::<u32>(), count.parse::<u32>())
+            && let (first, count) = (u64::from(first), u64::from(count))
+            // The kernel refuses a map that overlaps itself.
+            && taken.iter().all(|&(start, length)| first + count <= start || start + length <= first)
+        {
+            triples += &format!(" {next} {first} {count}");
+            taken.push((first, count));
+            next += count;
+        }
+    }
+    (next > 1).then_some(triples)
+}
