@@ -41,6 +41,8 @@ impl Target {
             return Self::mounted_on(given);
         }
         let mut config = layers::configure(&args.layers)?;
+        layers::find_image(&mut config)?;
+        crate::image_layer::keep_owners(&mut config);
         ensure!(config.upper.is_some(), "name a mountpoint, or layers with --lower and --upper");
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
