@@ -21,7 +21,7 @@ use plyfs_overlay::{AttributeChange, Device, FileKind, NewFile, Overlay, is_real
 use rustix::io::Errno as Os;
 
 use crate::convert::{caller, creator, new_time, node};
-use crate::serving::Adapter;
+use crate::serving::{Adapter, waiter};
 
 const LARGEST_REQUEST: u32 = 1 << 20;
 
@@ -196,19 +196,17 @@ impl Filesystem for Adapter {
     fn create(
         &self,
         request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        mode: u32,
-        umask: u32,
+        _: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
         _: i32,
         _: bool,
-        owner: Owner,
+        _: Owner,
         reply: ReplyCreate,
     ) {
-        let file = new_file(FileKind::File, mode, umask);
-        self.serve_create(request, Kind::Create, reply, |overlay| {
-            overlay.create(node(parent), name, &file, &creator(request, owner))
-        });
+        // The kernel then sends `MKNOD`, which no `RELEASE` follows.
+        self.decline(request, Kind::Create, move |errno| reply.error(errno));
     }
 
     fn tmpfile(
@@ -329,7 +327,7 @@ impl Filesystem for Adapter {
         buffer.resize(buffer.len().max(size), 0);
         let work =
             |overlay: &Overlay| Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer));
-        self.serve(request, Kind::Read, work, move |outcome| match outcome {
+        self.serve_for(waiter(request, size), Kind::Read, work, move |outcome| match outcome {
             Ok((length, buffer)) => {
                 reply.data(&buffer[..length]);
                 if let Some(mut spare) = READ_BUFFERS.try_lock() {

@@ -55,11 +55,22 @@ impl Adapter {
         work: impl FnOnce(&Overlay) -> Result<T>,
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
+        self.serve_for(request.pid(), kind, work, answer);
+    }
+
+    /// The same, with the thread whose core the reply should find, or 0.
+    pub(crate) fn serve_for<T: Send + 'static>(
+        &self,
+        waiter: u32,
+        kind: Kind,
+        work: impl FnOnce(&Overlay) -> Result<T>,
+        answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
+    ) {
         self.requests.count(kind);
         self.pacing.begin(kind);
         let outcome = guarded(|| work(&self.overlay));
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
-        self.pacing.end(kind, request.pid(), move || answer(outcome));
+        self.pacing.end(kind, waiter, move || answer(outcome));
     }
 
     fn errno_of(&self, kind: Kind, error: &Error) -> Errno {
@@ -234,4 +245,10 @@ fn add_entry(
         entry.found.inspect(|found| overlay.forget(found.id, 1));
     }
     true
+}
+
+/// A large read is mostly read-ahead, which is faster beside its caller than in turns with it.
+pub(crate) fn waiter(request: &Request, size: usize) -> u32 {
+    const LARGE: usize = 256 << 10;
+    if size < LARGE { request.pid() } else { 0 }
 }
