@@ -7,7 +7,9 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::backend::Backend;
 use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
+use crate::commands::check::CheckArgs;
 use crate::commands::image::ImageArgs;
+use crate::commands::run::Memory;
 use crate::commands::virtiofs::VirtiofsArgs;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
@@ -40,6 +42,7 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes
+  plyfs run --apply --memory 2G -- make    # the changes are made if it succeeds
   plyfs run --image debian -- bash         # the image is the root")]
     Run(RunArgs),
     /// List what the upper layer changes
@@ -48,6 +51,8 @@ pub(crate) enum Command {
     Apply(ApplyArgs),
     /// Show a live mount the changes made to its lowers
     Refresh(RefreshArgs),
+    /// Look for needless whiteouts, broken redirects, leftovers and damaged store files
+    Check(CheckArgs),
     /// Serve layers to a virtual machine, as a vhost-user-fs device
     #[command(after_help = "Example:
   plyfs virtiofs --socket fs.sock --lower base --upper changes
@@ -122,6 +127,11 @@ pub(crate) struct UnmountArgs {
 pub(crate) struct RunArgs {
     #[command(flatten)]
     pub overlay: OverlayArgs,
+    /// If the command succeeds, make its changes to the real files
+    #[arg(long)]
+    pub apply: bool,
+    #[command(flatten)]
+    pub memory: Memory,
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     pub json: bool,

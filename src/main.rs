@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{changes, doctor, image, mount, program, run, status, unmount, virtiofs};
+use commands::{changes, check, doctor, image, mount, program, run, status, unmount, virtiofs};
 
 fn main() -> ExitCode {
     if let Some(args) = program::recognise() {
@@ -41,6 +41,7 @@ fn main() -> ExitCode {
         Command::Apply(args) => changes::apply(&args).map(|()| ExitCode::SUCCESS),
         Command::Refresh(args) => changes::refresh(&args).map(|()| ExitCode::SUCCESS),
         Command::Virtiofs(args) => virtiofs::virtiofs(&args).map(|()| ExitCode::SUCCESS),
+        Command::Check(args) => check::check(&args),
         Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),

@@ -157,7 +157,7 @@ fn read_record(path: &Path) -> io::Result<(Record, impl Read + use<>)> {
     Ok((serde_json::from_slice(&line).map_err(|_| damaged(path))?, file))
 }
 
-fn read_image(path: &Path) -> io::Result<(Record, Config)> {
+pub(crate) fn read_image(path: &Path) -> io::Result<(Record, Config)> {
     let ((record, mut rest), mut bytes) = (read_record(path)?, Vec::new());
     rest.read_to_end(&mut bytes).at(path)?;
     match Digest::of(&bytes) == record.id {

@@ -109,7 +109,7 @@ impl Store {
         Ok(done.into_iter().collect())
     }
 
-    fn rebuild(&self, diff_id: Digest, out: impl Write) -> io::Result<()> {
+    pub(crate) fn rebuild(&self, diff_id: Digest, out: impl Write) -> io::Result<()> {
         let paths = self.layer_paths(diff_id);
         let [blob, recipe] = paths.each_ref().map(|path| File::open(path).at(path));
         let mut tar = BufWriter::with_capacity(1 << 16, Hashing::new(out));

@@ -21,6 +21,7 @@ mod staging;
 mod store;
 mod support;
 mod unpacked;
+mod verify;
 mod vm;
 
 pub use catalog::{Image, Summary};
@@ -32,4 +33,5 @@ pub use progress::{Progress, Transfer};
 pub use prune::Pruned;
 pub use store::Store;
 pub use unpacked::Unpacked;
+pub use verify::Damage;
 pub use vm::{DiskFormat, DiskOptions, Disks};

@@ -133,7 +133,7 @@ impl Staging<'_> {
     }
 }
 
-fn apply(
+pub(crate) fn apply(
     tree: &mut Tree,
     blobs: &mut Vec<Blob>,
     diff_id: Digest,

@@ -1,6 +1,7 @@
 //! One module for each subcommand.
 
 pub(crate) mod changes;
+pub(crate) mod check;
 pub(crate) mod doctor;
 pub(crate) mod image;
 mod image_progress;

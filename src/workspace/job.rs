@@ -1,10 +1,10 @@
 //! What can be asked of an overlay. A live mount's server runs the same code as the command does.
 
-use anyhow::{Result, ensure};
-use plyfs_overlay::{ChangeSet, Config, Overlay};
+use anyhow::{Result, anyhow, ensure};
+use plyfs_overlay::{ChangeSet, Config, Finding, Overlay};
 use serde::{Deserialize, Serialize};
 
-use super::{Listing, patch};
+use super::{Listing, Problem, patch};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,6 +13,7 @@ pub(crate) enum Job {
     Patch,
     Apply { dry_run: bool },
     Refresh,
+    Check { repair: bool },
 }
 
 /// Complete before it is sent, so that a client that stalls holds up no writer.
@@ -21,21 +22,42 @@ pub(crate) enum Job {
 pub(crate) enum Outcome {
     Changes(Listing),
     Patch(Vec<u8>),
+    Problems(Vec<Problem>),
     Done,
+}
+
+impl From<Vec<Finding>> for Outcome {
+    fn from(findings: Vec<Finding>) -> Self {
+        Self::Problems(findings.into_iter().map(Into::into).collect())
+    }
+}
+
+/// Whether a file's mode was in the way.
+pub(super) fn is_denied(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<plyfs_overlay::Error>().is_some_and(|it| it.is(rustix::io::Errno::ACCESS))
 }
 
 impl Job {
     /// Whether it writes to the layers, and so needs them for itself.
     pub(super) fn writes(&self) -> bool {
-        matches!(self, Self::Apply { dry_run: false })
+        matches!(self, Self::Apply { dry_run: false } | Self::Check { repair: true })
+    }
+
+    /// Runs in the server of a live mount.
+    pub(crate) fn run(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
+        self.run_on(overlay, config).map_err(|error| match is_denied(&error) {
+            true => anyhow!("{error:#}; let its owner read it, or unmount and name the layers"),
+            false => error,
+        })
     }
 
     /// Runs on `overlay`, which was opened with `config`.
-    pub(crate) fn run(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
+    pub(super) fn run_on(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
         self.suits(config)?;
         match self {
             Self::Apply { dry_run: false } => Ok(Outcome::Changes(overlay.apply()?.into())),
             Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
+            Self::Check { repair } => Ok(overlay.check(*repair)?.into()),
             _ => self.read(&overlay.changes()?),
         }
     }
@@ -43,7 +65,10 @@ impl Job {
     /// Runs a job that does not write, on layers that someone else may have mounted.
     pub(super) fn run_unlocked(&self, config: &Config) -> Result<Outcome> {
         self.suits(config)?;
-        self.read(&ChangeSet::open(config)?)
+        match self {
+            Self::Check { .. } => Ok(plyfs_overlay::check(config)?.into()),
+            _ => self.read(&ChangeSet::open(config)?),
+        }
     }
 
     fn read(&self, changes: &ChangeSet<'_>) -> Result<Outcome> {

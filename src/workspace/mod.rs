@@ -3,8 +3,10 @@
 mod job;
 mod listing;
 mod patch;
+mod problem;
 mod target;
 
 pub(crate) use job::{Job, Outcome};
 pub(crate) use listing::Listing;
+pub(crate) use problem::Problem;
 pub(crate) use target::{Target, TargetArgs};

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use plyfs_kernel_overlay::{MountEntry, refuse_if_mounted};
-use plyfs_overlay::{Config, ConfigError, Overlay, Role, is_real_root};
+use plyfs_overlay::{Config, ConfigError, Flaw, Overlay, Role, is_real_root};
 use rustix::fs::Mode;
 
+use super::job::is_denied;
 use super::{Job, Outcome};
 use crate::backend::Backend;
 use crate::cli::OverlayArgs;
+use crate::commands::run::enter_namespace;
 use crate::control::Client;
 use crate::layers::{self, Created};
 use crate::{mounts, output};
@@ -24,7 +26,7 @@ pub(crate) struct TargetArgs {
     #[command(flatten)]
     pub layers: OverlayArgs,
     /// A live mount, instead of layers
-    #[arg(conflicts_with_all = ["lower", "upper", "options"])]
+    #[arg(conflicts_with_all = ["lower", "upper", "options", "image"])]
     pub mountpoint: Option<PathBuf>,
 }
 
@@ -44,6 +46,7 @@ impl Target {
         layers::find_image(&mut config)?;
         crate::image_layer::keep_owners(&mut config);
         ensure!(config.upper.is_some(), "name a mountpoint, or layers with --lower and --upper");
+        layers::find_image(&mut config)?;
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
         Ok(Self::Layers(config.into()))
@@ -82,9 +85,18 @@ impl Target {
                     "the layers of kernel overlayfs must not change under it; unmount it and name \
                      its layers instead (`plyfs status` shows them), or mount with --backend fuse"
                 );
-                job.run_unlocked(&for_reading(&kernel_layers(entry)?)?.as_written()?)
+                let mut config = for_reading(&kernel_layers(entry)?)?.as_written()?;
+                // What it holds is in use.
+                config.work = None;
+                job.run_unlocked(&config)
             }
-            Self::Layers(config) => on_layers(config, job),
+            Self::Layers(config) => on_layers(config, job).or_else(|error| {
+                // In a namespace of their own, a user may override the modes of their own files.
+                match is_denied(&error) && enter_namespace(false).is_ok() {
+                    true => on_layers(config, job),
+                    false => Err(error),
+                }
+            }),
         }
     }
 }
@@ -95,12 +107,21 @@ fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {
     }
     let config = config.checked()?.as_written()?;
     refuse_if_mounted(&config)?;
+    let is_check = matches!(job, Job::Check { .. });
+    let mut leftovers = if is_check { plyfs_overlay::check(&config)? } else { Vec::new() };
+    leftovers.retain(|finding| finding.flaw == Flaw::Leftover);
     let created = Created::missing_folders(&config)?;
     // The engine gives each file its mode itself.
     rustix::process::umask(Mode::empty());
     let overlay = Overlay::open(&config)?;
     created.keep();
-    job.run(&overlay, &config)
+    let mut outcome = job.run_on(&overlay, &config)?;
+    if let Outcome::Problems(problems) = &mut outcome {
+        // Opening has cleared them.
+        leftovers.iter_mut().for_each(|finding| finding.repaired = true);
+        problems.extend(leftovers.into_iter().map(Into::into));
+    }
+    Ok(outcome)
 }
 
 /// As [`Config::checked`], but the work folder need not be usable.
@@ -130,6 +151,7 @@ fn kernel_layers(entry: &MountEntry) -> Result<Config> {
             "it covers its own layer {path:?}; unmount it and name its layers instead"
         );
     }
+    layers::find_image(&mut config)?;
     config.work = config.work.filter(|work| work.is_absolute());
     config.user_xattr = entry.option("userxattr").is_some();
     ensure!(

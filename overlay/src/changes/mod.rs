@@ -17,6 +17,7 @@ use plyfs_layer_index::host::{Contents, Handle};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
 use rustix::io::Errno;
 
+pub(crate) use self::dialect::visit_layer;
 pub use self::layer::Step;
 use self::walk::Pair;
 use crate::gate::Shut;
@@ -65,6 +66,29 @@ pub enum Side {
 }
 
 /// The changes of an upper layer. Those of a live overlay hold its writers until this is dropped.
+///
+/// ```
+/// use plyfs_overlay::{ChangeKind, ChangeSet, Config, Overlay};
+/// # use std::fs;
+/// # let home = tempfile::tempdir()?;
+/// # let [inputs, upper, work] = ["inputs", "upper", "upper.work"].map(|name| home.path().join(name));
+/// # [&inputs, &upper, &work].into_iter().try_for_each(fs::create_dir)?;
+/// # fs::write(upper.join("out"), "built")?;
+///
+/// // An action has written `out`.
+/// let mut config = Config::default();
+/// (config.lowers, config.upper) = (vec![inputs.clone()], Some(upper));
+/// let config = config.checked()?.as_written()?;
+///
+/// let changes = ChangeSet::open(&config)?.list()?;
+/// assert_eq!((changes[0].kind, changes[0].path.to_str()), (ChangeKind::Added, Some("out")));
+///
+/// let overlay = Overlay::open(&config)?;
+/// assert_eq!(overlay.apply()?, changes);
+/// assert_eq!(fs::read(inputs.join("out"))?, b"built");
+/// assert_eq!(overlay.changes()?.list()?, []);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct ChangeSet<'a> {
     before: Index,
     after: Index,

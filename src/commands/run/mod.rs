@@ -3,8 +3,10 @@
 //! This process enters a mount namespace of its own, mounts the view over the top lower, serves it
 //! on threads and supervises the command. Whatever ends it also ends the mount.
 
+mod apply;
 mod child;
 mod image_root;
+mod memory;
 mod namespace;
 mod scratch;
 mod subordinate;
@@ -16,15 +18,18 @@ use std::process::{ExitCode, ExitStatus};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use plyfs_overlay::{Config, is_real_root};
+use anyhow::{Context, Result, bail, ensure};
+use plyfs_overlay::{ChangeSet, Config, is_real_root};
 
 use crate::backend::{self, Backend, Mounted};
 use crate::cli::RunArgs;
 use crate::mounts::{self, IfBusy};
 use crate::{image_layer, layers, output, server};
 use child::{Inheritance, Start};
+pub(crate) use memory::Memory;
+pub(crate) use namespace::enter as enter_namespace;
 use scratch::Scratch;
+use summary::Fate;
 
 /// The exit status when plyfs itself fails, as with env(1) and timeout(1).
 pub(crate) const OWN_FAILURE: u8 = 125;
@@ -38,6 +43,15 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     if asked.lowers.is_empty() && image.is_none() {
         asked.lowers.push(here.clone());
     }
+    ensure!(
+        !args.apply || !asked.lowers.is_empty(),
+        "an image cannot change, so --apply needs a --lower folder above it"
+    );
+    ensure!(
+        args.memory.memory.is_none() || asked.upper.is_none(),
+        "both --memory and -o upperdir= were given; use one of them"
+    );
+    asked.volatile &= !args.apply;
     let command = match &image {
         Some(image) => image_root::command(image, &args.command)?,
         None if args.command.is_empty() => bail!("no command was given; name one after `--`"),
@@ -51,10 +65,11 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
     let is_root = image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
     let discard = config.upper.is_none();
-    let scratch = (discard || is_root).then(|| Scratch::outside(&config));
-    let scratch = scratch.transpose()?;
+    let scratch = (discard || is_root).then(|| Scratch::outside(&config, args.memory));
+    let mut scratch = scratch.transpose()?;
     if let Some(scratch) = scratch.as_ref().filter(|_| discard) {
         config = scratch.with_upper(&asked)?;
+        config.volatile = !args.apply;
     }
     let root = scratch.as_ref().filter(|_| is_root).map(|scratch| scratch.folder("view"));
     let root = root.transpose()?;
@@ -77,13 +92,22 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
         None => namespace::share_kernel_folders(root),
     };
 
+    let started = args.apply.then(apply::starting_time);
     let status = run_in_view(args, &config, &start, || {
         start.root.as_deref().map_or(Ok(()), furnish)?;
         child::supervise(&command, &start, inheritance)
     })?;
-    // The command's status matters more than the list.
-    if let Err(error) = summary::print(&config, discard, args.json) {
-        output::note(format_args!("{error:#}"));
+    config.upper.iter().for_each(|upper| args.memory.explain(upper, !status.success()));
+    if let Some(started) = started.filter(|_| status.success()) {
+        let changes = apply::apply(&config, started, scratch.as_mut().filter(|_| discard))?;
+        summary::print(&changes, Fate::Applied, args.json);
+    } else {
+        let fate = config.upper.as_deref().filter(|_| !discard).map_or(Fate::Discarded, Fate::Kept);
+        match ChangeSet::open(&config).and_then(|set| set.list()) {
+            Ok(changes) => summary::print(&changes.into(), fate, args.json),
+            // The command's status matters more than the list.
+            Err(error) => output::note(format_args!("cannot list the changes: {error}")),
+        }
     }
     drop(scratch);
     Ok(child::pass_on(status))

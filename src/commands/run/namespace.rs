@@ -21,7 +21,7 @@ const NO_USER_NAMESPACES: &str = "cannot set up a user namespace, which `plyfs r
 
 /// Moves this process, which has no threads yet, to where it can mount unseen. A plain user stays
 /// the same user there, or with `as_root` becomes root, and has their subordinate ids too.
-pub(super) fn enter(as_root: bool) -> Result<()> {
+pub(crate) fn enter(as_root: bool) -> Result<()> {
     if sys::unshare_mounts(false).is_err() {
         enter_user_namespace(as_root).context(NO_USER_NAMESPACES)?;
     }

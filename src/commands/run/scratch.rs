@@ -1,12 +1,15 @@
 //! A temporary place for an upper that will be discarded.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs, io};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use plyfs_overlay::Config;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+use super::Memory;
 
 const PREFIX: &str = "plyfs-run-";
 
@@ -14,11 +17,19 @@ const PREFIX: &str = "plyfs-run-";
 pub(super) struct Scratch {
     path: PathBuf,
     is_tmpfs: bool,
+    is_kept: bool,
 }
 
 impl Scratch {
     /// Finds a place outside the layers of `config` that can hold an upper.
-    pub(super) fn outside(config: &Config) -> Result<Self> {
+    pub(super) fn outside(config: &Config, memory: Memory) -> Result<Self> {
+        // Unless asked for, a tmpfs of our own comes last, since it keeps the changes in memory.
+        let kinds = [None, Some(memory)];
+        Self::find(config, &kinds[memory.memory.iter().len()..])
+    }
+
+    /// Each of `kinds` is a tmpfs, or with `None` a plain folder.
+    fn find(config: &Config, kinds: &[Option<Memory>]) -> Result<Self> {
         let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
         let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
         let places = [env::temp_dir(), "/var/tmp".into(), "/tmp".into()];
@@ -27,11 +38,10 @@ impl Scratch {
             .filter_map(|place| place.canonicalize().ok())
             .collect();
         let mut reasons = Vec::new();
-        // A tmpfs of our own comes last, since it keeps the changes in memory.
-        for is_tmpfs in [false, true] {
+        for &tmpfs in kinds {
             reasons.clear();
             for place in &places {
-                match Self::create(config, place, is_tmpfs) {
+                match Self::create(config, place, tmpfs) {
                     Ok(scratch) => return Ok(scratch),
                     Err(error) => reasons.push(format!("\n  {place:?}: {error:#}")),
                 }
@@ -45,16 +55,17 @@ impl Scratch {
         )
     }
 
-    fn create(config: &Config, place: &Path, is_tmpfs: bool) -> Result<Self> {
+    fn create(config: &Config, place: &Path, tmpfs: Option<Memory>) -> Result<Self> {
         // Before creating anything, which inside a lower would be a write to it.
         with_upper_in(config, &place.join(PREFIX))?;
         let mut builder = tempfile::Builder::new();
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let folder = builder.prefix(PREFIX).permissions(private);
-        let mut scratch = Self { path: folder.tempdir_in(place)?.keep(), is_tmpfs: false };
-        if is_tmpfs {
+        let mut scratch =
+            Self { path: folder.tempdir_in(place)?.keep(), is_tmpfs: false, is_kept: false };
+        if let Some(memory) = tmpfs {
             let flags = MountFlags::empty();
-            mount("plyfs", &scratch.path, "tmpfs", flags, c"mode=700")?;
+            mount("plyfs", &scratch.path, "tmpfs", flags, &*memory.tmpfs_options())?;
             scratch.is_tmpfs = true;
         }
         (scratch.probe()).context("cannot hold extended attributes and whiteouts")?;
@@ -79,6 +90,19 @@ impl Scratch {
         Ok(path)
     }
 
+    /// Lets the upper of `config`, which is in here, outlive this process, and says where it is.
+    pub(super) fn keep_upper(&mut self, config: &Config) -> Result<PathBuf> {
+        if !self.is_tmpfs {
+            self.is_kept = true;
+            return Ok(self.path.join("upper"));
+        }
+        let mut lasting = Self::find(config, &[None])?;
+        let mut copy = Command::new("cp");
+        copy.args(["-a", "--preserve=xattr"]).arg(self.path.join("upper")).arg(&lasting.path);
+        ensure!(copy.status().context("cannot run cp")?.success(), "cp failed");
+        lasting.keep_upper(config)
+    }
+
     fn remove(&self) -> io::Result<()> {
         if self.is_tmpfs {
             unmount(&self.path, UnmountFlags::DETACH)?;
@@ -90,7 +114,9 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Err(error) = self.remove() {
+        if !self.is_kept
+            && let Err(error) = self.remove()
+        {
             crate::output::note(format_args!("cannot remove {:?}: {error}", self.path));
         }
     }

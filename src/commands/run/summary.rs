@@ -1,46 +1,35 @@
 //! Lists what the command changed. It goes to stderr, since stdout is the command's.
 
-use std::fmt::Write;
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use plyfs_overlay::{Change, ChangeKind, ChangeSet, Config};
 use serde_json::json;
 
 use crate::output::{self, inert, lossy};
+use crate::workspace::Listing;
 
-pub(super) fn print(config: &Config, discard: bool, as_json: bool) -> Result<()> {
-    let changes =
-        ChangeSet::open(config).and_then(|set| set.list()).context("cannot list the changes")?;
-    let kept_in = config.upper.as_ref().filter(|_| !discard);
-    if as_json {
-        let entry =
-            |c: &Change| json!({"path": lossy(&c.path), "kind": kind(c), "is_dir": c.is_dir});
-        let changes: Vec<_> = changes.iter().map(entry).collect();
-        let report = json!({"changes": changes, "upper": kept_in.map(lossy)});
-        output::to_stderr(&format!("{report}\n"));
-        return Ok(());
-    }
-    let mut text = String::new();
-    for change in &changes {
-        let slash = if change.is_dir { "/" } else { "" };
-        writeln!(text, "{:<9} {}{slash}", kind(change), inert(&change.path))?;
-    }
-    output::to_stderr(&text);
-    let plural = if changes.len() == 1 { "" } else { "s" };
-    output::note(match (changes.len(), kept_in) {
-        (0, _) => "no changes".into(),
-        (count, Some(upper)) => format!("{count} change{plural} kept in {}", inert(upper)),
-        (count, None) => format!("{count} change{plural} discarded"),
-    });
-    Ok(())
+/// What became of the changes.
+#[derive(Clone, Copy)]
+pub(super) enum Fate<'a> {
+    Discarded,
+    Kept(&'a Path),
+    Applied,
 }
 
-fn kind(change: &Change) -> &'static str {
-    match change.kind {
-        ChangeKind::Added => "added",
-        ChangeKind::Deleted => "deleted",
-        ChangeKind::Renamed => "renamed",
-        ChangeKind::Metadata => "metadata",
-        _ => "modified",
+pub(super) fn print(changes: &Listing, fate: Fate<'_>, as_json: bool) {
+    if as_json {
+        let mut report = json!({"changes": changes.json(), "upper": null});
+        match fate {
+            Fate::Discarded => {}
+            Fate::Kept(upper) => report["upper"] = lossy(upper).into(),
+            Fate::Applied => report["applied"] = true.into(),
+        }
+        return output::to_stderr(&format!("{report}\n"));
     }
+    output::to_stderr(&changes.to_string());
+    output::note(match fate {
+        _ if changes.is_empty() => "no changes".into(),
+        Fate::Discarded => format!("{} discarded", changes.count()),
+        Fate::Kept(upper) => format!("{} kept in {}", changes.count(), inert(upper)),
+        Fate::Applied => format!("{} applied", changes.count()),
+    });
 }

@@ -25,6 +25,8 @@ fi
 mount --bind -o ro "$(dirname "$0")/.." "$scratch/tests"
 fixtures=${PLYFS_FIXTURES:-$(dirname "$0")/../../../target/fixtures}
 [[ ! -d $fixtures ]] || mount --bind -o ro --mkdir "$fixtures" "$scratch/fixtures"
+mkdir "$scratch/examples"
+mount --bind -o ro "$(dirname "$0")/../../../examples" "$scratch/examples"
 mount --rbind "$scratch" /tmp
 for folder in /var/tmp /dev/shm /run; do
     mount -t tmpfs tmpfs "$folder"

@@ -11,10 +11,10 @@ test_lists_and_discards_changes() { # as root userns user
         exits 0 plyfs run --backend "$backend" -- sh -c \
             'rm dir/file; echo new >>"$PWD/both"; chmod 600 mode; touch added; cat both; id -u' >../out
         same "$(<../out)" $'base\nnew\n'"$(id -u)"
-        same "$(</tmp/home/stderr)" "added     added
-modified  both
-deleted   dir/file
-metadata  mode
+        same "$(</tmp/home/stderr)" "A  added
+M  both
+D  dir/file
+m  mode
 plyfs: 4 changes discarded"
         same "$(tree_of .)" "$before"
         same "$(find /tmp /var/tmp /dev/shm -maxdepth 1 -name 'plyfs-*')" ""
@@ -76,7 +76,7 @@ test_signals_reach_the_command() { # as root user
         read -r _ <ready
         kill -"$signal" $!
         exits 7 wait $!
-        contains "$(<summary)" "added     caught"
+        contains "$(<summary)" "A  caught"
     done
 }
 
@@ -103,7 +103,7 @@ test_killing_plyfs_ends_the_command() { # as user
 
 test_background_process_does_not_hold_it_up() { # as user
     exits 0 timeout 20 plyfs run --lower base -- sh -c 'touch new; sleep 100 &'
-    said "left processes running" "added     new"
+    said "left processes running" "A  new"
 }
 
 test_odd_names_stay_inert() { # as user
@@ -121,21 +121,21 @@ test_falls_back_to_the_kernel() { # as root
     chmod 600 /dev/fuse
     chown -R "$PLAIN_UID:$PLAIN_UID" base
     exits 0 as_user plyfs run --lower base -- rm both
-    said "using the kernel backend" /dev/fuse "deleted   both"
+    said "using the kernel backend" /dev/fuse "D  both"
 }
 
 test_in_the_temporary_folder() { # as root user
     cd /tmp || return
     exits 0 plyfs run -- sh -c 'touch new; ls -d plyfs-* 2>/dev/null; cat case/top/both' >/tmp/case/out
     same "$(</tmp/case/out)" top
-    said "added     new"
+    said "A  new"
     test ! -e new
 }
 
 test_in_the_root_folder() { # as root
     cd /
     exits 0 plyfs run -- sh -c 'touch /plyfs-test && cat /proc/self/status >/dev/null'
-    said "added     plyfs-test"
+    said "A  plyfs-test"
     test ! -e /plyfs-test
     same "$(as_user plyfs run -- id -u)" "$PLAIN_UID"
 }
@@ -147,7 +147,7 @@ test_where_no_temporary_folder_can_hold_an_upper() { # as root
     mount -t ramfs ramfs ram
     mount -t ramfs ramfs /dev/shm
     TMPDIR=$PWD/ram exits 0 plyfs run --lower /tmp -- rm top/both
-    said "deleted   case/top/both"
+    said "D  case/top/both"
     same "$(find ram /var/tmp /dev/shm -mindepth 1)" ""
 }
 

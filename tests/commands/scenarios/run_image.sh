@@ -73,7 +73,7 @@ test_the_image_is_the_root() { # as root userns user
 test_the_upper_holds_only_the_changes() { # as root user
     import_tiny
     exits 0 plyfs run --image tiny --upper upper -- sh -c 'echo new >/etc/new; echo more >>/home/guest/file'
-    said 'added     etc/new' '2 changes kept'
+    said 'A  etc/new' '2 changes kept'
     same "$(cd upper && find . -mindepth 1 | sort | xargs)" './etc ./etc/new ./home ./home/guest ./home/guest/file'
     plyfs mount --image tiny --upper upper merged
     same "$(stat -c '%u:%g %a' merged/etc{,/new} merged/home/guest/file | xargs)" '0:0 751 0:0 644 1000:1001 644'

@@ -1,0 +1,103 @@
+//! Finding damaged files in the store.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use plyfs_layer_index::erofs;
+
+use crate::Store;
+use crate::catalog::{digest_in_name, read_image};
+use crate::digest::Digest;
+use crate::staging::apply;
+use crate::store::{IMAGES, SCRATCH};
+use crate::support::{Context, paths_in, replace, temporary_in};
+
+/// A file of the store that is not what it should be.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Damage {
+    /// The image's record, its index, or a layer's blob.
+    pub path: PathBuf,
+    /// What is wrong, and the way out.
+    pub cause: String,
+    /// Whether it has been put right.
+    pub repaired: bool,
+}
+
+impl Store {
+    /// Rebuilds the digest of each layer, and the index, of the image `name` or else of all images.
+    /// With `repair`, a damaged index is written anew.
+    pub fn verify(&self, name: Option<&str>, repair: bool) -> io::Result<Vec<Damage>> {
+        let _lock = self.lock_to_read()?;
+        let damage = |path, cause| Damage { path, cause, repaired: false };
+        let (mut found, mut configs) = (Vec::new(), Vec::new());
+        if let Some(name) = name {
+            configs.push((name.to_owned(), self.config(name)?));
+        } else {
+            let records = paths_in(&self.root.join(IMAGES))?.into_iter();
+            for path in records.filter(|path| digest_in_name(path).is_some()) {
+                match read_image(&path).if_there() {
+                    Ok(image) => {
+                        configs.extend(image.map(|(record, config)| (record.name, config)))
+                    }
+                    Err(error) => found.push(damage(path, error.to_string())),
+                }
+            }
+        }
+        let mut is_sound = HashMap::new();
+        for (name, config) in configs {
+            let ids = config.diff_ids();
+            for &id in ids {
+                is_sound.entry(id).or_insert_with(|| {
+                    let Err(error) = self.rebuild(id, io::sink()) else { return true };
+                    let [blob, _] = self.layer_paths(id);
+                    found.push(damage(blob, format!("a layer of {name}: {error}")));
+                    false
+                });
+            }
+            if ids.iter().all(|id| is_sound[id]) {
+                found.extend(self.verify_index(&name, ids, repair)?);
+            }
+        }
+        Ok(found)
+    }
+
+    fn verify_index(&self, name: &str, ids: &[Digest], repair: bool) -> io::Result<Option<Damage>> {
+        let path = self.index_path(Digest::chains(ids)[ids.len()]);
+        let (mut tree, mut blobs) = Default::default();
+        ids.iter().try_for_each(|&id| apply(&mut tree, &mut blobs, id, &self.layer_paths(id)))?;
+        let folder = if repair { self.root.join(SCRATCH) } else { std::env::temp_dir() };
+        let fresh = temporary_in(&folder)?;
+        erofs::write(&tree, &blobs, fresh.as_file(), 1)?;
+        if let Some(stored) = File::open(&path).if_there().at(&path)?
+            && are_equal(&stored, fresh.as_file()).at(&path)?
+        {
+            return Ok(None);
+        }
+        if repair {
+            replace(&path, fresh)?;
+        }
+        let cause = format!("the index of {name} is not what its layers give");
+        Ok(Some(Damage { path, cause, repaired: repair }))
+    }
+}
+
+fn are_equal(a: &File, b: &File) -> io::Result<bool> {
+    const CHUNK: usize = 1 << 16;
+    let (size, mut ours, mut theirs) = (a.metadata()?.len(), vec![0; CHUNK], vec![0; CHUNK]);
+    if size != b.metadata()?.len() {
+        return Ok(false);
+    }
+    for offset in (0..size).step_by(CHUNK) {
+        let length = (size - offset).min(CHUNK as u64) as usize;
+        a.read_exact_at(&mut ours[..length], offset)?;
+        b.read_exact_at(&mut theirs[..length], offset)?;
+        if ours != theirs {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,130 @@
+//! Finding what is needless or broken in an upper layer and its work folder.
+
+use std::path::{Path, PathBuf};
+
+use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::markers::{REDIRECT, is_whiteout_device};
+use plyfs_layer_index::{Index, Metadata, Result};
+use rustix::io::Errno;
+
+use crate::changes::visit_layer;
+use crate::refresh::{Cause, News};
+use crate::upper::Upper;
+use crate::{ChangeSet, Config, Overlay, Side};
+
+/// One thing that is wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Relative to the upper layer's root. That of a leftover is absolute.
+    pub path: PathBuf,
+    /// What is wrong with it.
+    pub flaw: Flaw,
+    /// Whether it has been put right.
+    pub repaired: bool,
+}
+
+/// What can be wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    /// A whiteout that hides nothing.
+    NeedlessWhiteout,
+    /// A renamed directory whose old entries no lower layer has. Only the right lowers mend it.
+    BrokenRedirect,
+    /// An entry that cannot be looked up, such as a metacopy file without data, and why.
+    Unusable(String),
+    /// What an interrupted mount left in the work folder. [`Overlay::open`] clears it.
+    Leftover,
+}
+
+/// Checks the unmounted layers of a [checked](Config::checked) configuration, and writes to none.
+pub fn check(config: &Config) -> Result<Vec<Finding>> {
+    let Some(upper) = &config.upper else { return Ok(Vec::new()) };
+    let mut findings = check_layer(&Handle::open_root(upper)?, &ChangeSet::open(config)?)?;
+    if let Some(staging) = config.work.as_ref().map(|work| work.join("work")) {
+        let blame = |error: crate::Error| error.during(format_args!("cannot read {staging:?}"));
+        findings.extend(leftovers(&staging).map_err(blame)?);
+    }
+    Ok(findings)
+}
+
+impl Overlay {
+    /// Checks the upper layer, and with `repair` removes its needless whiteouts. The merged view
+    /// stays as it is. Requests wait meanwhile.
+    pub fn check(&self, repair: bool) -> Result<Vec<Finding>> {
+        let Some(upper) = &self.upper else { return Ok(Vec::new()) };
+        if !repair {
+            return check_layer(upper.root(), &self.changes()?);
+        }
+        let (held, mut news) = (self.gate.hold_requests(), News::default());
+        let outcome = self.change(|upper| {
+            let mut findings = check_layer(upper.root(), &self.changes_unheld()?)?;
+            let mut needless = findings.iter_mut().filter(|it| it.flaw == Flaw::NeedlessWhiteout);
+            let removed = needless.try_for_each(|finding| {
+                remove_whiteout(upper, &finding.path).map(|()| finding.repaired = true)
+            });
+            removed.and(self.rebind(Cause::Applied, &mut news)).map(|()| findings)
+        });
+        drop(held);
+        self.tell(news);
+        outcome
+    }
+}
+
+fn check_layer(root: &Handle, changes: &ChangeSet<'_>) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    visit_layer(root, |_, path, real| {
+        let flaw = flaw_of(changes.index(Side::After), path, real)?;
+        findings.extend(flaw.map(|flaw| Finding { path: path.into(), flaw, repaired: false }));
+        Ok(())
+    })?;
+    findings.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(findings)
+}
+
+fn flaw_of(merged: &Index, path: &Path, real: &Metadata) -> Result<Option<Flaw>> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
+    // A parent that cannot be looked up has a finding of its own.
+    let Ok(Some((dir, _))) = merged.resolve(parent) else { return Ok(None) };
+    if is_whiteout_device(real) {
+        let hidden = dir.beneath(1).map_or(Ok(None), |lower| merged.lookup(&lower, name));
+        return Ok(matches!(hidden, Ok(None)).then_some(Flaw::NeedlessWhiteout));
+    }
+    match merged.lookup(&dir, name) {
+        Ok(Some((entry, _))) if entry.is_dir() && entry.beneath(1).is_none() => {
+            let redirect = merged.xattr(&entry, &merged.rules().namespace.key(REDIRECT))?;
+            Ok(redirect.map(|_| Flaw::BrokenRedirect))
+        }
+        Ok(_) => Ok(None),
+        Err(error) if error.cause().is_none() => Err(error),
+        Err(error) => Ok(Some(Flaw::Unusable(error.to_string()))),
+    }
+}
+
+fn leftovers(staging: &Path) -> Result<Vec<Finding>> {
+    let dir = match Handle::open_root(staging) {
+        Err(Errno::NOENT) => return Ok(Vec::new()),
+        dir => dir?,
+    };
+    let (mut names, mut findings) = (Vec::new(), Vec::new());
+    dir.list(|name| names.push(name.to_owned()))?;
+    names.sort();
+    for name in names {
+        // Even a clean unmount of the kernel's leaves the whiteout that all others are links to.
+        if dir.metadata_of(&name)?.is_some_and(|real| !is_whiteout_device(&real)) {
+            findings.push(Finding {
+                path: staging.join(name),
+                flaw: Flaw::Leftover,
+                repaired: false,
+            });
+        }
+    }
+    Ok(findings)
+}
+
+fn remove_whiteout(upper: &Upper, path: &Path) -> Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    let top = upper.root().open_dir(".".as_ref())?;
+    let dir = parent.iter().try_fold(top, |dir, name| dir.open_dir(name))?;
+    upper.keeping_times(&dir, || upper.remove((&dir, name), crate::FileKind::CharDevice))
+}

@@ -1,0 +1,66 @@
+//! `--memory` and `--inodes`: the bounds of an upper on tmpfs.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use clap::Args;
+
+use crate::output;
+
+/// For the upper, the work folder and what is staged there.
+const OWN_INODES: u64 = 8;
+/// What a server gives back when it ends.
+const RETURNED_INODES: u64 = 3;
+
+#[derive(Args, Clone, Copy, Default)]
+pub(crate) struct Memory {
+    /// Keep the changes in at most this much memory, such as 512M or 4G
+    #[arg(long, value_name = "SIZE", value_parser = amount, conflicts_with = "upper")]
+    pub memory: Option<u64>,
+    /// With --memory, allow about this many files and folders, such as 100k
+    #[arg(long, value_name = "N", value_parser = amount, requires = "memory")]
+    inodes: Option<u64>,
+}
+
+impl Memory {
+    pub(super) fn tmpfs_options(self) -> CString {
+        let size = self.memory.map(|bytes| format!(",size={bytes}"));
+        let inodes = self.inodes.map(|count| format!(",nr_inodes={}", count + OWN_INODES));
+        let options = format!("mode=700{}{}", size.unwrap_or_default(), inodes.unwrap_or_default());
+        CString::new(options).unwrap_or_default()
+    }
+
+    /// Says which bound the finished command met, if any.
+    pub(super) fn explain(self, upper: &Path, failed: bool) {
+        let (Some(bytes), Ok(space)) = (self.memory, rustix::fs::statvfs(upper)) else { return };
+        if space.f_bavail == 0 {
+            output::note(format_args!(
+                "the changes ran out of bytes; raise --memory above {bytes}"
+            ));
+        } else if space.f_ffree <= RETURNED_INODES {
+            let inodes = self.inodes.unwrap_or(space.f_files);
+            output::note(format_args!(
+                "the changes ran out of inodes; raise --inodes above {inodes}"
+            ));
+        } else if failed {
+            // What did not fit may have been deleted again.
+            output::note(
+                "if it found no space left, raise --memory for bytes or --inodes for files",
+            );
+        }
+    }
+}
+
+/// A number with K, M, G or T, in any case and with or without `B` or `iB`, as powers of 1024.
+fn amount(text: &str) -> Result<u64, &'static str> {
+    const LARGEST: f64 = (1_u64 << 50) as f64;
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = text[number.len()..].trim_end_matches("ib").trim_end_matches('b');
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit);
+    let amount = power.zip(number.trim().parse::<f64>().ok());
+    let amount = amount.map(|(power, number)| number * 1024_f64.powi(power as i32));
+    // To tmpfs, 0 would mean no bound.
+    let amount = amount.filter(|amount| (1.0..LARGEST).contains(amount));
+    amount.map(|amount| amount as u64).ok_or("give a number above 0, perhaps with K, M, G or T")
+}
