@@ -4,7 +4,7 @@ mod lower;
 mod seed;
 mod upper;
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,14 +13,13 @@ use plyfs_layer_index::erofs;
 use plyfs_layer_index::host::Contents;
 use plyfs_overlay::ChangeSet;
 use rustix::io::Errno;
-use serde::Serialize;
+use tempfile::NamedTempFile;
 
-use crate::support::{Context, replace, sync_parent, temporary_in};
+use crate::support::{Context, TEMPORARY_PREFIX, replace, sync_parent};
 use crate::{Image, Store};
 
 /// How the read-only disk is stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DiskFormat {
     /// A descriptor that points into the store, and copies nothing.
@@ -38,8 +37,8 @@ pub struct DiskOptions<'a> {
     pub format: DiskFormat,
     /// The size of the writable disk, in bytes.
     pub size: u64,
-    /// How many files it can hold. By default, one for each 16 KiB.
-    pub inodes: Option<u32>,
+    /// How many files it can hold at least. By default, one for each 16 KiB.
+    pub inodes: Option<u64>,
     /// The changes to the image that it starts with.
     pub changes: Option<&'a ChangeSet<'a>>,
     /// Replace a writable disk that is there, with all that a guest wrote to it.
@@ -80,49 +79,48 @@ impl Store {
         let folder = std::path::absolute(folder).at(folder)?;
         let lower_name = if options.format == DiskFormat::Raw { "lower.raw" } else { "lower.vmdk" };
         let disks = Disks { lower: folder.join(lower_name), upper: folder.join("upper.ext4") };
-        let in_the_way = || {
-            let cause = format!(
-                "{:?} exists, and may hold a VM's state; give --force to replace it",
-                disks.upper
-            );
-            io::Error::new(ErrorKind::AlreadyExists, cause)
+        let refuse_to_replace = || match disks.upper.symlink_metadata() {
+            Ok(_) if !options.replace => {
+                let cause = "exists, and may hold a VM's state; give --force to replace it";
+                Err(io::Error::new(ErrorKind::AlreadyExists, format!("{:?} {cause}", disks.upper)))
+            }
+            _ => Ok(()),
         };
-        if !options.replace && disks.upper.symlink_metadata().is_ok() {
-            return Err(in_the_way());
-        }
+        refuse_to_replace()?;
         let _no_pruning = self.lock_to_read()?;
         let index = erofs::Image::open(&image.files.index)?;
+        let pieces = lower::pieces(&index, &image.files)?;
         let plan = upper::Plan::new(&index, options)?;
         fs::create_dir_all(&folder).at(&folder)?;
+        // Of two that write here at once, the second must find the first one's disks.
+        let lock = File::open(&folder).at(&folder)?;
+        lock.lock().at(&folder)?;
+        refuse_to_replace()?;
 
         // Both are whole before either gets its name.
-        let (upper, lower) =
-            (temporary_in(&folder).at(&folder)?, temporary_in(&folder).at(&folder)?);
+        let (upper, lower) = (private_file_in(&folder)?, private_file_in(&folder)?);
         plan.write(upper.as_file()).and_then(|()| upper.as_file().sync_all()).at(&disks.upper)?;
-        let pieces = lower::pieces(&index, &image.files)?;
         match options.format {
             DiskFormat::Raw => lower::write_raw(&pieces, lower.as_file()),
             DiskFormat::Vmdk => lower::write_vmdk(&pieces, lower.as_file(), &self.root, &folder),
         }
         .at(&disks.lower)?;
-        match options.replace {
-            true => upper.persist(&disks.upper),
-            false => upper.persist_noclobber(&disks.upper),
-        }
-        .map_err(|failed| {
-            if failed.error.kind() == ErrorKind::AlreadyExists {
-                in_the_way()
-            } else {
-                failed.error
-            }
-        })?;
         replace(&disks.lower, lower)?;
         if options.format == DiskFormat::Vmdk {
-            self.pin(image, &disks.lower)?;
+            let advice = "the store cannot note that its layers are in use; use --format raw";
+            self.pin(image, &disks.lower).about(advice)?;
         }
+        // Last, so that a failed run loses no VM's state, and leaves nothing in the way of the next.
+        upper.persist(&disks.upper).at(&disks.upper)?;
+        lock.sync_all().at(&folder)?;
         sync_parent(&folder)?;
         Ok(disks)
     }
+}
+
+/// Its mode is 0600: whoever can read a disk can read each file on it, whatever that file's mode.
+fn private_file_in(folder: &Path) -> io::Result<NamedTempFile> {
+    NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder).at(folder)
 }
 
 /// The stretches of a file that are not holes, widened to whole blocks.

@@ -191,7 +191,9 @@ fn segments(ranges: &[Range<u64>], size: u64) -> Vec<SparseSeg> {
 }
 
 fn meta(metadata: &Metadata) -> Meta {
-    let mtime = (metadata.mtime.seconds, metadata.mtime.nanoseconds);
+    // The kernel clamps to ext4's range too.
+    let seconds = metadata.mtime.seconds.clamp(i32::MIN.into(), (1 << 34) - 1 - (1 << 31));
+    let mtime = (seconds, metadata.mtime.nanoseconds);
     Meta::new(metadata.permissions as u16, metadata.uid, metadata.gid, mtime)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 
 use mkext4::{FsBuilder, InodeCount, Layout, Meta, Options, ROOT, RegionSink};
@@ -12,6 +13,15 @@ use super::DiskOptions;
 use super::seed::{Data, Seeder};
 use crate::support::refuse;
 
+/// The blocks of a group, and the most inodes that it can have.
+const GROUP: u64 = 32768;
+/// What a last group needs for its tables, at worst.
+const SMALLEST_GROUP: u64 = 4096;
+/// A journal must fit, and mkext4 keeps every group's bitmaps in memory.
+const SIZES: RangeInclusive<u64> = 16 << 20..=2 << 40;
+/// Those of ext4 itself, `upper`, `work` and what overlayfs makes there.
+const OWN_INODES: u64 = 16;
+
 pub(super) struct Plan<'a> {
     layout: Layout,
     size: u64,
@@ -21,14 +31,20 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     /// Finds out all that can be wrong with the options, and writes nothing.
     pub(super) fn new(image: &Image, wanted: &DiskOptions<'a>) -> io::Result<Self> {
+        if !SIZES.contains(&wanted.size) {
+            let size = wanted.size;
+            return Err(refuse(format_args!("--size must be from 16M to 2T, not {size} bytes")));
+        }
         let (size, now) = (wanted.size - wanted.size % BLOCK_SIZE, Timestamp::now().seconds);
+        let blocks = usable_blocks(size / BLOCK_SIZE);
         let unfit = |error| {
             refuse(format_args!(
                 "cannot lay out a disk of {size} bytes: {error}; change --size or --inodes"
             ))
         };
-        let mut options = Options::new(size, random_uuid()?, now);
-        options.inodes = wanted.inodes.map_or(InodeCount::Auto, InodeCount::Exact);
+        let mut options = Options::new(blocks * BLOCK_SIZE, random_uuid()?, now);
+        options.inodes =
+            wanted.inodes.map_or(Ok(InodeCount::Auto), |count| inodes(count, blocks))?;
         (options.label, options.reserved_percent) = (Some("plyfs-upper".into()), 0);
         let mut builder = FsBuilder::new(options).map_err(unfit)?;
         builder.mkdir(ROOT, "work", Meta::new(0o700, 0, 0, (now, 0))).map_err(unfit)?;
@@ -49,11 +65,30 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// As mke2fs does, and mkext4 does not, this leaves out a last group that is too short.
+fn usable_blocks(blocks: u64) -> u64 {
+    let rest = blocks % GROUP;
+    if rest < SMALLEST_GROUP { blocks - rest } else { blocks }
+}
+
+/// mkext4 would give fewer than it is asked for, and not say so.
+fn inodes(wanted: u64, blocks: u64) -> io::Result<InodeCount> {
+    let count = u32::try_from(wanted.saturating_add(OWN_INODES)).ok();
+    let most = blocks - OWN_INODES;
+    count.filter(|_| wanted <= most).map(InodeCount::Exact).ok_or_else(|| {
+        refuse(format_args!("this disk has room for {most} inodes; raise --size or lower --inodes"))
+    })
+}
+
 struct SparseFile<'a>(&'a File);
 
 impl RegionSink for SparseFile<'_> {
     fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all_at(bytes, offset)
+        // Most bitmaps of a new disk are empty.
+        match bytes == [0; BLOCK_SIZE as usize] {
+            true => Ok(()),
+            false => self.0.write_all_at(bytes, offset),
+        }
     }
 
     fn zeros(&mut self, _: u64, _: u64) -> io::Result<()> {
