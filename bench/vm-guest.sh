@@ -1,0 +1,59 @@
+# shellcheck shell=dash
+# The guest's side of bench/vm. Each line of /guest/contenders is a name and a command that mounts
+# it on /mnt. Prints: CONTENDER WORKLOAD PASS MILLISECONDS [REQUEST=COUNT...]
+
+tracing=/sys/kernel/tracing
+mount -t tracefs tracefs $tracing
+echo 8192 >$tracing/buffer_size_kb
+echo nocontext-info >$tracing/trace_options
+echo 1 >$tracing/events/fuse/fuse_request_send/enable
+
+python() {
+    chroot /mnt /usr/bin/python3 -c 'import argparse, json, pathlib'
+}
+
+scan() {
+    du -s /mnt/usr/lib
+}
+
+read_files() {
+    cat /mnt/usr/lib/python3*/[a-r]*.py
+}
+
+create() {
+    mkdir /mnt/made
+    for file in $(seq 200); do
+        echo "$file" >"/mnt/made/$file"
+    done
+    sync -f /mnt
+}
+
+centiseconds() {
+    read -r now _ </proc/uptime
+    now=$((${now%.*} * 100 + 1${now#*.} - 100))
+}
+
+# measure WORKLOAD PASS
+measure() {
+    : >$tracing/trace
+    centiseconds
+    started=$now
+    "$1" >/dev/null
+    centiseconds
+    grep -qx 'overrun: 0' $tracing/per_cpu/cpu0/stats
+    echo "$contender ${1%_*} $2 $(((now - started) * 10))" \
+        "$(awk -F 'FUSE_|[)]' '/FUSE_/ { n[$2]++ } END { for (r in n) printf "%s=%d ", r, n[r] }' $tracing/trace)"
+}
+
+while read -r contender attach; do
+    for workload in python scan read_files create; do
+        # Mounting afresh empties the guest's caches. The host's stay warm.
+        eval "$attach"
+        measure $workload cold
+        if [ $workload != create ]; then
+            measure $workload second
+            measure $workload warm
+        fi
+        umount /mnt
+    done
+done </guest/contenders
