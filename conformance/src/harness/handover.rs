@@ -18,6 +18,7 @@ use rustix::net::{
 
 const SET_VRING_BASE: u32 = 10;
 const GET_VRING_BASE: u32 = 11;
+const SET_VRING_KICK: u32 = 12;
 /// The `GET_*` requests, which are always answered.
 const QUESTIONS: [u32; 7] = [1, GET_VRING_BASE, 15, 17, 24, 36, 40];
 const VERSION: u32 = 1;
@@ -106,6 +107,11 @@ impl Device {
                 message.body = self.positions[&message.queue()?].clone();
             }
             message.ask(server)?;
+        }
+        // As a VMM does when it resumes: a queue may have been stopped with the guest's kicks off.
+        let kicks = self.set_up.iter().filter(|message| message.request == SET_VRING_KICK);
+        for kick in kicks.flat_map(|message| &message.descriptors) {
+            rustix::io::write(kick, &1u64.to_ne_bytes())?;
         }
         Ok(())
     }

@@ -33,6 +33,7 @@ pub(crate) fn virtiofs(args: &VirtiofsArgs) -> Result<()> {
     // First, while no descriptor of ours can have that number.
     let inherited = args.fd.map(adopt).transpose()?;
     let mut config = layers::configure(&args.overlay)?;
+    layers::find_image(&mut config)?;
     let mut signals = stop_signals();
     signals.add(Signal::SIGUSR1);
     signals.thread_block()?;
