@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -22,6 +22,8 @@ pub(crate) struct Node {
     pub(crate) kind: FileKind,
     /// What the client calls this node, or 0. Written under the node table's lock.
     pub(crate) id: AtomicU64,
+    /// Counts a node that the client was given, also while only its descendants keep it.
+    pub(crate) tally: OnceLock<Arc<()>>,
     /// Held for the whole of a copy-up, which so blocks this file alone.
     pub(crate) copying: Mutex<()>,
     state: Mutex<State>,
@@ -106,6 +108,7 @@ impl Node {
         Arc::new(Self {
             kind,
             id: AtomicU64::new(0),
+            tally: OnceLock::new(),
             copying: Mutex::new(()),
             state: Mutex::new(state),
             directory: (kind == FileKind::Directory).then(Box::default),

@@ -32,6 +32,8 @@ struct Known {
 
 pub(crate) struct NodeTable {
     known: RwLock<HashMap<u64, Known>>,
+    /// This one stands for the root.
+    tally: Arc<()>,
 }
 
 impl NodeTable {
@@ -39,11 +41,15 @@ impl NodeTable {
         root.id.store(NodeId::ROOT.0, Relaxed);
         let known = Known { node: Some(root), references: 1 };
         let known = RwLock::new([(NodeId::ROOT.0, known)].into_iter().collect());
-        Self { known }
+        Self { known, tally: Arc::default() }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.known.read().len()
+    }
+
+    pub(crate) fn alive(&self) -> usize {
+        Arc::strong_count(&self.tally)
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Node>> {
@@ -64,6 +70,7 @@ impl NodeTable {
             id => id,
         };
         node.id.store(id, Relaxed);
+        node.tally.get_or_init(|| self.tally.clone());
         let known =
             table.entry(id).or_insert_with(|| Known { node: Some(node.clone()), references: 0 });
         known.references += 1;

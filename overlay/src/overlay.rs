@@ -113,9 +113,9 @@ impl Overlay {
         self.nodes.forget_all();
     }
 
-    /// How many nodes the client holds.
+    /// How many nodes the client holds, with the directories above them that it has forgotten.
     pub fn nodes_held(&self) -> u64 {
-        self.nodes.len() as u64
+        self.nodes.alive() as u64
     }
 
     /// Counts a reference to an id that may name no node, for a client that is going to forget it.
@@ -138,7 +138,7 @@ impl Overlay {
         Counters {
             copy_ups: self.copy_ups.load(Relaxed),
             copied_bytes: self.copied_bytes.load(Relaxed),
-            nodes: self.nodes_held(),
+            nodes: self.nodes.len() as u64,
             descriptors: (self.index.descriptors().open() + Arc::strong_count(&self.pins) - 1)
                 as u64,
         }

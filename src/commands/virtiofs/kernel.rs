@@ -10,15 +10,16 @@ use nix::sys::signal::{SigSet, Signal};
 use plyfs_overlay::Config;
 use plyfs_virtiofs::device::Socket;
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{self, Pid, kill_process, set_parent_process_death_signal};
 
 use super::args::{Sandbox, VirtiofsArgs};
 use crate::backend::{self, Backend};
+use crate::commands::run::enter_namespace;
 use crate::sys;
 
-/// Where distributions put it, off the `PATH`.
-const USUAL_FOLDERS: [&str; 3] = ["/usr/libexec", "/usr/lib", "/usr/lib/qemu"];
+/// Where distributions put it, off the `PATH`. That in /usr/lib/qemu is an older program.
+const USUAL_FOLDERS: [&str; 2] = ["/usr/libexec", "/usr/lib"];
 
 pub(super) fn export(
     args: &VirtiofsArgs,
@@ -27,11 +28,7 @@ pub(super) fn export(
     listen: impl FnOnce() -> Result<Socket>,
 ) -> Result<()> {
     let program = find_virtiofsd()?;
-    let private = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
-    super::become_root()
-        .and_then(|()| sys::unshare_mounts(false))
-        .and_then(|()| Ok(mount_change("/", private)?))
-        .context("cannot set up the namespace for kernel overlayfs; --backend fuse needs none")?;
+    enter_namespace(true).context("--backend kernel needs a namespace, and the default none")?;
     let config = config.checked()?;
     sys::restore_default(Signal::SIGCHLD);
     signals.add(Signal::SIGCHLD);

@@ -10,10 +10,10 @@ use plyfs_overlay::protocol::{rename_mode, xattr_list, xattr_mode};
 use plyfs_overlay::{AttributeChange, Caller, Metadata, NewTime, NodeId, Result, Timestamp};
 use rustix::io::Errno;
 
-use super::Adapter;
 use super::message::{Reply, Request, op};
 use super::names::attr;
 use super::session::Session;
+use super::{Adapter, Cache};
 
 const ACL_KILL_SGID: u32 = 1;
 const LARGEST_XATTR: usize = 1 << 16;
@@ -24,6 +24,8 @@ impl Adapter {
         match request.header.opcode {
             op::LOOKUP => self.lookup(request),
             op::MKNOD | op::MKDIR | op::SYMLINK | op::LINK => self.make(request),
+            // The guest then sends `MKNOD`, which no `RELEASE` follows.
+            op::CREATE if self.options.cache == Cache::Always => Err(Errno::NOSYS.into()),
             op::CREATE | op::TMPFILE => self.create(request),
             op::READDIRPLUS => self.list(request),
             op::OPEN | op::OPENDIR => self.open(request),

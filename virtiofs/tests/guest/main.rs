@@ -23,7 +23,7 @@ fn by_default_nothing_is_opened_and_all_is_cached() {
     let flags = FsOptions::from_bits_truncate(agreed.flags.into());
     assert!(flags.contains(FsOptions::DO_READDIRPLUS | FsOptions::CACHE_SYMLINKS));
     assert!(!flags.intersects(FsOptions::ATOMIC_O_TRUNC | FsOptions::READDIRPLUS_AUTO));
-    for opcode in [Opcode::Open, Opcode::Opendir, Opcode::Flush] {
+    for opcode in [Opcode::Open, Opcode::Opendir, Opcode::Flush, Opcode::Create] {
         assert_eq!(guest.call(opcode, ROOT_ID, &[&[0; 24]]), Err(Errno::NOSYS));
     }
     let missing = guest.lookup(ROOT_ID, "missing").unwrap();
@@ -39,6 +39,9 @@ fn the_other_cache_modes_are_virtiofsds() {
         let file = guest.lookup(ROOT_ID, "file").unwrap();
         let opened: OpenOut = parse(&guest.call(Opcode::Open, file.nodeid, &[&[0; 8]]).unwrap());
         assert_eq!((file.attr_valid, opened.open_flags), (seconds, open_flags));
+        let create = |name: &[u8]| guest.call(Opcode::Create, ROOT_ID, &[&[0; 16], name]);
+        assert_eq!(parse::<OpenOut>(&create(b"new\0").unwrap()[128..]).open_flags, open_flags);
+        assert_eq!(create(b"../new\0"), Err(Errno::INVAL));
     }
 }
 
@@ -85,6 +88,24 @@ fn at_the_limit_the_guest_keeps_its_nodes_and_gets_no_more() {
     let forget = message(Opcode::Forget as u32, file, &[&u64::MAX.to_le_bytes()]);
     assert_eq!(guest.exchange(&forget, 0), []);
     assert_ne!(guest.node("fifo"), 0);
+}
+
+#[test]
+fn forgotten_directories_above_a_node_count_towards_the_limit() {
+    let mut options = Options::default();
+    options.max_nodes = 20;
+    let (guest, mut parent) = (Guest::with(options), ROOT_ID);
+    let refusal = (0..30).find_map(|depth| {
+        match guest.call(Opcode::Mkdir, parent, &[&0o755u64.to_le_bytes(), b"deep\0"]) {
+            Ok(entry) => {
+                guest.exchange(&message(Opcode::Forget as u32, parent, &[&[0xff; 8]]), 0);
+                parent = parse(&entry);
+                None
+            }
+            Err(errno) => Some((depth, errno)),
+        }
+    });
+    assert_eq!(refusal, Some((19, Errno::NFILE)));
 }
 
 #[test]

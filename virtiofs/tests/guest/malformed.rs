@@ -11,7 +11,7 @@ pub(crate) fn naming(parent: u64, name: &[u8], file: u64) -> Vec<Vec<u8>> {
     let name = &[name, b"\0"].concat()[..];
     let (root, target) = (&ROOT_ID.to_le_bytes()[..], &parent.to_le_bytes()[..]);
     let special = MknodIn { mode: libc::S_IFIFO | 0o600, rdev: NO_DEVICE, ..MknodIn::default() };
-    let regular = CreateIn { mode: 0o644, ..CreateIn::default() };
+    let regular = MknodIn { mode: libc::S_IFREG | 0o644, ..special };
     let request = |opcode: Opcode, node, parts: &[&[u8]]| message(opcode as u32, node, parts);
     vec![
         request(Opcode::Lookup, parent, &[name]),
@@ -19,7 +19,7 @@ pub(crate) fn naming(parent: u64, name: &[u8], file: u64) -> Vec<Vec<u8>> {
         request(Opcode::Rmdir, parent, &[name]),
         request(Opcode::Mkdir, parent, &[MkdirIn { mode: 0o755, umask: 0 }.as_slice(), name]),
         request(Opcode::Mknod, parent, &[special.as_slice(), name]),
-        request(Opcode::Create, parent, &[regular.as_slice(), name]),
+        request(Opcode::Mknod, parent, &[regular.as_slice(), name]),
         request(Opcode::Symlink, parent, &[name, b"../outside\0"]),
         request(Opcode::Link, parent, &[&file.to_le_bytes(), name]),
         request(Opcode::Rename, parent, &[root, name, b"moved\0"]),
