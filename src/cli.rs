@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::backend::Backend;
 use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
 use crate::commands::check::CheckArgs;
+use crate::commands::commit::CommitArgs;
 use crate::commands::image::ImageArgs;
 use crate::commands::run::Memory;
 use crate::commands::virtiofs::VirtiofsArgs;
@@ -49,6 +50,8 @@ pub(crate) enum Command {
     Diff(DiffArgs),
     /// Move the changes into the top lower folder, and empty the upper
     Apply(ApplyArgs),
+    /// Store the changes as a new layer on the image
+    Commit(CommitArgs),
     /// Show a live mount the changes made to its lowers
     Refresh(RefreshArgs),
     /// Look for needless whiteouts, broken redirects, leftovers and damaged store files
@@ -132,6 +135,9 @@ pub(crate) struct RunArgs {
     pub apply: bool,
     #[command(flatten)]
     pub memory: Memory,
+    /// If the command succeeds, store its changes as the image NAME
+    #[arg(long, value_name = "NAME", conflicts_with = "apply")]
+    pub commit: Option<String>,
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     pub json: bool,

@@ -19,7 +19,9 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{changes, check, doctor, image, mount, program, run, status, unmount, virtiofs};
+use commands::{
+    changes, check, commit, doctor, image, mount, program, run, status, unmount, virtiofs,
+};
 
 fn main() -> ExitCode {
     if let Some(args) = program::recognise() {
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
         Command::Refresh(args) => changes::refresh(&args).map(|()| ExitCode::SUCCESS),
         Command::Virtiofs(args) => virtiofs::virtiofs(&args).map(|()| ExitCode::SUCCESS),
         Command::Check(args) => check::check(&args),
+        Command::Commit(args) => commit::commit(&args).map(|()| ExitCode::SUCCESS),
         Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),

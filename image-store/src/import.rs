@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::sync::atomic::AtomicBool;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::config::Config;
@@ -18,7 +18,7 @@ use crate::support::{Context, in_parallel, refuse};
 use crate::{Platform, Store, Transfer, layer};
 
 /// A new image.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Imported {
     /// Its name, without `:latest`.

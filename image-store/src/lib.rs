@@ -3,6 +3,7 @@
 //! Each error's message names what failed and why, and is meant for users.
 
 mod catalog;
+mod commit;
 mod config;
 mod destination;
 mod digest;
@@ -25,6 +26,7 @@ mod verify;
 mod vm;
 
 pub use catalog::{Image, Summary};
+pub use commit::Commit;
 pub use config::Process;
 pub use export::Exported;
 pub use import::Imported;

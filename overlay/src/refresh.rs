@@ -92,7 +92,8 @@ impl Overlay {
         cause: Cause,
         news: &mut News,
     ) -> Option<Metadata> {
-        let (old_ino, had_upper) = (node.state().ino, node.has_upper());
+        let old_ino = node.state().ino;
+        let had_upper = node.has_upper();
         dir.node.forget_child(name, &**node);
         let found = match self.find(dir, name) {
             Ok(Slot::Taken(fresh, Some(real))) => Some((fresh, real)),
@@ -106,7 +107,9 @@ impl Overlay {
             dir.node.disown(name, node, None);
             return None;
         };
-        node.take_layers_of(&fresh);
+        if !Arc::ptr_eq(node, &fresh) {
+            node.take_layers_of(&fresh);
+        }
         if let (Ok(ours), Ok(theirs)) = (node.directory(), fresh.directory()) {
             ours.impure.store(theirs.impure.load(Relaxed), Relaxed);
         }

@@ -2,6 +2,7 @@
 
 pub(crate) mod changes;
 pub(crate) mod check;
+pub(crate) mod commit;
 pub(crate) mod doctor;
 pub(crate) mod image;
 mod image_progress;

@@ -1,10 +1,14 @@
 //! What can be asked of an overlay. A live mount's server runs the same code as the command does.
 
+use std::io;
+
 use anyhow::{Result, anyhow, ensure};
+use plyfs_image_store::Imported;
 use plyfs_overlay::{ChangeSet, Config, Finding, Overlay};
 use serde::{Deserialize, Serialize};
 
 use super::{Listing, Problem, patch};
+use crate::commands::commit::Order;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,6 +17,7 @@ pub(crate) enum Job {
     Patch,
     Apply { dry_run: bool },
     Refresh,
+    Commit(Order),
     Check { repair: bool },
 }
 
@@ -23,6 +28,7 @@ pub(crate) enum Outcome {
     Changes(Listing),
     Patch(Vec<u8>),
     Problems(Vec<Problem>),
+    Committed(Imported),
     Done,
 }
 
@@ -35,6 +41,9 @@ impl From<Vec<Finding>> for Outcome {
 /// Whether a file's mode was in the way.
 pub(super) fn is_denied(error: &anyhow::Error) -> bool {
     error.downcast_ref::<plyfs_overlay::Error>().is_some_and(|it| it.is(rustix::io::Errno::ACCESS))
+        || error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
 }
 
 impl Job {
@@ -58,7 +67,7 @@ impl Job {
             Self::Apply { dry_run: false } => Ok(Outcome::Changes(overlay.apply()?.into())),
             Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
             Self::Check { repair } => Ok(overlay.check(*repair)?.into()),
-            _ => self.read(&overlay.changes()?),
+            _ => self.read(overlay.changes()?, config),
         }
     }
 
@@ -67,13 +76,14 @@ impl Job {
         self.suits(config)?;
         match self {
             Self::Check { .. } => Ok(plyfs_overlay::check(config)?.into()),
-            _ => self.read(&ChangeSet::open(config)?),
+            _ => self.read(ChangeSet::open(config)?, config),
         }
     }
 
-    fn read(&self, changes: &ChangeSet<'_>) -> Result<Outcome> {
+    fn read(&self, changes: ChangeSet<'_>, config: &Config) -> Result<Outcome> {
         Ok(match self {
-            Self::Patch => Outcome::Patch(patch::of(changes)?),
+            Self::Patch => Outcome::Patch(patch::of(&changes)?),
+            Self::Commit(order) => Outcome::Committed(order.carry_out(changes, config)?),
             _ => Outcome::Changes(changes.list()?.into()),
         })
     }

@@ -39,14 +39,20 @@ pub(crate) enum Target {
 
 impl Target {
     pub(crate) fn find(args: &TargetArgs) -> Result<Self> {
+        let target = Self::find_any(args)?;
+        let lacks_upper = matches!(&target, Self::Layers(config) if config.upper.is_none());
+        ensure!(!lacks_upper, "name a mountpoint, or layers with --lower and --upper");
+        Ok(target)
+    }
+
+    /// Also layers without an upper.
+    pub(crate) fn find_any(args: &TargetArgs) -> Result<Self> {
         if let Some(given) = &args.mountpoint {
             return Self::mounted_on(given);
         }
         let mut config = layers::configure(&args.layers)?;
         layers::find_image(&mut config)?;
         crate::image_layer::keep_owners(&mut config);
-        ensure!(config.upper.is_some(), "name a mountpoint, or layers with --lower and --upper");
-        layers::find_image(&mut config)?;
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
         Ok(Self::Layers(config.into()))
@@ -81,6 +87,11 @@ impl Target {
                      or use --backend fuse"
                 );
                 ensure!(
+                    !matches!(job, Job::Commit(_)),
+                    "kernel overlayfs cannot hold its writers meanwhile; unmount it and name its \
+                     layers instead (`plyfs status` shows them), or mount with --backend fuse"
+                );
+                ensure!(
                     !job.writes(),
                     "the layers of kernel overlayfs must not change under it; unmount it and name \
                      its layers instead (`plyfs status` shows them), or mount with --backend fuse"
@@ -102,7 +113,9 @@ impl Target {
 }
 
 fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {
-    if !job.writes() {
+    // The kernel's index holds changes that the upper shows only once an overlay has opened it.
+    let needs_index = config.index && config.upper.is_some() && matches!(job, Job::Commit(_));
+    if !job.writes() && !needs_index {
         return job.run_unlocked(&for_reading(config)?.as_written()?);
     }
     let config = config.checked()?.as_written()?;

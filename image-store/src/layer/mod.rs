@@ -23,7 +23,7 @@ use plyfs_layer_index::erofs::Tree;
 
 use self::apply::{Applier, Onto};
 pub(crate) use self::ingest::ingest;
-pub(crate) use self::pack::pack_folder;
+pub(crate) use self::pack::{Packer, pack_folder};
 pub(crate) use self::recipe::rebuild;
 use self::tar_reader::TarReader;
 

@@ -75,7 +75,6 @@ impl<'a> Packer<'a> {
     }
 
     /// Says that the earlier layers' entry at `path` is gone.
-    #[expect(dead_code, reason = "only whole folders are packed so far")]
     pub(crate) fn delete(&mut self, path: &Path) -> io::Result<()> {
         let marker = path.with_file_name(whiteout_of(path.file_name().unwrap_or_default()));
         self.write_header(blank(EntryType::Regular), Vec::new(), marker.as_os_str().as_bytes(), b"")

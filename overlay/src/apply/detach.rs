@@ -27,6 +27,10 @@ impl Overlay {
         for node in self.nodes.all().iter().filter(|node| node.is_removed() && !node.is_dir()) {
             self.copy_up(upper, node, Need::Data)?;
         }
+        // The walk below merges each lower directory that it meets, whatever its size.
+        if !upper.rules().oci_whiteouts && !borrows_from_lowers(upper)? {
+            return Ok(());
+        }
         let mut pending = vec![self.root.clone()];
         while let Some(dir) = pending.pop() {
             let names = self.reading(&dir, |dir| self.names_in_upper(dir))?;
@@ -80,4 +84,26 @@ impl Overlay {
             }
         })
     }
+}
+
+/// Whether any upper entry is a redirect or a metacopy file.
+fn borrows_from_lowers(upper: &Upper) -> Result<bool> {
+    let mut open = vec![(upper.root().reopen(Access::Inspect)?, upper.list(upper.root())?)];
+    while let Some((dir, names)) = open.last_mut() {
+        let Some(name) = names.pop() else {
+            open.pop();
+            continue;
+        };
+        let Some(mut real) = upper.metadata_of(dir, &name)? else { continue };
+        let markers = upper.markers(Object::At(dir, &name), &mut real)?;
+        if markers.metacopy || markers.has_redirect() {
+            return Ok(true);
+        }
+        if real.is_dir() {
+            let below = upper.open(dir, &name, FileKind::Directory, Access::Inspect)?;
+            let names = upper.list(&below)?;
+            open.push((below, names));
+        }
+    }
+    Ok(false)
 }

@@ -9,6 +9,7 @@ mod image_root;
 mod memory;
 mod namespace;
 mod scratch;
+mod step;
 mod subordinate;
 mod summary;
 
@@ -29,6 +30,7 @@ use child::{Inheritance, Start};
 pub(crate) use memory::Memory;
 pub(crate) use namespace::enter as enter_namespace;
 use scratch::Scratch;
+use step::Step;
 use summary::Fate;
 
 /// The exit status when plyfs itself fails, as with env(1) and timeout(1).
@@ -59,6 +61,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     };
     // With the caller's own rights, which the namespace widens.
     let mut config = asked.checked()?;
+    let step = Step::plan(args, &command, &config)?;
 
     let inheritance = Inheritance::capture()?;
     namespace::enter(image.is_some())?;
@@ -98,7 +101,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
         child::supervise(&command, &start, inheritance)
     })?;
     config.upper.iter().for_each(|upper| args.memory.explain(upper, !status.success()));
-    if let Some(started) = started.filter(|_| status.success()) {
+    if let Some(step) = step {
+        step.finish(status, &config, args.json)?;
+    } else if let Some(started) = started.filter(|_| status.success()) {
         let changes = apply::apply(&config, started, scratch.as_mut().filter(|_| discard))?;
         summary::print(&changes, Fate::Applied, args.json);
     } else {

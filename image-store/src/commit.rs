@@ -1,0 +1,172 @@
+//! Storing an overlay's changes as one more layer of its image.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+
+use plyfs_layer_index::{Entry, ImageFiles, Index, Metadata, StatOverride, Timestamp};
+use plyfs_overlay::{ChangeSet, Side, Step};
+use rustix::process::{getegid, geteuid};
+use serde_json::{Value, json};
+
+use crate::config::Config;
+use crate::digest::Digest;
+use crate::layer::Packer;
+use crate::support::refuse;
+use crate::{Imported, Platform, Store, catalog};
+
+/// The end of the year 9999, after which an image cannot state a time.
+const LAST_SECOND: i64 = 253_402_300_799;
+
+/// What to record with a new layer.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Commit {
+    /// The new image's name. An image of that name is replaced.
+    pub name: String,
+    /// What the image's history says made the layer.
+    pub created_by: String,
+    /// Later file times are stored as this one, in seconds since 1970, and it dates the image.
+    /// Without it the newest change does, so the same changes always give the same image.
+    pub source_date_epoch: Option<i64>,
+}
+
+impl Commit {
+    /// Checks `name`, and reads `SOURCE_DATE_EPOCH` from the environment.
+    pub fn named(name: &str) -> io::Result<Self> {
+        let name = catalog::canonical(name)?.into();
+        let text = std::env::var_os("SOURCE_DATE_EPOCH").filter(|text| !text.is_empty());
+        let epoch = text.map(|text| {
+            let seconds = text.to_str().and_then(|text| text.parse().ok());
+            seconds.filter(|seconds| (0..=LAST_SECOND).contains(seconds)).ok_or_else(|| {
+                refuse(format_args!(
+                    "SOURCE_DATE_EPOCH is {text:?}; give seconds since 1970, as `date +%s` does"
+                ))
+            })
+        });
+        Ok(Self { name, created_by: "plyfs commit".into(), source_date_epoch: epoch.transpose()? })
+    }
+}
+
+impl Store {
+    /// Stores all that an overlay has above its image `base`, lower folders included, as one new
+    /// layer on that image. If that fails, the store stays as it was.
+    ///
+    /// ```no_run
+    /// # use plyfs_image_store::{Commit, Store};
+    /// # fn step(store: &Store, config: &plyfs_overlay::Config) -> std::io::Result<()> {
+    /// let changes = plyfs_overlay::ChangeSet::open(config)?;
+    /// let image = store.commit(changes, config.image.as_ref(), &Commit::named("app:v2")?)?;
+    /// println!("{}", image.id);
+    /// # Ok(()) }
+    /// ```
+    pub fn commit(
+        &self,
+        changes: ChangeSet<'_>,
+        base: Option<&ImageFiles>,
+        commit: &Commit,
+    ) -> io::Result<Imported> {
+        let staging = self.stage(&commit.name)?;
+        let parent = match base {
+            Some(base) => self.config_of(base)?,
+            None => Config::empty(&Platform::native())?,
+        };
+        let latest = commit.source_date_epoch.map(|seconds| Timestamp { seconds, nanoseconds: 0 });
+        let changes = changes.with_folders()?;
+        let (tree, mut steps) = (changes.index(Side::After), changes.steps(latest)?);
+        if base.is_some() {
+            // The upper folder's own attributes are an accident of how it was made.
+            steps.retain(|step| !matches!(step, Step::Put(path, ..) if path == Path::new("")));
+        }
+        let times = steps.iter().filter_map(|step| match step {
+            Step::Put(.., metadata) => Some(metadata.mtime.seconds),
+            Step::Delete(_) => None,
+        });
+        let mut history = json!({ "created_by": commit.created_by });
+        if let Some(seconds) = commit.source_date_epoch.or(times.max()) {
+            history["created"] = rfc_3339(seconds).into();
+        }
+        staging.add_layer(&parent, history, |out| pack(tree, steps, latest, out))
+    }
+
+    /// The name of `base` may have moved on since it was mounted, most often to a commit on it.
+    fn config_of(&self, base: &ImageFiles) -> io::Result<Config> {
+        let layers_in = |config: &Config| {
+            let mut chains = Digest::chains(config.diff_ids()).into_iter();
+            chains.position(|chain| self.index_path(chain).file_name() == base.index.file_name())
+        };
+        let cut = |config: Config| layers_in(&config).map(|count| first_layers(config, count));
+        if let Some(found) = self.config(&base.name).ok().and_then(cut) {
+            return found;
+        }
+        self.images()?.into_iter().find_map(|(_, config)| cut(config)).unwrap_or_else(|| {
+            Err(refuse(format_args!(
+                "the image {:?} under these changes is no longer in {:?}; import it again",
+                base.name, self.root
+            )))
+        })
+    }
+}
+
+fn pack(
+    tree: &Index,
+    steps: Vec<Step>,
+    latest: Option<Timestamp>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut packer = Packer::new(tree, out, latest);
+    for step in steps {
+        match step {
+            Step::Put(path, entry, metadata) => {
+                packer.add(&path, &entry, &with_image_owner(tree, &entry, metadata)?)?;
+            }
+            Step::Delete(path) => packer.delete(&path)?,
+        }
+    }
+    packer.finish()
+}
+
+/// Where owners are stored in attributes, the user's files without one are root's, as they are to
+/// a command that runs in the image.
+fn with_image_owner(tree: &Index, entry: &Entry, mut metadata: Metadata) -> io::Result<Metadata> {
+    let is_stored = |key: &OsString| StatOverride::ALL.iter().any(|kind| key == kind.key());
+    if tree.rules().stat_override.is_some() && !tree.xattr_names(entry)?.iter().any(is_stored) {
+        let root_if = |id, own| if id == own { 0 } else { id };
+        metadata.uid = root_if(metadata.uid, geteuid().as_raw());
+        metadata.gid = root_if(metadata.gid, getegid().as_raw());
+    }
+    Ok(metadata)
+}
+
+/// The configuration as it was when the image had only `count` layers.
+fn first_layers(config: Config, count: usize) -> io::Result<Config> {
+    if count == config.diff_ids().len() {
+        return Ok(config);
+    }
+    let mut fields: Value = serde_json::from_slice(&config.bytes)?;
+    fields["rootfs"]["diff_ids"] = json!(config.diff_ids()[..count]);
+    if let Some(Value::Array(history)) = fields.get_mut("history") {
+        let mut layers = (0..history.len()).filter(|&at| history[at]["empty_layer"] != true);
+        let end = layers.nth(count).unwrap_or(history.len());
+        history.truncate(end);
+    }
+    Config::parse(serde_json::to_vec(&fields)?)
+}
+
+fn rfc_3339(seconds: i64) -> String {
+    let seconds = seconds.clamp(0, LAST_SECOND);
+    let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
+    loop {
+        let length = match month {
+            2 => 28 + i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)),
+            4 | 6 | 9 | 11 => 30,
+            _ => 31,
+        };
+        if day < length {
+            break;
+        }
+        (year, month, day) = (year + month / 12, month % 12 + 1, day - length);
+    }
+    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    format!("{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z", day + 1)
+}

@@ -1,0 +1,46 @@
+//! `run --commit`: the command as one step of a layered build.
+
+use std::ffi::OsString;
+use std::process::ExitStatus;
+
+use anyhow::{Context, Result};
+use plyfs_overlay::{ChangeSet, Config};
+use serde_json::json;
+
+use crate::cli::RunArgs;
+use crate::commands::commit::Order;
+use crate::output;
+
+pub(super) struct Step {
+    order: Order,
+    /// How many lowers the user gave. Any further one only holds mount points.
+    lowers: usize,
+}
+
+impl Step {
+    /// Refuses now what could not be committed after the command.
+    pub(super) fn plan(
+        args: &RunArgs,
+        command: &[OsString],
+        config: &Config,
+    ) -> Result<Option<Self>> {
+        let Some(name) = &args.commit else { return Ok(None) };
+        let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
+        let order = Order::new(name, Some(words.join(" ")), &args.overlay)?;
+        order.store_for(config)?;
+        Ok(Some(Self { order, lowers: config.lowers.len() }))
+    }
+
+    pub(super) fn finish(self, status: ExitStatus, config: &Config, as_json: bool) -> Result<()> {
+        let mut config = config.clone();
+        config.lowers.truncate(self.lowers);
+        let commit = || self.order.carry_out(ChangeSet::open(&config)?, &config);
+        let image = status.success().then(commit).transpose().context("cannot commit")?;
+        match image {
+            _ if as_json => output::to_stderr(&format!("{}\n", json!({ "image": image }))),
+            Some(image) => output::note(format_args!("committed {} as {}", image.name, image.id)),
+            None => output::note("the command failed, so nothing was committed"),
+        }
+        Ok(())
+    }
+}
