@@ -68,10 +68,7 @@ impl ImageLayer {
             return Ok(open);
         }
         let blob = match device {
-            0 => Handle::new(
-                rustix::io::fcntl_dupfd_cloexec(self.image.file(), 0)?,
-                self.image.file().access(),
-            ),
+            0 => self.image.file().duplicate()?,
             _ => {
                 let path = self.folder.join(self.image.blob(device)?.file_name());
                 Handle::open_file(&path).map_err(|errno| match errno {

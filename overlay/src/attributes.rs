@@ -127,7 +127,7 @@ impl Overlay {
             let give = |stat: &mut StoredStat| {
                 (stat.uid, stat.gid) = (uid.unwrap_or(stat.uid), gid.unwrap_or(stat.gid));
             };
-            self.set_stat(upper, node, file, give, || Ok(sys::set_owner(file, uid, gid)?))?;
+            self.set_stat(upper, node, file, give, || Ok(file.set_owner(uid, gid)?))?;
         }
         if let Some(permissions) = change.permissions {
             self.set_permissions(upper, node, file, permissions & 0o7777)?;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
-use rustix::fs::{self, XattrFlags};
+use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use crate::caller::{SETGID, SETUID};
@@ -169,7 +169,7 @@ impl Overlay {
         };
         if matches!(node.kind, FileKind::File | FileKind::Directory) {
             let file = self.upper_handle(&node, Access::Read)?;
-            let synced = if data_only { fs::fdatasync(&*file) } else { fs::fsync(&*file) };
+            let synced = file.sync(data_only);
             synced.map_err(|errno| upper.explain(errno.into()))?;
         }
         self.sync_copied_names(upper, &node)

@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Cached, Contents, Descriptors, Handle};
+use plyfs_layer_index::host::{Access, Cached, Contents, Descriptors, Handle, PORTABLE};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
@@ -38,6 +38,13 @@ impl Held {
 
     pub(crate) fn cache(&mut self, descriptors: &Descriptors, handle: Arc<Handle>) {
         self.cached = Cached::new(descriptors, handle);
+    }
+
+    /// After the file has lost the name by which a portable handle may know it.
+    pub(crate) fn forget_name(&mut self) {
+        if PORTABLE {
+            self.cached = Cached::default();
+        }
     }
 
     /// Returns the anchor from before, to be dropped outside the node's lock.
@@ -161,13 +168,15 @@ impl Overlay {
         if state.storage == Storage::Lower {
             return Ok(None);
         }
-        let open = state.upper.handle();
+        // A portable handle may know the file by another name only, and needs one for good.
+        let needs_name = PORTABLE && !node.is_dir();
+        let open = state.upper.handle().filter(|_| !needs_name);
         drop(state);
         let handle = match open {
             Some(handle) => handle,
             None => Arc::new(upper.open(dir, name, node.kind, Access::Inspect)?),
         };
-        if Arc::strong_count(&self.pins) <= self.policy.most_pins {
+        if !needs_name && Arc::strong_count(&self.pins) <= self.policy.most_pins {
             let _share_of_budget = self.pins.clone();
             return Ok(Some(Anchor::Pinned { handle, _share_of_budget }));
         }

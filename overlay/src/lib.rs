@@ -52,6 +52,8 @@ pub use lookup::Found;
 pub use node_table::NodeId;
 pub use open::OpenError;
 pub use overlay::{Counters, Overlay, Space, Stale};
+#[doc(hidden)]
+pub use plyfs_layer_index::host::PORTABLE;
 pub use plyfs_layer_index::{
     Device, Error, FileKind, ImageFiles, Metadata, Result, StatOverride, Timestamp,
 };

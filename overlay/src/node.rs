@@ -196,6 +196,8 @@ impl Node {
         state.places.retain(|place| !place.is(self, name));
         if state.places.is_empty() {
             state.upper.anchor(anchor);
+        } else {
+            state.upper.forget_name();
         }
     }
 

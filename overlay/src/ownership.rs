@@ -32,7 +32,7 @@ impl Overlay {
             return upper.work().stage(shape);
         }
         let real = upper.work().stage(shape).and_then(|(staged, file)| {
-            sys::set_owner(&file, Some(wanted.uid), Some(wanted.gid))?;
+            file.set_owner(Some(wanted.uid), Some(wanted.gid))?;
             Ok((staged, file))
         });
         match real {
@@ -65,7 +65,7 @@ impl Overlay {
         if stands_in || self.overrides() && can_store && !self.needs_nothing_stored(wanted) {
             return self.store(upper, file, wanted).map(|()| true);
         }
-        match sys::set_owner(file, Some(wanted.uid), Some(wanted.gid)) {
+        match file.set_owner(Some(wanted.uid), Some(wanted.gid)) {
             Ok(()) => Ok(false),
             Err(Errno::PERM | Errno::INVAL) if can_store && self.index.rules().stored_owners => {
                 self.store(upper, file, wanted).map(|()| true)

@@ -5,10 +5,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Object};
+use plyfs_layer_index::host::{Access, Object, Rename};
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
-use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use crate::copy_up::Need;
@@ -171,7 +170,7 @@ impl Overlay {
         self.mark_for_move(upper, source, (old_dir, from.1), new_dir)?;
         if let Some(swapped) = swapped {
             self.mark_for_move(upper, swapped, (new_dir, to.1), old_dir)?;
-            upper.rename(old, new, RenameFlags::EXCHANGE)?;
+            upper.rename(old, new, Rename::Exchange)?;
             source.move_to(*from, *to)?;
             swapped.move_to(*to, *from)?;
             return Ok(true);
@@ -186,12 +185,11 @@ impl Overlay {
         let needs_whiteout = self.covers_lower(old_dir, from.1);
         // A directory cannot replace a whiteout, so they change places.
         let swap_with_whiteout = source.is_dir() && matches!(slot, Slot::Whiteout);
-        let flags = match (swap_with_whiteout, needs_whiteout) {
-            (true, _) => RenameFlags::EXCHANGE,
-            (false, true) => RenameFlags::WHITEOUT,
-            (false, false) => RenameFlags::empty(),
-        };
-        upper.rename(old, new, flags)?;
+        match (swap_with_whiteout, needs_whiteout) {
+            (true, _) => upper.rename(old, new, Rename::Exchange)?,
+            (false, true) => upper.rename_leaving_whiteout(old, new)?,
+            (false, false) => upper.rename(old, new, Rename::Replace)?,
+        }
         if let Some(replaced) = replaced {
             to.0.disown(to.1, replaced, anchor);
         }

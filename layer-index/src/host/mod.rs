@@ -1,12 +1,20 @@
-//! Access to the host's files through descriptors, shared with the engine. Not a stable interface.
+//! Access to the host's files through handles, shared with the engine. Not a stable interface.
+//!
+//! `linux` and `portable` each give a `Handle` with the same methods.
 
 mod contents;
 mod descriptors;
 mod handle;
-mod sys;
+#[cfg(all(target_os = "linux", not(feature = "portable")))]
+#[path = "linux/mod.rs"]
+mod platform;
+#[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
+#[path = "portable/mod.rs"]
+mod platform;
 mod xattr;
 
 pub use contents::Contents;
 pub use descriptors::{Cached, Descriptors};
-pub use handle::{Access, Handle, is_plain_name};
+pub use handle::{Access, At, Rename, is_plain_name};
+pub use platform::{Handle, PORTABLE};
 pub use xattr::Object;

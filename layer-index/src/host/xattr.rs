@@ -1,13 +1,12 @@
 //! Extended attributes of any type of file.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
-use rustix::fs::{self, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use super::{Access, Handle, sys};
+use super::Handle;
+use super::platform::NO_XATTR;
 
 /// Linux's limit on a value, and on a file's list of names.
 const LARGEST: usize = 65_536;
@@ -22,11 +21,7 @@ pub enum Object<'a> {
 impl Object<'_> {
     /// A filesystem without extended attributes has no names.
     pub fn xattr_names(self) -> Result<Vec<OsString>> {
-        let listed = read_whole(|buffer| match self {
-            Self::Open(file) if file.access() > Access::Inspect => fs::flistxattr(file, buffer),
-            Self::Open(file) => fs::listxattr(file.path(), buffer),
-            Self::At(dir, name) => sys::list_xattrs_at(dir.as_fd(), name, buffer),
-        });
+        let listed = read_whole(|buffer| self.list_raw(buffer));
         let listed = match listed {
             Err(Errno::NOTSUP) => Vec::new(),
             other => other?,
@@ -36,36 +31,16 @@ impl Object<'_> {
     }
 
     pub fn xattr(self, key: &OsStr) -> Result<Option<Vec<u8>>> {
-        let value = read_whole(|buffer| match self {
-            Self::Open(file) if file.access() > Access::Inspect => fs::fgetxattr(file, key, buffer),
-            Self::Open(file) => fs::getxattr(file.path(), key, buffer),
-            Self::At(dir, name) => fs::lgetxattr(dir.path().join(name), key, buffer),
-        });
-        match value {
-            Err(sys::NO_XATTR) => Ok(None),
+        match read_whole(|buffer| self.get_raw(key, buffer)) {
+            Err(NO_XATTR) => Ok(None),
             other => other.map(Some),
-        }
-    }
-
-    pub fn set_xattr(self, key: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
-        match self {
-            Self::Open(file) if file.access() > Access::Inspect => {
-                fs::fsetxattr(file, key, value, flags)
-            }
-            Self::Open(file) => fs::setxattr(file.path(), key, value, flags),
-            Self::At(dir, name) => fs::lsetxattr(dir.path().join(name), key, value, flags),
         }
     }
 
     /// Returns whether there was such an attribute.
     pub fn remove_xattr(self, key: &OsStr) -> Result<bool> {
-        let removed = match self {
-            Self::Open(file) if file.access() > Access::Inspect => fs::fremovexattr(file, key),
-            Self::Open(file) => fs::removexattr(file.path(), key),
-            Self::At(dir, name) => fs::lremovexattr(dir.path().join(name), key),
-        };
-        match removed {
-            Err(sys::NO_XATTR) => Ok(false),
+        match self.remove_raw(key) {
+            Err(NO_XATTR) => Ok(false),
             other => other.map(|()| true),
         }
     }

@@ -40,7 +40,7 @@ pub(super) fn make_transparent(upper: &Upper, dir: &Handle) -> Result<()> {
 }
 
 pub(super) fn copy_to_file(upper: &Upper, (file, real): Source<'_>, copy: &Handle) -> Result<()> {
-    sys::set_owner(copy, Some(real.uid), Some(real.gid))?;
+    copy.set_owner(Some(real.uid), Some(real.gid))?;
     copy_xattrs(
         upper,
         file,
@@ -49,7 +49,7 @@ pub(super) fn copy_to_file(upper: &Upper, (file, real): Source<'_>, copy: &Handl
         true,
     )?;
     if real.kind != FileKind::Symlink {
-        sys::set_permissions(copy, real.permissions)?;
+        copy.set_permissions(real.permissions)?;
     }
     Ok(sys::restore_times(copy, real)?)
 }
@@ -67,7 +67,7 @@ pub(super) fn copy_to_directory(
     let same_owner = (wanted.uid, wanted.gid) == (present.uid, present.gid);
     let keeps_stat = StoredStat::of(&wanted) == StoredStat::of(&present);
     if !same_owner {
-        match sys::set_owner(lower, Some(real.uid), Some(real.gid)) {
+        match lower.set_owner(Some(real.uid), Some(real.gid)) {
             Err(Errno::PERM | Errno::INVAL) if is_root => {}
             other => other?,
         }
@@ -76,7 +76,7 @@ pub(super) fn copy_to_directory(
         |key: &OsStr| rules.shown_name(key).is_some() || !keeps_stat && holds_stat(rules, key);
     copy_xattrs(upper, dir, lower, is_copied, !is_root)?;
     if !keeps_stat && lower.metadata()?.permissions != real.permissions {
-        sys::set_permissions(lower, real.permissions)?;
+        lower.set_permissions(real.permissions)?;
     }
     match sys::restore_times(lower, real) {
         // Only its owner may, and the time of a directory is no reason to stop.

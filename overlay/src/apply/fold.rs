@@ -11,7 +11,7 @@ use plyfs_layer_index::{Entry, FileKind, Index, Metadata, Result};
 use super::attributes;
 use super::transfer::{Transfer, clear, make_writable};
 use crate::sys;
-use crate::upper::{Shape, Upper, make};
+use crate::upper::{Shape, Upper, make, make_whiteout};
 
 pub(super) struct Fold<'a> {
     upper: &'a Upper,
@@ -96,7 +96,7 @@ impl<'a> Fold<'a> {
         if markers.whiteout || is_whiteout_device(&real) {
             clear((&level.to, &name))?;
             if self.shows_deeper(level, &name) {
-                make((&level.to, &name), Shape::plain(FileKind::CharDevice), 0)?;
+                make_whiteout((&level.to, &name), self.upper.rules().namespace)?;
             }
         } else if (level.lower.is_none() || self.changed.contains(&level.path.join(&name)))
             && self.transfer.put(level, &name, &real)?

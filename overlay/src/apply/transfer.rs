@@ -4,15 +4,13 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use plyfs_layer_index::host::{Access, Contents, Handle, Object};
+use plyfs_layer_index::host::{Access, Contents, Handle, Object, Rename};
 use plyfs_layer_index::{FileKind, Metadata, Result};
-use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 
 use super::attributes;
 use super::fold::Level;
 use crate::copy_data::copy_data;
-use crate::sys;
 use crate::upper::{At, Shape, Upper, make};
 
 /// Where a copy is made. An upper whiteout hides it, and has the next run delete it after a crash.
@@ -43,7 +41,7 @@ impl<'a> Transfer<'a> {
                 upper.sync(&file)?;
             }
             match upper.as_owner(&[Object::Open(&level.from)], || {
-                Ok(fs::renameat(&level.from, name, to.0, to.1)?)
+                Ok(level.from.rename(name, (to.0, to.1), Rename::Replace)?)
             }) {
                 Err(error) if error.is(Errno::XDEV) => {}
                 // A rename between two links to one file leaves both.
@@ -56,10 +54,10 @@ impl<'a> Transfer<'a> {
         let staging = level.staging(upper)?;
         let staging = (&level.to, &*staging);
         match self.copies.get(&real.ino) {
-            Some(first) => sys::link(&self.open_copy(first)?, staging)?,
+            Some(first) => self.open_copy(first)?.link(staging)?,
             None => self.copy(&file, real, staging)?,
         }
-        fs::renameat(staging.0, staging.1, &level.to, name)?;
+        staging.0.rename(staging.1, (&level.to, name), Rename::Replace)?;
         if real.is_hard_linked() {
             self.copies.entry(real.ino).or_insert_with(|| level.path.join(name));
         }
@@ -114,7 +112,7 @@ impl Level {
 pub(super) fn make_writable(dir: &Handle) -> Result<()> {
     let (metadata, user) = (dir.metadata()?, rustix::process::geteuid().as_raw());
     match metadata.permissions & 0o700 != 0o700 && metadata.uid == user {
-        true => Ok(sys::set_permissions(dir, metadata.permissions | 0o700)?),
+        true => Ok(dir.set_permissions(metadata.permissions | 0o700)?),
         false => Ok(()),
     }
 }
@@ -133,7 +131,7 @@ pub(super) fn clear((dir, name): At<'_>) -> Result<()> {
                     below.list(|name| names.push(name.to_owned()))?;
                     open.push((below, name, names));
                 }
-                Some(_) => fs::unlinkat(parent, &name, AtFlags::empty())?,
+                Some(_) => parent.unlink(&name)?,
                 None => {}
             }
         }
@@ -142,7 +140,7 @@ pub(super) fn clear((dir, name): At<'_>) -> Result<()> {
         if next.is_none() {
             let name = std::mem::take(name);
             open.pop();
-            fs::unlinkat(open.last().map_or(dir, |(dir, ..)| dir), &name, AtFlags::REMOVEDIR)?;
+            open.last().map_or(dir, |(dir, ..)| dir).remove_dir(&name)?;
         }
     }
 }

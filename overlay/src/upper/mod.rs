@@ -1,6 +1,7 @@
 //! The upper layer on disk: its single steps. The rules for combining them live with each operation.
 
 mod owner_access;
+mod portable_rename;
 mod prepare;
 mod undo;
 mod walk;
@@ -9,21 +10,19 @@ mod work;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+pub(crate) use plyfs_layer_index::host::At;
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::Markers;
 use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};
-use rustix::fs::{self, AtFlags, RenameFlags, XattrFlags};
+use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
 use self::owner_access::OwnerAccess;
 pub(crate) use self::prepare::volatile_marker;
 pub(crate) use self::walk::sync_below;
 pub use self::walk::sync_tree;
-pub(crate) use self::work::{Shape, Staged, Work, make};
+pub(crate) use self::work::{Shape, Staged, Work, make, make_whiteout};
 use crate::sys;
-
-/// A name in an open directory.
-pub(crate) type At<'a> = (&'a Handle, &'a OsStr);
 
 pub(crate) struct Upper {
     root: Arc<Handle>,
@@ -118,21 +117,30 @@ impl Upper {
     }
 
     pub(crate) fn set_permissions(&self, file: &Handle, permissions: u32) -> Result<()> {
-        Ok(self.access.with_true_modes(|| sys::set_permissions(file, permissions))?)
+        Ok(self.access.with_true_modes(|| file.set_permissions(permissions))?)
     }
 
-    pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, flags: RenameFlags) -> Result<()> {
+    pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, how: Rename) -> Result<()> {
         let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
-        self.as_owner(&objects, || Ok(fs::renameat_with(from.0, from.1, to.0, to.1, flags)?))
+        self.as_owner(&objects, || Ok(from.0.rename(from.1, to, how)?))
+    }
+
+    /// Moves `from` over whatever `to` holds, and leaves a whiteout in its place.
+    pub(crate) fn rename_leaving_whiteout(&self, from: At<'_>, to: At<'_>) -> Result<()> {
+        if PORTABLE {
+            return self.exchange_and_white_out(from, to);
+        }
+        let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
+        self.as_owner(&objects, || Ok(from.0.rename_leaving_whiteout(from.1, to)?))
     }
 
     pub(crate) fn link(&self, file: &Handle, to: At<'_>) -> Result<()> {
-        self.as_owner(&[Object::Open(to.0)], || Ok(sys::link(file, to)?))
+        self.as_owner(&[Object::Open(to.0)], || Ok(file.link(to)?))
     }
 
     pub(crate) fn remove(&self, (dir, name): At<'_>, kind: FileKind) -> Result<()> {
-        let flags = if kind == FileKind::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        self.as_owner(&[Object::Open(dir)], || Ok(fs::unlinkat(dir, name, flags)?))
+        let remove = if kind == FileKind::Directory { Handle::remove_dir } else { Handle::unlink };
+        self.as_owner(&[Object::Open(dir)], || Ok(remove(dir, name)?))
     }
 
     /// Puts a whiteout under a free name.
@@ -142,19 +150,19 @@ impl Upper {
 
     /// Moves `staged` to a free name.
     pub(crate) fn publish(&self, staged: Staged, to: At<'_>) -> Result<()> {
-        self.rename(staged.at(), to, RenameFlags::NOREPLACE)?;
+        self.rename(staged.at(), to, Rename::NoReplace)?;
         staged.left();
         Ok(())
     }
 
     /// Puts `staged` in the place of whatever `to` holds, in one step, and deletes that.
     pub(crate) fn replace(&self, staged: Staged, to: At<'_>) -> Result<()> {
-        self.rename(staged.at(), to, RenameFlags::EXCHANGE)
+        self.rename(staged.at(), to, Rename::Exchange)
     }
 
     /// Takes a directory that holds only whiteouts out of the layer, in one step, and deletes it.
     pub(crate) fn evict(&self, from: At<'_>) -> Result<()> {
-        self.rename(from, self.work.reserve().at(), RenameFlags::NOREPLACE)
+        self.rename(from, self.work.reserve().at(), Rename::NoReplace)
     }
 
     /// Runs a `step` that programs must not notice in the times of `dir`.
@@ -175,8 +183,8 @@ impl Upper {
     pub(crate) fn sync(&self, file: &Handle) -> Result<()> {
         match file.access() {
             _ if !self.durable => Ok(()),
-            Access::Inspect => Ok(fs::fsync(self.reopen(file, Access::Read)?)?),
-            _ => Ok(fs::fsync(file)?),
+            Access::Inspect => Ok(self.reopen(file, Access::Read)?.sync(false)?),
+            _ => Ok(file.sync(false)?),
         }
     }
 

@@ -10,12 +10,10 @@ use std::ffi::OsString;
 use parking_lot::RwLock;
 use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
-use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 
 use super::undo::note_name;
 use super::work::{Shape, make};
-use crate::sys;
 
 /// Starts `#mode:INO:MODE`, the note of a file's true mode.
 pub(super) const LIFTED: &str = "#mode";
@@ -97,7 +95,7 @@ impl OwnerAccess {
             return Ok(());
         }
         let note = self.note(note_name(LIFTED, &[metadata.ino, true_mode.into()]))?;
-        let outcome = sys::set_permissions(&file, lifted);
+        let outcome = file.set_permissions(lifted);
         granted.push(Grant { file, true_mode, note });
         Ok(outcome?)
     }
@@ -113,9 +111,9 @@ impl OwnerAccess {
     }
 
     fn take_back(&self, grant: &Grant) -> Result<()> {
-        sys::set_permissions(&grant.file, grant.true_mode)?;
+        grant.file.set_permissions(grant.true_mode)?;
         if let (Some(notes), Some(note)) = (&self.notes, &grant.note) {
-            fs::unlinkat(notes, note, AtFlags::empty())?;
+            notes.unlink(note)?;
         }
         Ok(())
     }

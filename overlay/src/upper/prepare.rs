@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result, Rules};
-use rustix::fs::{self, FlockOperation, Mode, RenameFlags};
+use rustix::fs::{self, FlockOperation};
 use rustix::io::Errno;
 
 use super::owner_access::OwnerAccess;
 use super::work::{LINKING, Shape, Work, make};
 use super::{Upper, walk};
+use crate::acl;
 use crate::open::OpenError;
-use crate::{acl, sys};
 
 /// A server lets go of its layers a moment after `umount` has returned.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -47,7 +47,7 @@ impl Upper {
         let work = open_work(&work_parent).map_err(unusable)?;
         let notes = work.reopen(Access::Inspect).map_err(|errno| unusable(errno.into()))?;
         let access = Arc::new(OwnerAccess::noting_in(notes));
-        let work = Work::new(work, access.clone());
+        let work = Work::new(work, access.clone(), rules.namespace);
         let upper = Self { root, work, work_parent, access, rules, durable };
         if let Some(feature) = upper.incompatible_feature().map_err(unusable)? {
             let marker = feature_marker(work_path, &feature);
@@ -120,7 +120,7 @@ impl Upper {
             needs(kind.key(), self.announce_overrides(kind))?;
         }
         let moved = self.work.stage_whiteout().and_then(|whiteout| {
-            self.rename(whiteout.at(), self.work.reserve().at(), RenameFlags::WHITEOUT)
+            self.rename_leaving_whiteout(whiteout.at(), self.work.reserve().at())
         });
         needs("whiteouts", moved)
     }
@@ -146,12 +146,12 @@ fn open_locked(path: &Path) -> std::result::Result<Handle, OpenError> {
 }
 
 fn open_work(parent: &Handle) -> Result<Handle> {
-    match fs::mkdirat(parent, WORK, Mode::RWXU) {
-        Ok(()) | Err(Errno::EXIST) => {}
-        Err(errno) => return Err(errno.into()),
+    match make((parent, WORK.as_ref()), Shape::plain(FileKind::Directory), 0o700) {
+        Err(error) if !error.is(Errno::EXIST) => return Err(error),
+        _ => {}
     }
     // The kernel leaves it with no permissions, and staged files must inherit no group or ACL.
-    sys::set_permissions(&parent.open_dir(WORK.as_ref())?, 0o700)?;
+    parent.open_dir(WORK.as_ref())?.set_permissions(0o700)?;
     let work = parent.open_dir(WORK.as_ref())?;
     match Object::Open(&work).remove_xattr(acl::DEFAULT.as_ref()) {
         Ok(_) | Err(Errno::NOTSUP) => Ok(work),

@@ -11,6 +11,7 @@ use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::fs::{self, XattrFlags};
 
 use super::owner_access::{self, LIFTED};
+use super::portable_rename::REPLACED;
 use super::work::{Shape, Staged};
 use super::{Upper, walk};
 use crate::sys;
@@ -32,7 +33,8 @@ fn numbers_in<const N: usize>(name: &OsStr, kind: &str) -> Option<[u64; N]> {
 
 fn inode_in(name: &OsStr) -> Option<u64> {
     let lifted = numbers_in(name, LIFTED).map(|[ino, _]| ino);
-    lifted.or_else(|| numbers_in(name, FILLING).map(|[ino, _, _]| ino))
+    let replaced = || numbers_in(name, REPLACED).map(|[directory, _]| directory);
+    lifted.or_else(replaced).or_else(|| numbers_in(name, FILLING).map(|[ino, _, _]| ino))
 }
 
 impl Upper {
@@ -74,6 +76,9 @@ impl Upper {
 
     /// A note may outlive its step in a power cut, so the file must still be in that step's state.
     fn undo(&self, file: &Handle, note: &OsStr) -> Result<()> {
+        if let Some([_, replaced]) = numbers_in(note, REPLACED) {
+            return self.finish_rename(file, note, replaced);
+        }
         let now = file.metadata()?;
         match numbers_in(note, LIFTED).map(|[_, permissions]| permissions as u32) {
             Some(permissions) if now.permissions == owner_access::lift(now.kind, permissions) => {

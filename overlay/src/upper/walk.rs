@@ -23,7 +23,7 @@ pub(crate) fn sync_below(upper: &Upper) -> Result<()> {
 fn sync_all(access: &OwnerAccess, root: &Handle) -> Result<()> {
     let sync = |file: &Handle| {
         let readable = access.run(&[Object::Open(file)], || Ok(file.reopen(Access::Read)?))?;
-        Ok(rustix::fs::fsync(readable)?)
+        Ok(readable.sync(false)?)
     };
     walk(access, root, |dir, name, metadata| match metadata.kind {
         FileKind::File | FileKind::Directory => {

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use plyfs_layer_index::host::{Access, Handle, Object};
-use plyfs_layer_index::{Device, FileKind, Result};
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_layer_index::markers::WHITEOUT;
+use plyfs_layer_index::{Device, FileKind, Namespace, Result};
+use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use super::At;
 use super::owner_access::OwnerAccess;
-use crate::sys;
 
 /// Starts the name of a copy that is being linked under several names. See `prepare`.
 pub(super) const LINKING: &str = "#linking";
@@ -40,6 +40,7 @@ pub(crate) struct Work {
     next: AtomicU64,
     /// All whiteouts are links to this one, so deleting needs no free inode.
     whiteout: Mutex<Option<OsString>>,
+    namespace: Namespace,
 }
 
 /// A name in the work folder. What it holds is deleted on drop.
@@ -50,20 +51,16 @@ pub(crate) struct Staged {
 
 /// Creates a file of any type and opens it, a regular one for writing.
 pub(crate) fn make((dir, name): At<'_>, shape: Shape<'_>, permissions: u32) -> Result<Handle> {
-    let mode = Mode::from_raw_mode(permissions as _);
-    match shape.kind {
-        FileKind::File => {
-            let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
-            return Ok(Handle::new(fs::openat(dir, name, flags, mode)?, Access::Write));
-        }
-        FileKind::Directory => {
-            fs::mkdirat(dir, name, mode)?;
-            return Ok(dir.open_dir(name)?);
-        }
-        FileKind::Symlink => fs::symlinkat(shape.target, dir, name)?,
-        kind => sys::make_special((dir, name), kind, permissions, shape.rdev)?,
+    Ok(dir.make(name, shape.kind, permissions, shape.rdev, shape.target)?)
+}
+
+/// A 0:0 device or, where plain users cannot make one, an empty file with a marker.
+pub(crate) fn make_whiteout(at: At<'_>, namespace: Namespace) -> Result<()> {
+    if !PORTABLE {
+        return make(at, Shape::plain(FileKind::CharDevice), 0).map(drop);
     }
-    Ok(dir.open(name, Access::Inspect)?)
+    let file = make(at, Shape::plain(FileKind::File), 0o644)?;
+    Ok(Object::Open(&file).set_xattr(&namespace.key(WHITEOUT), b"y", XattrFlags::empty())?)
 }
 
 pub(super) fn names_in(dir: &Handle) -> Result<Vec<OsString>> {
@@ -73,9 +70,9 @@ pub(super) fn names_in(dir: &Handle) -> Result<Vec<OsString>> {
 }
 
 impl Work {
-    pub(super) fn new(dir: Handle, access: Arc<OwnerAccess>) -> Arc<Self> {
+    pub(super) fn new(dir: Handle, access: Arc<OwnerAccess>, namespace: Namespace) -> Arc<Self> {
         let (next, whiteout) = Default::default();
-        Arc::new(Self { dir, access, next, whiteout })
+        Arc::new(Self { dir, access, next, whiteout, namespace })
     }
 
     pub(crate) fn dir(&self) -> &Handle {
@@ -100,7 +97,7 @@ impl Work {
 
     pub(crate) fn stage_link(self: &Arc<Self>, file: &Handle) -> Result<Staged> {
         let staged = self.reserve();
-        sys::link(file, staged.at())?;
+        file.link(staged.at())?;
         Ok(staged)
     }
 
@@ -110,18 +107,19 @@ impl Work {
         Ok(staged)
     }
 
-    pub(super) fn link_whiteout(&self, (dir, name): At<'_>) -> Result<()> {
+    pub(super) fn link_whiteout(&self, at: At<'_>) -> Result<()> {
         let mut shared = self.whiteout.lock();
-        if let Some(current) = &*shared {
-            match fs::linkat(&self.dir, current, dir, name, AtFlags::empty()) {
-                Err(Errno::MLINK) => fs::unlinkat(&self.dir, current, AtFlags::empty())?,
+        if let Some(name) = &*shared {
+            match self.dir.link_entry(name, at) {
+                Err(Errno::MLINK) => self.dir.unlink(name)?,
                 linked => return Ok(linked?),
             }
         }
-        let fresh = self.free_name("#");
         *shared = None;
-        sys::make_special((&self.dir, &fresh), FileKind::CharDevice, 0, Device::default())?;
-        Ok(fs::linkat(&self.dir, &*shared.insert(fresh), dir, name, AtFlags::empty())?)
+        let name = self.free_name("#");
+        let made = make_whiteout((&self.dir, &name), self.namespace);
+        made.inspect_err(|_| self.discard_or_report(&name))?;
+        Ok(self.dir.link_entry(shared.insert(name), at)?)
     }
 
     /// Deletes `name` with all that it holds.
@@ -131,26 +129,26 @@ impl Work {
             if self.unlink_unless_dir(&self.dir, &name)? {
                 continue;
             }
-            sys::set_permissions(&self.dir.open_dir(&name)?, 0o700)?;
+            self.dir.open_dir(&name)?.set_permissions(0o700)?;
             let dir = self.dir.open_dir(&name)?;
             for child in names_in(&dir)? {
                 // Moved to the top rather than entered, which needs no stack of descriptors.
                 if !self.unlink_unless_dir(&dir, &child)? {
                     let moved = self.free_name("#nested");
                     self.access.run(&[Object::At(&dir, &child)], || {
-                        Ok(fs::renameat(&dir, &child, &self.dir, &moved)?)
+                        Ok(dir.rename(&child, (&self.dir, &moved), Rename::Replace)?)
                     })?;
                     doomed.push(moved);
                 }
             }
-            fs::unlinkat(&self.dir, &name, AtFlags::REMOVEDIR)?;
+            self.dir.remove_dir(&name)?;
         }
         Ok(())
     }
 
     /// Returns whether `name` is gone.
     fn unlink_unless_dir(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
-        match fs::unlinkat(dir, name, AtFlags::empty()) {
+        match dir.unlink(name) {
             Ok(()) | Err(Errno::NOENT) => Ok(true),
             Err(Errno::ISDIR) => Ok(false),
             Err(errno) => Err(errno.into()),
@@ -169,8 +167,8 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        if let Some(whiteout) = self.whiteout.get_mut().take() {
-            self.discard_or_report(&whiteout);
+        if let Some(name) = self.whiteout.get_mut().take() {
+            self.discard_or_report(&name);
         }
     }
 }
@@ -195,7 +193,7 @@ impl Staged {
     }
 
     pub(super) fn rename(&mut self, name: OsString) -> Result<()> {
-        fs::renameat(&self.work.dir, &self.name, &self.work.dir, &name)?;
+        self.work.dir.rename(&self.name, (&self.work.dir, &name), Rename::Replace)?;
         self.name = name;
         Ok(())
     }

@@ -1,65 +1,13 @@
-//! The Linux system calls of the engine that differ between platforms.
+//! The calls that only Linux has.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::{Access, Handle};
-use plyfs_layer_index::{Device, FileKind, Metadata, Timestamp};
-use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, Timespec, Timestamps, Uid};
+use plyfs_layer_index::host::Handle;
+use rustix::fs;
 use rustix::io::{Errno, Result};
-
-use crate::NewTime;
-use crate::upper::At;
-
-pub(crate) fn set_permissions(file: &Handle, permissions: u32) -> Result<()> {
-    let mode = Mode::from_raw_mode(permissions);
-    match file.access() {
-        Access::Inspect => fs::chmod(file.path(), mode),
-        _ => fs::fchmod(file, mode),
-    }
-}
-
-pub(crate) fn set_owner(file: &Handle, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
-    let (uid, gid) = (uid.map(Uid::from_raw_unchecked), gid.map(Gid::from_raw_unchecked));
-    fs::chownat(file, "", uid, gid, AtFlags::EMPTY_PATH)
-}
-
-pub(crate) fn set_times(
-    file: &Handle,
-    atime: Option<NewTime>,
-    mtime: Option<NewTime>,
-) -> Result<()> {
-    let spec = |time| match time {
-        None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-        Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
-        Some(NewTime::At(Timestamp { seconds, nanoseconds })) => {
-            Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() }
-        }
-    };
-    let times = Timestamps { last_access: spec(atime), last_modification: spec(mtime) };
-    fs::utimensat(file, "", &times, AtFlags::EMPTY_PATH)
-}
-
-pub(crate) fn restore_times(file: &Handle, from: &Metadata) -> Result<()> {
-    set_times(file, Some(NewTime::At(from.atime)), Some(NewTime::At(from.mtime)))
-}
-
-pub(crate) fn link(file: &Handle, (dir, name): At<'_>) -> Result<()> {
-    fs::linkat(CWD, file.path(), dir, name, AtFlags::SYMLINK_FOLLOW)
-}
-
-pub(crate) fn make_special(
-    (dir, name): At<'_>,
-    kind: FileKind,
-    permissions: u32,
-    rdev: Device,
-) -> Result<()> {
-    let (kind, mode) =
-        (FileType::from_raw_mode(kind.mode_bits()), Mode::from_raw_mode(permissions));
-    fs::mknodat(dir, name, kind, mode, fs::makedev(rdev.major, rdev.minor))
-}
 
 /// Makes `to` share all the blocks of `from`.
 pub(crate) fn reflink(from: &Handle, to: &Handle) -> Result<()> {

@@ -1,0 +1,36 @@
+//! The engine's system calls that differ between platforms.
+
+#[cfg(all(target_os = "linux", not(feature = "portable")))]
+#[path = "linux.rs"]
+mod platform;
+#[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
+#[path = "portable.rs"]
+mod platform;
+
+use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::{Metadata, Timestamp};
+use rustix::fs::{self, Timespec, Timestamps};
+use rustix::io::Result;
+
+pub(crate) use self::platform::*;
+use crate::NewTime;
+
+pub(crate) fn set_times(
+    file: &Handle,
+    atime: Option<NewTime>,
+    mtime: Option<NewTime>,
+) -> Result<()> {
+    let spec = |time| match time {
+        None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+        Some(NewTime::At(Timestamp { seconds, nanoseconds })) => {
+            Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() }
+        }
+    };
+    let times = Timestamps { last_access: spec(atime), last_modification: spec(mtime) };
+    file.set_times(&times)
+}
+
+pub(crate) fn restore_times(file: &Handle, from: &Metadata) -> Result<()> {
+    set_times(file, Some(NewTime::At(from.atime)), Some(NewTime::At(from.mtime)))
+}

@@ -1,0 +1,33 @@
+//! What takes the place of the calls that only Linux has. Callers have a way around each refusal.
+
+use std::ffi::OsStr;
+
+use plyfs_layer_index::host::Handle;
+use rustix::io::{Errno, Result};
+
+/// macOS clones a file only as it creates it.
+pub(crate) fn reflink(_from: &Handle, _to: &Handle) -> Result<()> {
+    Err(Errno::NOTSUP)
+}
+
+pub(crate) fn copy_range(_from: &Handle, _: u64, _to: &Handle, _: u64, _: usize) -> Result<usize> {
+    Err(Errno::NOTSUP)
+}
+
+pub(crate) fn allocate(_file: &Handle, _mode: u32, _: u64, _: u64) -> Result<()> {
+    Err(Errno::NOTSUP)
+}
+
+pub(crate) fn make_room_for_descriptors(_any: &Handle, _count: usize) {}
+
+pub(crate) fn kernel_always_follows_redirects() -> bool {
+    false
+}
+
+pub(crate) fn may_keep_setgid(_pid: u32, _uid: u32, _group: u32) -> Option<bool> {
+    None
+}
+
+pub(crate) fn file_handle(_dir: &Handle, _name: &OsStr) -> Result<(u8, Vec<u8>)> {
+    Err(Errno::NOTSUP)
+}
