@@ -8,7 +8,7 @@ use clap::Args;
 use crate::output;
 
 /// For the upper, the work folder and what is staged there.
-const OWN_INODES: u64 = 8;
+const OWN_INODES: u64 = 12;
 /// What a server gives back when it ends.
 const RETURNED_INODES: u64 = 3;
 
