@@ -16,7 +16,7 @@ make_project() {
 }
 
 edit() (
-    cd "$1"
+    cd "$1" || exit
     sed -i 's/^15$/fifteen/' src/main.c
     mv old new
     rm -r doomed gone empty
@@ -67,7 +67,7 @@ A  a -\x3e b'
 }
 
 edit_more() (
-    cd "$1"
+    cd "$1" || exit
     mv src/deep src/moved
     echo more >>src/moved/a
     printf 'one\rline\r\nstill no end' >endings
@@ -79,7 +79,7 @@ edit_more() (
 )
 
 change_types() (
-    cd "$1"
+    cd "$1" || exit
     rm -r was-dir was-file
     echo file >was-dir
     mkdir was-file
@@ -99,11 +99,11 @@ test_git_and_patch_accept_the_patch() { # as user
 
     change_types merged
     printf '\0' >merged/binary
-    plyfs diff --patch merged >patch
-    contains "$(<patch)" 'Binary files /dev/null and b/binary differ' 'rename to src/moved/b'
+    plyfs diff --patch merged >edits.diff
+    contains "$(<edits.diff)" 'Binary files /dev/null and b/binary differ' 'rename to src/moved/b'
     rm merged/binary
     cp -a project by-git
-    git -C by-git apply <patch
+    git -C by-git apply <edits.diff
     same "$(tree_of by-git)" "$(tree_of merged)"
 }
 
