@@ -12,6 +12,7 @@ use crate::commands::commit::CommitArgs;
 use crate::commands::image::ImageArgs;
 use crate::commands::run::Memory;
 use crate::commands::virtiofs::VirtiofsArgs;
+use crate::commands::vm_disk::VmDiskArgs;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
@@ -65,6 +66,11 @@ It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request co
     /// Import, export, list and remove OCI images
     #[command(after_help = "Example:\n  plyfs image import docker://debian:12 debian")]
     Image(ImageArgs),
+    /// Write an image as two disks that a guest's own kernel merges
+    #[command(after_help = "Examples:
+  plyfs vm-disk --image debian vm1
+  plyfs vm-disk --image debian --upper changes --size 4G --format raw vm2")]
+    VmDisk(VmDiskArgs),
     /// Show a mount's layers, backend, requests and copy-ups
     #[command(after_help = "Example:\n  plyfs status merged --json")]
     Status(StatusArgs),

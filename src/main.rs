@@ -1,5 +1,6 @@
 //! The `plyfs` command: arguments, output and process life.
 
+mod amount;
 mod backend;
 mod cli;
 mod commands;
@@ -20,7 +21,7 @@ use clap::Parser;
 
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, doctor, image, mount, program, run, status, unmount, virtiofs,
+    changes, check, commit, doctor, image, mount, program, run, status, unmount, virtiofs, vm_disk,
 };
 
 fn main() -> ExitCode {
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(&args),
         Command::Commit(args) => commit::commit(&args).map(|()| ExitCode::SUCCESS),
         Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
+        Command::VmDisk(args) => vm_disk::vm_disk(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),
     };

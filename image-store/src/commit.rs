@@ -1,17 +1,16 @@
 //! Storing an overlay's changes as one more layer of its image.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
 
-use plyfs_layer_index::{Entry, ImageFiles, Index, Metadata, StatOverride, Timestamp};
+use plyfs_layer_index::{ImageFiles, Index, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
-use rustix::process::{getegid, geteuid};
 use serde_json::{Value, json};
 
 use crate::config::Config;
 use crate::digest::Digest;
 use crate::layer::Packer;
+use crate::owners::with_image_owner;
 use crate::support::refuse;
 use crate::{Imported, Platform, Store, catalog};
 
@@ -124,18 +123,6 @@ fn pack(
         }
     }
     packer.finish()
-}
-
-/// Where owners are stored in attributes, the user's files without one are root's, as they are to
-/// a command that runs in the image.
-fn with_image_owner(tree: &Index, entry: &Entry, mut metadata: Metadata) -> io::Result<Metadata> {
-    let is_stored = |key: &OsString| StatOverride::ALL.iter().any(|kind| key == kind.key());
-    if tree.rules().stat_override.is_some() && !tree.xattr_names(entry)?.iter().any(is_stored) {
-        let root_if = |id, own| if id == own { 0 } else { id };
-        metadata.uid = root_if(metadata.uid, geteuid().as_raw());
-        metadata.gid = root_if(metadata.gid, getegid().as_raw());
-    }
-    Ok(metadata)
 }
 
 /// The configuration as it was when the image had only `count` layers.

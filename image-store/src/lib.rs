@@ -12,6 +12,7 @@ mod import;
 mod layer;
 mod location;
 mod manifest;
+mod owners;
 mod platform;
 mod progress;
 mod prune;

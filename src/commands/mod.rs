@@ -12,3 +12,4 @@ pub(crate) mod run;
 pub(crate) mod status;
 pub(crate) mod unmount;
 pub(crate) mod virtiofs;
+pub(crate) mod vm_disk;

@@ -9,4 +9,4 @@ mod target;
 pub(crate) use job::{Job, Outcome};
 pub(crate) use listing::Listing;
 pub(crate) use problem::Problem;
-pub(crate) use target::{Target, TargetArgs};
+pub(crate) use target::{Target, TargetArgs, for_reading};

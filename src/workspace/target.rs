@@ -138,7 +138,7 @@ fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {
 }
 
 /// As [`Config::checked`], but the work folder need not be usable.
-fn for_reading(config: &Config) -> Result<Config> {
+pub(crate) fn for_reading(config: &Config) -> Result<Config> {
     match config.checked() {
         Err(ConfigError::NoAccess { role: Role::Work, .. } | ConfigError::Apart { .. }) => {
             let mut stack = config.clone();

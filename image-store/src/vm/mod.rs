@@ -99,12 +99,14 @@ impl Store {
 
         // Both are whole before either gets its name.
         let (upper, lower) = (private_file_in(&folder)?, private_file_in(&folder)?);
-        plan.write(upper.as_file()).and_then(|()| upper.as_file().sync_all()).at(&disks.upper)?;
+        plan.write(upper.as_file()).at(&disks.upper)?;
         match options.format {
             DiskFormat::Raw => lower::write_raw(&pieces, lower.as_file()),
             DiskFormat::Vmdk => lower::write_vmdk(&pieces, lower.as_file(), &self.root, &folder),
         }
         .at(&disks.lower)?;
+        // Only now, so that one commit of the host's journal serves both files.
+        upper.as_file().sync_all().at(&disks.upper)?;
         replace(&disks.lower, lower)?;
         if options.format == DiskFormat::Vmdk {
             let advice = "the store cannot note that its layers are in use; use --format raw";

@@ -14,6 +14,7 @@ use plyfs_layer_index::{Device, Entry, FileKind, Index, Metadata, Namespace, Rul
 use plyfs_overlay::{ChangeSet, Side, Step};
 
 use super::data_ranges;
+use crate::owners::with_image_owner;
 use crate::support::{Context, refuse};
 
 pub(super) struct Seeder<'a, 'b> {
@@ -83,8 +84,9 @@ impl<'a, 'b> Seeder<'a, 'b> {
         index: &'a Index,
         path: &Path,
         entry: Entry,
-        mut metadata: Metadata,
+        metadata: Metadata,
     ) -> io::Result<()> {
+        let mut metadata = with_image_owner(index, &entry, metadata)?;
         let identity = (metadata.filesystem, metadata.ino);
         let inode = if let Some(&root) = self.directories.get(path) {
             // A host folder's root is its maker's, whoever owns the image's.

@@ -1,0 +1,26 @@
+//! Whose an upper layer's files become when they leave the host.
+
+use std::ffi::OsString;
+use std::io;
+
+use plyfs_layer_index::{Entry, Index, Metadata, StatOverride};
+use rustix::process::{getegid, geteuid};
+
+/// Where owners are stored in attributes, the user's files without one are root's, as they are to
+/// a command that runs in the image. The image's own files keep theirs, even if it is the user's id.
+pub(crate) fn with_image_owner(
+    tree: &Index,
+    entry: &Entry,
+    mut metadata: Metadata,
+) -> io::Result<Metadata> {
+    let is_stored = |key: &OsString| StatOverride::ALL.iter().any(|kind| key == kind.key());
+    if tree.rules().stat_override.is_some()
+        && entry.layer() < tree.folders()
+        && !tree.xattr_names(entry)?.iter().any(is_stored)
+    {
+        let root_if = |id, own| if id == own { 0 } else { id };
+        metadata.uid = root_if(metadata.uid, geteuid().as_raw());
+        metadata.gid = root_if(metadata.gid, getegid().as_raw());
+    }
+    Ok(metadata)
+}
