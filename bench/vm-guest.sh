@@ -33,15 +33,27 @@ centiseconds() {
     now=$((${now%.*} * 100 + 1${now#*.} - 100))
 }
 
+# disk_requests [EARLIER]: prints what the disks have served, or by kind what they have since then.
+disk_requests() {
+    cat /sys/block/vd*/stat | awk -v before="$*" '
+        { n[1] += $1; n[2] += $5; n[3] += $16 }
+        END {
+            if (!split(before, old)) { print n[1], n[2], n[3]; exit }
+            split("READ WRITE FLUSH", kind)
+            for (k in n) if (n[k] > old[k]) printf "DISK_%s=%d ", kind[k], n[k] - old[k]
+        }'
+}
+
 # measure WORKLOAD PASS
 measure() {
     : >$tracing/trace
+    served=$(disk_requests)
     centiseconds
     started=$now
     "$1" >/dev/null
     centiseconds
     grep -qx 'overrun: 0' $tracing/per_cpu/cpu0/stats
-    echo "$contender ${1%_*} $2 $(((now - started) * 10))" \
+    echo "$contender ${1%_*} $2 $(((now - started) * 10))" "$(disk_requests "$served")" \
         "$(awk -F 'FUSE_|[)]' '/FUSE_/ { n[$2]++ } END { for (r in n) printf "%s=%d ", r, n[r] }' $tracing/trace)"
 }
 
