@@ -105,6 +105,10 @@ impl Overlay {
         });
         let Some((fresh, real)) = found else {
             dir.node.disown(name, node, None);
+            // A lower entry is reached by its name, which is now another file's or nobody's.
+            if node.is_removed() && !node.is_dir() && !had_upper {
+                node.state().lower = None;
+            }
             return None;
         };
         if !Arc::ptr_eq(node, &fresh) {

@@ -137,6 +137,9 @@ test_refresh_never_swaps_the_data_of_an_open_file() { # as root user
     plyfs refresh merged
     same "$(cat merged/both)" other
     [[ $(read_from 3 || true) != oth* ]]
+    rm top/both base/both
+    plyfs refresh merged
+    plyfs apply merged
 }
 
 test_refresh_keeps_unchanged_files_cached() { # as root user
