@@ -51,6 +51,7 @@ fn setting(script: &Script, target: Privilege) -> impl Iterator<Item = &str> {
     let words = [
         (userxattr(script.oracle_for(target)), "kernel-userxattr"),
         (userxattr(target), "plyfs-userxattr"),
+        (target == Privilege::Rootless, "rootless"),
         (script.backing == Backing::Split, "backing-split"),
     ];
     words.into_iter().filter_map(|(holds, word)| holds.then_some(word))
