@@ -72,7 +72,7 @@ impl Store {
         };
         let latest = commit.source_date_epoch.map(|seconds| Timestamp { seconds, nanoseconds: 0 });
         let changes = changes.with_folders()?;
-        let (tree, mut steps) = (changes.index(Side::After), changes.steps(latest)?);
+        let (tree, mut steps) = (changes.tree(Side::After), changes.steps(latest)?);
         if base.is_some() {
             // The upper folder's own attributes are an accident of how it was made.
             steps.retain(|step| !matches!(step, Step::Put(path, ..) if path == Path::new("")));

@@ -74,7 +74,7 @@ impl Overlay {
 fn check_layer(root: &Handle, changes: &ChangeSet<'_>) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     visit_layer(root, |_, path, real| {
-        let flaw = flaw_of(changes.index(Side::After), path, real)?;
+        let flaw = flaw_of(changes.tree(Side::After), path, real)?;
         findings.extend(flaw.map(|flaw| Finding { path: path.into(), flaw, repaired: false }));
         Ok(())
     })?;

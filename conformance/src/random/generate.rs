@@ -391,7 +391,7 @@ mod tests {
 
     #[test]
     fn a_seed_gives_one_script_which_can_be_saved_and_read_back() {
-        let target = Target::parse("kernel", "".as_ref()).unwrap();
+        let target = Target::parse("kernel", "".as_ref(), None).unwrap();
         for seed in 0..20 {
             let made = script(seed, &target, 200);
             assert_eq!(made, script(seed, &target, 200));

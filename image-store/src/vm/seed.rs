@@ -63,7 +63,7 @@ impl<'a, 'b> Seeder<'a, 'b> {
                 (Step::Delete(path), Some(Step::Put(next, ..))) if path == *next => {}
                 (Step::Delete(path), _) => self.add_whiteout(&path).at(&path)?,
                 (Step::Put(path, entry, metadata), _) => {
-                    self.add(changes.index(Side::After), &path, entry, metadata).at(&path)?
+                    self.add(changes.tree(Side::After), &path, entry, metadata).at(&path)?
                 }
             }
         }

@@ -161,12 +161,12 @@ impl ChangeSet<'_> {
 
     /// The attributes of the entry at `path` on one side, if it has one.
     pub fn metadata(&self, side: Side, path: &Path) -> Result<Option<Metadata>> {
-        Ok(self.index(side).resolve(path)?.map(|(_, metadata)| metadata))
+        Ok(self.tree(side).resolve(path)?.map(|(_, metadata)| metadata))
     }
 
     /// The sorted names in the directory at `path` on one side.
     pub fn names(&self, side: Side, path: &Path) -> Result<Vec<OsString>> {
-        let index = self.index(side);
+        let index = self.tree(side);
         let (dir, _) = index.resolve(path)?.ok_or(Errno::NOENT)?;
         let mut names = Vec::new();
         for (_, name) in index.names(&dir, 0)? {
@@ -177,7 +177,7 @@ impl ChangeSet<'_> {
 
     /// Up to `limit` bytes of the regular file, or the target of the symlink, at `path` on one side.
     pub fn read(&self, side: Side, path: &Path, limit: usize) -> Result<Vec<u8>> {
-        let index = self.index(side);
+        let index = self.tree(side);
         let (entry, metadata) = index.resolve(path)?.ok_or(Errno::NOENT)?;
         match metadata.kind {
             FileKind::Symlink => Ok(index.read_link(&entry)?.into_encoded_bytes()),
@@ -189,7 +189,7 @@ impl ChangeSet<'_> {
     }
 
     #[doc(hidden)]
-    pub fn index(&self, side: Side) -> &Index {
+    pub fn tree(&self, side: Side) -> &Index {
         match side {
             Side::Before => &self.before,
             Side::After => &self.after,

@@ -73,7 +73,8 @@ impl Config {
             self.redirect_dir = Some(RedirectDir::On);
         }
         // SELinux takes a FUSE mount's labels from real root alone.
-        if !self.selinux_labels.is_empty() && !(sys::has_selinux() && sys::is_real_root()) {
+        let is_heeded = || sys::has_selinux() && sys::is_real_root();
+        if !self.selinux_labels.is_empty() && !is_heeded() {
             self.selinux_labels.clear();
         }
         self.user_xattr = self.user_xattr || !sys::is_real_root();
