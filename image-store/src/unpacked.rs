@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::{Entry, FileKind, ImageFiles, Index, Layers, Metadata, Rules};
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
 const FOLDER: &str = "unpacked";
@@ -46,7 +46,7 @@ impl Unpacked {
                 let partial = home.join("partial");
                 remove_tree(&partial)?;
                 let written = write_tree(&index, &partial, real_owners)
-                    .and_then(|()| Ok(rustix::fs::syncfs(&lock)?))
+                    .and_then(|()| sys::sync_filesystem(&lock))
                     .and_then(|()| fs::rename(&partial, &root));
                 written.or_else(|error| remove_tree(&partial).and(Err(error)))?;
             }
@@ -149,11 +149,7 @@ impl Writer<'_> {
                 symlink(self.index.read_link(entry).map_err(io::Error::other)?, path)?;
             }
             FileKind::CharDevice | FileKind::BlockDevice if !self.real_owners => return Ok(()),
-            kind => {
-                let device = rustix::fs::makedev(metadata.rdev.major, metadata.rdev.minor);
-                let kind = FileType::from_raw_mode(kind.mode_bits() as _);
-                rustix::fs::mknodat(CWD, path, kind, Mode::RUSR, device)?;
-            }
+            _ => sys::make_special(path, metadata)?,
         }
         if metadata.is_hard_linked() {
             self.links.insert(metadata.ino, path.into());
@@ -196,5 +192,36 @@ impl Writer<'_> {
             Timespec { tv_sec: metadata.mtime.seconds, tv_nsec: metadata.mtime.nanoseconds.into() };
         let times = Timestamps { last_access: time, last_modification: time };
         Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod sys {
+    use rustix::fs::{FileType, Mode};
+
+    use super::*;
+
+    pub(super) fn sync_filesystem(any: &File) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(any)?)
+    }
+
+    pub(super) fn make_special(path: &Path, metadata: &Metadata) -> io::Result<()> {
+        let device = rustix::fs::makedev(metadata.rdev.major, metadata.rdev.minor);
+        let kind = FileType::from_raw_mode(metadata.kind.mode_bits());
+        Ok(rustix::fs::mknodat(CWD, path, kind, Mode::RUSR, device)?)
+    }
+}
+
+/// Only kernel overlayfs needs these trees.
+#[cfg(not(target_os = "linux"))]
+mod sys {
+    use super::*;
+
+    pub(super) fn sync_filesystem(_: &File) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub(super) fn make_special(_: &Path, _: &Metadata) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, Handle, NO_XATTR, Object};
 use plyfs_layer_index::{Entry, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
@@ -118,7 +118,7 @@ impl Overlay {
         self.change(|upper| {
             // Nothing is copied up for an attribute that is not there.
             if !node.has_upper() && self.xattr_of(&node, name)?.is_none() {
-                return Err(Errno::NODATA.into());
+                return Err(NO_XATTR.into());
             }
             self.copy_up(upper, &node, Need::Attributes)?;
             let file = self.upper_handle(&node, Access::Inspect)?;
@@ -131,7 +131,7 @@ impl Overlay {
                     removed |= upper.as_owner(&[object], || Ok(object.remove_xattr(&key)?))?;
                 }
             }
-            if removed { Ok(()) } else { Err(Errno::NODATA.into()) }
+            if removed { Ok(()) } else { Err(NO_XATTR.into()) }
         })
     }
 

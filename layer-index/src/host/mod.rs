@@ -16,5 +16,5 @@ mod xattr;
 pub use contents::Contents;
 pub use descriptors::{Cached, Descriptors};
 pub use handle::{Access, At, Rename, is_plain_name};
-pub use platform::{Handle, PORTABLE};
+pub use platform::{Handle, NO_XATTR, PORTABLE};
 pub use xattr::Object;

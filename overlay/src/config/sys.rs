@@ -1,21 +1,28 @@
 //! What checking a configuration asks of the operating system.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-
-use rustix::fs::{self, AtFlags, CWD, FileType, StatxFlags};
-use rustix::io::Errno;
-use rustix::thread::{CapabilitySet, capabilities};
-
-/// The fixed inode number of the initial user namespace.
-const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
 /// Whether this thread has `CAP_SYS_ADMIN` in the initial user namespace, as `trusted.*`
 /// attributes require.
+#[cfg(target_os = "linux")]
 pub fn is_real_root() -> bool {
+    use rustix::fs;
+    use rustix::thread::{CapabilitySet, capabilities};
+
+    /// The fixed inode number of the initial user namespace.
+    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
         // A kernel without user namespaces has no such file.
         && fs::stat("/proc/self/ns/user").map_or(true, |ns| ns.st_ino == INITIAL_USER_NAMESPACE)
+}
+
+/// Never, since only Linux has `trusted.*` attributes.
+#[cfg(not(target_os = "linux"))]
+pub fn is_real_root() -> bool {
+    false
 }
 
 pub(super) fn has_selinux() -> bool {
@@ -33,24 +40,27 @@ pub(super) struct Location {
 }
 
 pub(super) fn locate(path: &Path) -> io::Result<Location> {
-    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
-    let (device, inode, mount, mode) = match fs::statx(CWD, path, AtFlags::empty(), wanted) {
-        Ok(found) => (
-            fs::makedev(found.stx_dev_major, found.stx_dev_minor),
-            found.stx_ino,
-            (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id),
-            found.stx_mode.into(),
-        ),
-        Err(Errno::NOSYS) => {
-            let found = fs::stat(path)?;
-            (found.st_dev, found.st_ino, None, found.st_mode)
-        }
-        Err(errno) => return Err(errno.into()),
-    };
+    let found = path.metadata()?;
     Ok(Location {
-        device,
-        inode,
-        mount: mount.unwrap_or(device),
-        is_dir: FileType::from_raw_mode(mode).is_dir(),
+        device: found.dev(),
+        inode: found.ino(),
+        mount: mount_id(path)?.unwrap_or(found.dev()),
+        is_dir: found.is_dir(),
     })
+}
+
+#[cfg(target_os = "linux")]
+fn mount_id(path: &Path) -> io::Result<Option<u64>> {
+    use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+    match statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID) {
+        Ok(found) if found.stx_mask & StatxFlags::MNT_ID.bits() != 0 => Ok(Some(found.stx_mnt_id)),
+        Ok(_) | Err(rustix::io::Errno::NOSYS) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn mount_id(_path: &Path) -> io::Result<Option<u64>> {
+    Ok(None)
 }

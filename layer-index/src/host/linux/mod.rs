@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
-pub(super) use self::sys::NO_XATTR;
+pub use self::sys::NO_XATTR;
 use super::{Access, At, Object, Rename, is_plain_name};
 use crate::{Device, FileKind, Metadata};
 

@@ -18,7 +18,7 @@ use rustix::path::Arg;
 use crate::{Device, FileKind, Metadata, Timestamp};
 
 pub(super) const INSPECT: OFlags = OFlags::PATH;
-pub(crate) const NO_XATTR: Errno = Errno::NODATA;
+pub const NO_XATTR: Errno = Errno::NODATA;
 
 pub(super) fn path_of(fd: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()

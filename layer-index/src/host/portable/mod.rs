@@ -18,7 +18,7 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use self::places::{Directory, Known};
-pub(super) use self::sys::NO_XATTR;
+pub use self::sys::NO_XATTR;
 use super::{Access, is_plain_name};
 use crate::{FileKind, Metadata};
 

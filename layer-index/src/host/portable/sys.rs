@@ -15,7 +15,7 @@ use crate::{Device, FileKind, Metadata, Timestamp};
 mod os {
     use super::*;
 
-    pub(crate) const NO_XATTR: Errno = Errno::NOATTR;
+    pub const NO_XATTR: Errno = Errno::NOATTR;
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
     pub(super) const NO_ATIME: OFlags = OFlags::empty();
 
@@ -32,7 +32,7 @@ mod os {
 mod os {
     use super::*;
 
-    pub(crate) const NO_XATTR: Errno = Errno::NODATA;
+    pub const NO_XATTR: Errno = Errno::NODATA;
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::empty();
     pub(super) const NO_ATIME: OFlags = OFlags::NOATIME;
 
@@ -41,7 +41,8 @@ mod os {
     }
 }
 
-pub(crate) use os::{CHMOD_NOFOLLOW, NO_XATTR, sync};
+pub use os::NO_XATTR;
+pub(crate) use os::{CHMOD_NOFOLLOW, sync};
 
 pub(super) const ONLY_UTF8_NAMES: bool = cfg!(target_os = "macos");
 
