@@ -13,8 +13,10 @@ use super::DiskOptions;
 use super::seed::{Data, Seeder};
 use crate::support::refuse;
 
-/// The blocks of a group, and the most inodes that it can have.
+/// The blocks of a group.
 const GROUP: u64 = 32768;
+/// mkext4 packs the tables of 16 groups together, and goes wrong if they outgrow the first.
+const INODES_IN_GROUP: u64 = 32000;
 /// What a last group needs for its tables, at worst.
 const SMALLEST_GROUP: u64 = 4096;
 /// A journal must fit, and mkext4 keeps every group's bitmaps in memory.
@@ -74,7 +76,7 @@ fn usable_blocks(blocks: u64) -> u64 {
 /// mkext4 would give fewer than it is asked for, and not say so.
 fn inodes(wanted: u64, blocks: u64) -> io::Result<InodeCount> {
     let count = u32::try_from(wanted.saturating_add(OWN_INODES)).ok();
-    let most = blocks - OWN_INODES;
+    let most = blocks.min(blocks.div_ceil(GROUP) * INODES_IN_GROUP) - OWN_INODES;
     count.filter(|_| wanted <= most).map(InodeCount::Exact).ok_or_else(|| {
         refuse(format_args!("this disk has room for {most} inodes; raise --size or lower --inodes"))
     })

@@ -107,7 +107,7 @@ test_every_size_is_clean() { # as user
     small_image
     # Among them, last groups too short for a superblock's copy or for an inode table.
     for shape in 16M 20000001 '16m 4000' 131076K 144MiB '0.5G 10' '1GB 250k' 2097156K '2064M 500k' \
-        '5G 1.2M' 100G; do
+        '4G 1023984' '5G 1.2M' 100G; do
         read -r size inodes <<<"$shape"
         plyfs vm-disk --image one --force --size "$size" ${inodes:+--inodes "$inodes"} vm >/dev/null
         is_clean vm/upper.ext4
@@ -267,6 +267,7 @@ test_a_refusal_touches_nothing() { # as user
 1|--image one --size 3T|from 16M to 2T
 2|--image one --size big|K, M, G or T
 1|--image one --size 1G --inodes 1M|raise --size
+1|--image one --size 4G --inodes 1023985|room for 1023984
 1|--image one --upper absent|absent
 1|--image one --upper full --size 16M|--size
 1|--image one --upper latin|UTF-8
