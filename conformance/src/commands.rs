@@ -11,7 +11,7 @@ use serde_json::json;
 use wildmatch::WildMatch;
 
 use crate::exec::Executor;
-use crate::harness::{Runner, Scratch, Target, in_parallel};
+use crate::harness::{Profile, Runner, Scratch, Target, in_parallel};
 use crate::intended::Intended;
 use crate::judge::{Verdict, judge};
 use crate::report::{Report, Row, write_complaints, write_transcript};
@@ -103,14 +103,17 @@ pub(crate) fn run(
     // Only a whole run can tell that a listed difference is gone.
     let every_script =
         selection.filters.is_empty() && selection.file.is_none() && selection.spread.get() == 1;
-    let is_whole = |in_guest: &bool| {
-        let plyfs = || targets.iter().filter(|t| t.is_plyfs() && t.is_in_guest() == *in_guest);
+    let is_whole = |profile: &Profile| {
+        let plyfs = || targets.iter().filter(|t| t.is_plyfs() && t.profile() == *profile);
         let runs = |as_who| plyfs().any(|target| target.privilege == as_who);
-        every_script && runs(Privilege::Root) && runs(Privilege::Rootless)
+        every_script
+            && (*profile == Profile::Portable || runs(Privilege::Root))
+            && runs(Privilege::Rootless)
     };
-    for in_guest in [false, true].into_iter().filter(is_whole) {
+    for profile in [Profile::Plain, Profile::Guest, Profile::Portable].into_iter().filter(is_whole)
+    {
         let seen = |name: &String| report.cells().any(|cell| cell.intended.contains(name));
-        let gone = intended.names(in_guest).filter(|name| !seen(name));
+        let gone = intended.names(profile).filter(|name| !seen(name));
         let mut errors: Vec<_> = gone.map(|name| format!("no case shows {name}")).collect();
         errors.extend(match read(semantics) {
             Ok(manual) => intended.undocumented(&manual),

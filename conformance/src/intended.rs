@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
+use crate::harness::Profile;
 use crate::script::{Backing, Privilege, Script};
 use crate::transcript::Difference;
 
@@ -83,7 +84,20 @@ struct Entry {
     /// It holds only in a guest.
     #[serde(default)]
     guest: bool,
+    /// It holds only for the portable build.
+    #[serde(default)]
+    portable: bool,
     seen: Vec<Observation>,
+}
+
+impl Entry {
+    fn profile(&self) -> Profile {
+        match (self.guest, self.portable) {
+            (true, _) => Profile::Guest,
+            (_, true) => Profile::Portable,
+            _ => Profile::Plain,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -93,16 +107,19 @@ pub(crate) struct Intended {
 }
 
 impl Intended {
-    pub(crate) const BUILT_IN: &str =
-        concat!(include_str!("../intended.toml"), include_str!("../intended-guest.toml"));
+    pub(crate) const BUILT_IN: &str = concat!(
+        include_str!("../intended.toml"),
+        include_str!("../intended-guest.toml"),
+        include_str!("../intended-portable.toml")
+    );
 
     pub(crate) fn parse(text: &str) -> Result<Self> {
         toml::from_str(text).context("bad list of intended differences")
     }
 
-    /// Those for a guest alone, or those for every target.
-    fn observations(&self, guest: bool) -> impl Iterator<Item = (String, &Observation)> {
-        self.difference.iter().filter(move |entry| entry.guest == guest).flat_map(|entry| {
+    /// Those of one profile. The plain ones hold for every target.
+    fn observations(&self, profile: Profile) -> impl Iterator<Item = (String, &Observation)> {
+        self.difference.iter().filter(move |entry| entry.profile() == profile).flat_map(|entry| {
             let numbered = entry.seen.iter().zip(1..);
             numbered.map(|(observation, n)| (format!("{}/{n}", entry.anchor), observation))
         })
@@ -113,17 +130,16 @@ impl Intended {
         &self,
         script: &Script,
         target: Privilege,
-        in_guest: bool,
+        profile: Profile,
         seen: &Difference,
     ) -> Option<String> {
-        let mut observations =
-            self.observations(false).chain(self.observations(true).filter(|_| in_guest));
+        let mut observations = self.observations(Profile::Plain).chain(self.observations(profile));
         let found = observations.find(|(_, listed)| listed.covers(script, target, seen));
         found.map(|(name, _)| name)
     }
 
-    pub(crate) fn names(&self, guest: bool) -> impl Iterator<Item = String> {
-        self.observations(guest).map(|(name, _)| name)
+    pub(crate) fn names(&self, profile: Profile) -> impl Iterator<Item = String> {
+        self.observations(profile).map(|(name, _)| name)
     }
 
     /// A complaint for each entry whose anchor is no heading of `manual`.
@@ -177,7 +193,7 @@ mod tests {
                 context: context.into(),
                 ..Difference::default()
             };
-            list.explain(script, Privilege::Root, false, &seen).is_some()
+            list.explain(script, Privilege::Root, Profile::Plain, &seen).is_some()
         };
         assert!(covers("mount index=on", "nlink", "2", "type=file size=1"));
         assert!(!covers("mount", "nlink", "2", "type=file"));
@@ -192,8 +208,8 @@ mod tests {
         let script = &Script::parse_all("case c\nmount index=on").unwrap()[0];
         let [field, kernel, target, context] = ["nlink", "3", "2", "type=file"].map(String::from);
         let seen = Difference { field, kernel, target, context, ..Difference::default() };
-        assert!(list.explain(script, Privilege::Root, true, &seen).is_some());
-        assert!(list.explain(script, Privilege::Root, false, &seen).is_none());
+        assert!(list.explain(script, Privilege::Root, Profile::Guest, &seen).is_some());
+        assert!(list.explain(script, Privilege::Root, Profile::Plain, &seen).is_none());
     }
 
     #[test]
@@ -205,6 +221,6 @@ mod tests {
 
     #[test]
     fn the_real_list_loads() {
-        assert!(Intended::parse(Intended::BUILT_IN).unwrap().names(false).count() > 0);
+        assert!(Intended::parse(Intended::BUILT_IN).unwrap().names(Profile::Plain).count() > 0);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::harness::{Mounter, Runner, Target};
+use crate::harness::{Mounter, Profile, Runner, Target};
 use crate::intended::Intended;
 use crate::script::Script;
 use crate::transcript::{Difference, Transcript, compare};
@@ -14,7 +14,8 @@ use crate::transcript::{Difference, Transcript, compare};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Verdict {
-    /// The case is for the other privilege, or cannot be set up in a guest.
+    /// The case is for the other privilege, cannot be set up in a guest, or has the kernel read a
+    /// portable upper.
     #[default]
     Inapplicable,
     Same,
@@ -60,20 +61,22 @@ pub(crate) fn judge(
     script: &Script,
     targets: &[Target],
 ) -> Result<Vec<Judgement>> {
-    let steps = script.all_steps();
-    let mut oracles: [Option<Transcript>; 2] = [None, None];
+    let scripts = [script, &script.without_kernel_survey()];
+    let mut oracles: [[Option<Transcript>; 2]; 2] = Default::default();
     let mut judgements = Vec::new();
     for target in targets {
         judgements.push(Judgement { target: target.name.clone(), ..Judgement::default() });
         let Some(cell) = judgements.last_mut().filter(|_| target.can_run(script)) else {
             continue;
         };
+        let variant = usize::from(target.profile() == Profile::Portable);
+        let (script, steps) = (scripts[variant], scripts[variant].all_steps());
         let oracle = script.oracle_for(target.privilege);
         // The rootless kernel is not what such a case expects, which is why it asks for root's.
         if oracle != target.privilege && matches!(target.mounter, Mounter::Kernel) {
             continue;
         }
-        let expected = match &mut oracles[oracle as usize] {
+        let expected = match &mut oracles[variant][oracle as usize] {
             Some(known) => known,
             unknown => unknown.insert(runner.run(script, &Mounter::Kernel, oracle)?),
         };
@@ -87,7 +90,7 @@ pub(crate) fn judge(
         cell.seconds = start.elapsed().as_secs_f64();
         for difference in compare(&steps, expected, &seen) {
             let listed =
-                || intended.explain(script, target.privilege, target.is_in_guest(), &difference);
+                || intended.explain(script, target.privilege, target.profile(), &difference);
             match target.is_plyfs().then(listed).flatten() {
                 Some(name) => drop(cell.intended.insert(name)),
                 None => cell.differences.push(difference),

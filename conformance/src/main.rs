@@ -86,7 +86,7 @@ struct Selection {
 
 #[derive(Args)]
 struct Setup {
-    /// kernel, plyfs, virtiofs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
+    /// kernel, plyfs, portable, virtiofs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
     #[arg(short, long = "target", default_values = ["plyfs", "plyfs-rootless"])]
     targets: Vec<String>,
     /// The plyfs binary [default: the one beside this program].

@@ -119,6 +119,23 @@ impl Script {
         steps
     }
 
+    /// Whether one of its own steps mounts the kernel after the target.
+    pub(crate) fn has_kernel_read_target(&self) -> bool {
+        let mounts =
+            self.steps.iter().filter(|step| verb(step).ends_with("mount") && *step != "unmount");
+        let by_kernel = |step: &&String| step.contains(" by=kernel");
+        mounts.skip_while(by_kernel).any(|step| by_kernel(&step))
+    }
+
+    /// The same case, with a survey that the kernel has no part in.
+    pub(crate) fn without_kernel_survey(&self) -> Self {
+        let mut steps = self.all_steps();
+        if steps.len() > self.steps.len() {
+            steps.drain(steps.len() - 3..steps.len() - 1);
+        }
+        Self { steps: steps.into_iter().map(String::from).collect(), ..self.clone() }
+    }
+
     pub(crate) fn runs_as(&self, privilege: Privilege) -> bool {
         self.only.is_none_or(|only| only == privilege)
     }

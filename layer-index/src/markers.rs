@@ -31,6 +31,8 @@ pub const NLINK: &str = "nlink";
 pub const SOURCE: &str = "plyfs.source";
 /// Ours: a [`StoredStat`] for a copy whose owner the server could not set.
 pub const OWNER: &str = "plyfs.owner";
+/// Ours, on a layer's root: the version of the portable format that the layer is in.
+pub const PORTABLE_FORMAT: &str = "plyfs.portable";
 
 impl Namespace {
     pub(crate) fn prefix(self) -> &'static [u8] {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Access, Cached, Handle, Object};
+use plyfs_layer_index::host::{Access, Cached, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, FileKind, Result};
@@ -109,9 +109,6 @@ impl Overlay {
             target: target.as_deref().unwrap_or_default(),
         };
         let wanted = StoredStat::of(&lower);
-        let (staged, file) = self.stage(upper, &wanted, shape)?;
-        let (object, real) = (Object::Open(&file), file.metadata()?);
-
         let is_file = lower.kind == FileKind::File;
         let defer_data = is_file
             && need == Need::Attributes
@@ -122,7 +119,17 @@ impl Overlay {
             _ => lower.size,
         };
         let has_data = is_file && !defer_data && length > 0;
-        if defer_data {
+
+        // Whatever stops a clone and matters stops the copy too.
+        let whole = (PORTABLE && has_data && length == lower.size).then(|| self.contents(node));
+        let clone =
+            whole.transpose()?.and_then(|data| upper.work().stage_clone(data.as_whole()?).ok());
+        let is_clone = clone.is_some();
+        let (staged, file) = clone.map_or_else(|| self.stage(upper, &wanted, shape), Ok)?;
+        let (object, real) = (Object::Open(&file), file.metadata()?);
+        if is_clone {
+            self.copied_bytes.fetch_add(length, Relaxed);
+        } else if defer_data {
             rustix::fs::ftruncate(&file, lower.size)?;
             upper.set_marker(object, METACOPY, b"")?;
         } else if has_data {

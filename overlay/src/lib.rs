@@ -28,6 +28,7 @@ mod numbering;
 mod open;
 mod overlay;
 mod ownership;
+mod portable_format;
 #[doc(hidden)]
 pub mod protocol;
 mod read_dir;

@@ -14,7 +14,7 @@ use crate::node::{Node, State, Storage};
 use crate::node_table::NodeTable;
 use crate::numbering::Numbering;
 use crate::upper::Upper;
-use crate::{Config, Overlay, RedirectDir, is_real_root, sys};
+use crate::{Config, Overlay, RedirectDir, is_real_root, portable_format, sys};
 
 /// For the caller's own descriptors, and for those that requests hold while they run.
 const RESERVED_DESCRIPTORS: u64 = 32;
@@ -109,6 +109,7 @@ impl Overlay {
     pub fn open(config: &Config) -> Result<Self, OpenError> {
         let (rules, share) = (rules_for(config), descriptor_share(config)?);
         let index = Index::open(&config.layers(), rules.clone(), share)?;
+        portable_format::check_layers(config)?;
         let upper = config.upper.as_deref().zip(config.work.as_deref());
         let upper = upper
             .map(|(upper, work)| {

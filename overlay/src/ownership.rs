@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::OWNER;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Device, FileKind, Result, StatOverride};
@@ -28,6 +28,9 @@ impl Overlay {
         wanted: &StoredStat,
         shape: Shape<'_>,
     ) -> Result<(Staged, Handle)> {
+        if self.needs_stand_in(wanted) {
+            return stage_stand_in(upper, shape.target);
+        }
         if !self.overrides() || holds_attributes(shape.kind) {
             return upper.work().stage(shape);
         }
@@ -49,6 +52,12 @@ impl Overlay {
         let is_device = matches!(wanted.kind, Some(FileKind::CharDevice | FileKind::BlockDevice));
         (wanted.uid, wanted.gid) == self.policy.identity
             && !(self.overrides() && (is_device || wanted.kind.is_some_and(holds_attributes)))
+            && !self.needs_stand_in(wanted)
+    }
+
+    /// macOS makes a socket only by binding one, to a short path.
+    fn needs_stand_in(&self, wanted: &StoredStat) -> bool {
+        PORTABLE && wanted.kind == Some(FileKind::Socket) && self.index.rules().stored_owners
     }
 
     /// Gives a staged file its owner. Returns whether that had to be stored in an attribute.

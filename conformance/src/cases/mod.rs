@@ -13,11 +13,12 @@ macro_rules! embed {
 }
 
 /// Built in, so that the binary can be copied anywhere by itself.
-const FILES: [(&str, &str); 10] = embed!(
+const FILES: [(&str, &str); 11] = embed!(
     "attributes.ply",
     "copy-up.ply",
     "features.ply",
     "files.ply",
+    "folding.ply",
     "interchange.ply",
     "layers.ply",
     "names.ply",

@@ -1,6 +1,7 @@
 //! Runs a script on a target: namespaces, layers, mounts and the time limit.
 
 pub(crate) mod agent;
+mod folding;
 mod guest;
 mod handover;
 mod layers;
@@ -13,7 +14,7 @@ use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
 
-pub(crate) use self::mounter::{Mounter, Target};
+pub(crate) use self::mounter::{Mounter, Profile, Target};
 pub(crate) use self::worker::{Runner, Scratch};
 
 /// Calls `work` on every item from `jobs` threads, and returns the results in order.

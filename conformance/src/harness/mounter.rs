@@ -19,6 +19,11 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub(crate) enum Mounter {
     Kernel,
     Plyfs(PathBuf),
+    /// plyfs built with the feature `portable`, with its upper on the filesystem of `foldfs`.
+    Portable {
+        plyfs: PathBuf,
+        foldfs: PathBuf,
+    },
     /// `plyfs virtiofs`, mounted in the guest that `launcher` boots.
     Virtiofs {
         plyfs: PathBuf,
@@ -26,6 +31,14 @@ pub(crate) enum Mounter {
     },
     /// Called as `PROGRAM -o OPTIONS DIR`, as container engines call a mount program.
     Program(PathBuf),
+}
+
+/// A way to run plyfs that may have intended differences of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Profile {
+    Plain,
+    Guest,
+    Portable,
 }
 
 /// A column of the matrix.
@@ -37,22 +50,30 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// Reads `kernel`, `plyfs`, `virtiofs` or `NAME=PROGRAM`. A name with `-rootless` is run so.
+    /// Reads `kernel`, `plyfs`, `portable`, `virtiofs` or `NAME=PROGRAM`, perhaps with `-rootless`.
     pub(crate) fn parse(text: &str, plyfs: &Path, guest: Option<&Path>) -> Result<Self> {
         let (name, program) = text.split_once('=').unwrap_or((text, ""));
         let (base, privilege) = match name.strip_suffix("-rootless") {
             Some(base) => (base, Privilege::Rootless),
+            // macOS has no `trusted.*` attributes, and plyfs runs there as a plain user.
+            None if text == "portable" => (name, Privilege::Rootless),
             None => (name, Privilege::Root),
         };
         let mounter = match (base, program) {
             ("kernel", "") => Mounter::Kernel,
             ("plyfs", "") => Mounter::Plyfs(plyfs.into()),
+            ("portable", "") => Mounter::Portable {
+                plyfs: plyfs.into(),
+                foldfs: std::env::current_exe()?.with_file_name("plyfs-foldfs"),
+            },
             ("virtiofs", "") => {
                 let launcher = guest.context("virtiofs needs a guest: use conformance/guest")?;
                 Mounter::Virtiofs { plyfs: plyfs.into(), launcher: launcher.into() }
             }
             (_, "") => {
-                bail!("unknown target `{text}`: use kernel, plyfs, virtiofs or NAME=PROGRAM")
+                bail!(
+                    "unknown target `{text}`: use kernel, plyfs, portable, virtiofs or NAME=PROGRAM"
+                )
             }
             _ => Mounter::Program(program.into()),
         };
@@ -60,18 +81,25 @@ impl Target {
     }
 
     pub(crate) fn is_plyfs(&self) -> bool {
-        matches!(self.mounter, Mounter::Plyfs(_) | Mounter::Virtiofs { .. })
+        !matches!(self.mounter, Mounter::Kernel | Mounter::Program(_))
     }
 
-    pub(crate) fn is_in_guest(&self) -> bool {
-        matches!(self.mounter, Mounter::Virtiofs { .. })
+    pub(crate) fn profile(&self) -> Profile {
+        match self.mounter {
+            Mounter::Virtiofs { .. } => Profile::Guest,
+            Mounter::Portable { .. } => Profile::Portable,
+            _ => Profile::Plain,
+        }
     }
 
     /// A guest's mount cannot lie among the host's layers, to be stacked on or to cover one.
+    /// The kernel cannot read a portable upper.
     pub(crate) fn can_run(&self, script: &Script) -> bool {
         let among_layers = |step: &String| step.contains(" at=") && !step.contains(" by=kernel");
-        let out_of_reach = self.is_in_guest() && script.steps.iter().any(among_layers);
-        script.runs_as(self.privilege) && !out_of_reach
+        let out_of_reach =
+            self.profile() == Profile::Guest && script.steps.iter().any(among_layers);
+        let unreadable = self.profile() == Profile::Portable && script.has_kernel_read_target();
+        script.runs_as(self.privilege) && !out_of_reach && !unreadable
     }
 }
 
@@ -83,7 +111,9 @@ impl Mounter {
                 let options = CString::new(options)?;
                 rustix::mount::mount("overlay", at, "overlay", MountFlags::empty(), &*options)?;
             }
-            Self::Plyfs(plyfs) => call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?,
+            Self::Plyfs(plyfs) | Self::Portable { plyfs, .. } => {
+                call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?
+            }
             Self::Program(program) => call(program, &["-o", options], at)?,
             Self::Virtiofs { .. } => bail!("only a guest can mount virtiofs"),
         }
@@ -99,7 +129,7 @@ impl Mounter {
 
     pub(super) fn unmount(&self, at: &Path) -> Result<()> {
         match self {
-            Self::Plyfs(plyfs) => call(plyfs, &["unmount"], at),
+            Self::Plyfs(plyfs) | Self::Portable { plyfs, .. } => call(plyfs, &["unmount"], at),
             Self::Virtiofs { .. } => bail!("only a guest can unmount virtiofs"),
             Self::Kernel => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
             Self::Program(_) => {

@@ -7,6 +7,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
 use super::agent::Order;
+use super::folding::{FOLDING, Folding};
 use super::guest::Guest;
 use super::layers::{self, Fingerprint};
 use super::mounter::Mounter;
@@ -46,6 +47,8 @@ struct Stage<'a> {
     /// Where the target is mounted, if not here.
     guest: Option<&'a mut Guest>,
     mounts: Vec<Mount>,
+    /// Kept only while something is mounted, so that steps may change the layers in between.
+    folding: Option<Folding>,
     /// The latest mount, or none during the set-up.
     latest: Option<Request>,
 }
@@ -81,6 +84,7 @@ pub(super) fn run(
         executor: Executor::new(&job.folder, namespace),
         guest,
         mounts: Vec::new(),
+        folding: None,
         latest: None,
     };
     stage.make_folders()?;
@@ -185,6 +189,7 @@ impl Stage<'_> {
             }
             Err(error) => ("refused", format!("{error:#}")),
         };
+        self.stop_folding()?;
         let facts = format!("result={result}");
         self.executor.record(String::new(), facts, message);
         Ok(())
@@ -202,10 +207,16 @@ impl Stage<'_> {
         self.executor.prepare("as 0")?;
         self.executor.enter(&self.job.folder)?;
         let options = self.options(&request);
-        let lowers = lower_folders(&options)
+        let beneath = options.replace(&format!("/{FOLDING}/"), "/");
+        let lowers = lower_folders(&beneath)
             .filter(|lower| lower.is_dir())
             .map(|lower| Ok((lower.into(), Fingerprint::of(lower)?)))
             .collect::<Result<_>>()?;
+        if let Mounter::Portable { foldfs, .. } = self.mounter(&request)
+            && self.folding.is_none()
+        {
+            self.folding = Some(Folding::mount(foldfs, &self.job.folder)?);
+        }
         let at = self.job.folder.join(&request.at);
         let mounted = match &mut self.guest {
             Some(guest) if !request.by_kernel => guest.mount(&options, is_unlike),
@@ -228,6 +239,7 @@ impl Stage<'_> {
             _ => self.mounter(&request).unmount(&at),
         };
         unmounted.context("cannot unmount")?;
+        self.stop_folding()?;
         let mut facts = UNTOUCHED.to_owned();
         for (lower, before) in lowers {
             if let Some(path) = before.changed_path(&Fingerprint::of(&lower)?) {
@@ -239,15 +251,30 @@ impl Stage<'_> {
         Ok(())
     }
 
+    fn stop_folding(&mut self) -> Result<()> {
+        self.folding.take_if(|_| self.mounts.is_empty()).map_or(Ok(()), Folding::unmount)
+    }
+
     /// The script's options, with the layers and the defaults that it leaves unsaid.
     fn options(&self, request: &Request) -> String {
         let mut options: Vec<&str> = request.options.split(',').collect();
         let names = |word: &str| request.options.contains(word);
+        let folds = matches!(self.mounter(request), Mounter::Portable { .. });
         if !names("lowerdir") {
-            options.insert(0, "lowerdir=@l1:@l2:@l3");
+            // Other cases may give one lower folder names that only an ordinary filesystem holds.
+            options.insert(
+                0,
+                match folds && self.job.script.name.starts_with("folding/") {
+                    true => "lowerdir=@folding/l1:@folding/l2:@folding/l3",
+                    false => "lowerdir=@l1:@l2:@l3",
+                },
+            );
         }
         if !names("upperdir") && !names("noupper") {
-            options.push("upperdir=@upper,workdir=@work");
+            options.push(match folds {
+                true => "upperdir=@folding/upper,workdir=@folding/work",
+                false => "upperdir=@upper,workdir=@work",
+            });
         }
         options.retain(|option| !["", "noupper"].contains(option));
 

@@ -54,12 +54,16 @@ impl Scratch {
             Self { own_program: memory.join("plyfs-conformance"), disk, memory, time_limit };
         copy_program(Path::new("/proc/self/exe"), &scratch.own_program)?;
         for (index, target) in targets.iter_mut().enumerate() {
-            if let Mounter::Plyfs(program)
-            | Mounter::Program(program)
-            | Mounter::Virtiofs { plyfs: program, .. } = &mut target.mounter
-            {
+            let programs = match &mut target.mounter {
+                Mounter::Kernel => vec![],
+                Mounter::Plyfs(program)
+                | Mounter::Program(program)
+                | Mounter::Virtiofs { plyfs: program, .. } => vec![program],
+                Mounter::Portable { plyfs, foldfs } => vec![plyfs, foldfs],
+            };
+            for program in programs {
                 let folder = scratch.memory.join(format!("target{index}"));
-                fs::create_dir(&folder)?;
+                fs::create_dir_all(&folder)?;
                 set_mode(&folder, 0o755)?;
                 let copy = folder.join(program.file_name().unwrap_or_default());
                 copy_program(program, &copy)?;

@@ -10,6 +10,10 @@ use rustix::io::{Errno, Result};
 use super::Handle;
 use crate::FileKind;
 
+/// Starts a name that a portable handle has escaped, in which each byte but `a-z0-9._-` is `%` and
+/// two hexadecimal digits.
+pub const ESCAPED: &[u8] = b".plyfs=";
+
 /// What a handle allows. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{OPAQUE, is_whiteout_device};
 use plyfs_layer_index::{Entry, FileKind, Index, Metadata, Result};
 
@@ -14,11 +14,11 @@ use crate::sys;
 use crate::upper::{Shape, Upper, make, make_whiteout};
 
 pub(super) struct Fold<'a> {
-    upper: &'a Upper,
-    lowers: Index,
-    target: &'a Handle,
+    pub(super) upper: &'a Upper,
+    pub(super) lowers: Index,
+    pub(super) target: &'a Handle,
     /// The paths of the entries that differ from the lower layers'.
-    changed: HashSet<PathBuf>,
+    pub(super) changed: HashSet<PathBuf>,
     transfer: Transfer<'a>,
 }
 
@@ -80,6 +80,14 @@ impl<'a> Fold<'a> {
     ) -> Result<Level> {
         let (metadata, mut names) = (self.upper.metadata(&from)?, self.upper.list(&from)?);
         names.sort_unstable_by(|a, b| b.cmp(a));
+        if PORTABLE {
+            // Deletions go first, since they may free another spelling of a new name.
+            let mut deleted = HashSet::new();
+            for name in &names {
+                deleted.extend(self.is_whiteout(&from, name)?.then(|| name.clone()));
+            }
+            names.sort_by_key(|name| deleted.contains(name));
+        }
         if !names.is_empty() {
             make_writable(&to)?;
         }
@@ -92,10 +100,9 @@ impl<'a> Fold<'a> {
         if real.is_dir() {
             return self.enter(level, &name).map(Some);
         }
-        let markers = self.upper.markers(Object::At(&level.from, &name), &mut real.clone())?;
-        if markers.whiteout || is_whiteout_device(&real) {
+        if self.is_whiteout(&level.from, &name)? {
             clear((&level.to, &name))?;
-            if self.shows_deeper(level, &name) {
+            if self.shows_deeper(level.lower.as_ref(), &name) {
                 make_whiteout((&level.to, &name), self.upper.rules().namespace)?;
             }
         } else if (level.lower.is_none() || self.changed.contains(&level.path.join(&name)))
@@ -107,9 +114,15 @@ impl<'a> Fold<'a> {
         Ok(None)
     }
 
+    pub(super) fn is_whiteout(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
+        let Some(mut real) = self.upper.metadata_of(dir, name)? else { return Ok(false) };
+        Ok(is_whiteout_device(&real)
+            || self.upper.markers(Object::At(dir, name), &mut real)?.whiteout)
+    }
+
     /// Whether the layers under the target have `name`. One that cannot be read still counts.
-    fn shows_deeper(&self, level: &Level, name: &OsStr) -> bool {
-        let deeper = level.lower.as_ref().and_then(|lower| lower.beneath(1));
+    pub(super) fn shows_deeper(&self, lower: Option<&Entry>, name: &OsStr) -> bool {
+        let deeper = lower.and_then(|lower| lower.beneath(1));
         deeper.is_some_and(|deeper| !matches!(self.lowers.lookup(&deeper, name), Ok(None)))
     }
 
@@ -129,7 +142,7 @@ impl<'a> Fold<'a> {
             return self.level(level.path.join(name), from, to, lower);
         }
         // While the lower layer has nothing under this name, the deeper ones would show through.
-        let hides_deeper = self.shows_deeper(level, name);
+        let hides_deeper = self.shows_deeper(level.lower.as_ref(), name);
         if hides_deeper && !is_opaque {
             upper.set_marker(object, OPAQUE, b"y")?;
             upper.sync(&from)?;

@@ -7,6 +7,7 @@
 mod attributes;
 mod detach;
 mod fold;
+mod spelling;
 mod transfer;
 
 use std::collections::HashSet;
@@ -37,7 +38,9 @@ impl Overlay {
             let changed: HashSet<_> = steps
                 .filter_map(|step| if let Step::Put(path, ..) = step { Some(path) } else { None })
                 .collect();
-            let folded = Fold::new(upper, self.index.restacked(None, 0)?, target, changed).run();
+            let fold = Fold::new(upper, self.index.restacked(None, 0)?, target, changed);
+            fold.check_names()?;
+            let folded = fold.run();
             // Also after a failure, since some files have moved.
             folded.and(self.rebind(Cause::Applied, &mut news))?;
             Ok(changes)

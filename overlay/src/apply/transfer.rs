@@ -94,18 +94,25 @@ impl Level {
         if let Some(name) = &self.staging {
             return Ok(name.clone());
         }
-        let mut name = OsString::from(STAGING);
-        while upper.metadata_of(&self.from, &name)?.is_some()
-            || self.to.metadata_of(&name)?.is_some()
-        {
-            name.push("-");
-        }
-        upper.add_whiteout((&self.from, &name))?;
-        upper.sync(&self.from)?;
+        let name = hidden_name(upper, &self.from, &self.to)?;
         // Last of all, it is taken for any other whiteout.
         self.names.insert(0, name.clone());
         Ok(self.staging.insert(name).clone())
     }
+}
+
+/// A name that is free in the lower directory `to`, with a new whiteout over it in `from`.
+pub(super) fn hidden_name(upper: &Upper, from: &Handle, to: &Handle) -> Result<OsString> {
+    let mut name = OsString::from(STAGING);
+    while upper.metadata_of(from, &name)?.is_some()
+        || to.metadata_of(&name)?.is_some()
+        || to.escapes(&name)?
+    {
+        name.push("-");
+    }
+    upper.add_whiteout((from, &name))?;
+    upper.sync(from)?;
+    Ok(name)
 }
 
 /// The true mode comes back with the upper directory's attributes.

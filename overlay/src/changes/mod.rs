@@ -22,7 +22,7 @@ pub use self::layer::Step;
 use self::walk::Pair;
 use crate::gate::Shut;
 use crate::open::rules_for;
-use crate::{Config, Overlay};
+use crate::{Config, Overlay, portable_format};
 
 const DESCRIPTORS: usize = 512;
 
@@ -120,6 +120,7 @@ impl ChangeSet<'static> {
     /// Reads the layers of a [checked](Config::checked) configuration, and writes to none.
     pub fn open(config: &Config) -> Result<Self> {
         let lowers = Index::open(&config.layers(), rules_for(config), DESCRIPTORS)?;
+        portable_format::check_layers(config)?;
         let open = |path: &Path| {
             let blame = |errno| Error::from(errno).during(format_args!("cannot open {path:?}"));
             Handle::open_root(path).map(Arc::new).map_err(blame)

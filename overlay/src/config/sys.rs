@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// Whether this thread has `CAP_SYS_ADMIN` in the initial user namespace, as `trusted.*`
 /// attributes require.
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(feature = "portable")))]
 pub fn is_real_root() -> bool {
     use rustix::fs;
     use rustix::thread::{CapabilitySet, capabilities};
@@ -19,8 +19,8 @@ pub fn is_real_root() -> bool {
         && fs::stat("/proc/self/ns/user").map_or(true, |ns| ns.st_ino == INITIAL_USER_NAMESPACE)
 }
 
-/// Never, since only Linux has `trusted.*` attributes.
-#[cfg(not(target_os = "linux"))]
+/// Never, since macOS has no `trusted.*` attributes.
+#[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
 pub fn is_real_root() -> bool {
     false
 }

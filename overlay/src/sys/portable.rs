@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use plyfs_layer_index::host::Handle;
 use rustix::io::{Errno, Result};
 
-/// macOS clones a file only as it creates it.
+/// macOS clones a file only as it creates it: see `Work::stage_clone`.
 pub(crate) fn reflink(_from: &Handle, _to: &Handle) -> Result<()> {
     Err(Errno::NOTSUP)
 }

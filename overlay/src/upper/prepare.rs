@@ -116,6 +116,7 @@ impl Upper {
         let marked =
             self.set_marker(work, OPAQUE, b"0").and_then(|()| self.remove_marker(work, OPAQUE));
         needs("extended attributes (xattrs)", marked)?;
+        needs("the mark of its format", self.mark_format())?;
         if let Some(kind) = self.rules.stat_override {
             needs(kind.key(), self.announce_overrides(kind))?;
         }

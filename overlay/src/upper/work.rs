@@ -95,6 +95,20 @@ impl Work {
         Ok((staged, handle))
     }
 
+    /// A file as from [`stage`](Self::stage), which shares the blocks of `from`.
+    pub(crate) fn stage_clone(self: &Arc<Self>, from: &Handle) -> Result<(Staged, Handle)> {
+        let staged = self.reserve();
+        from.clone_to(staged.at())?;
+        let clone = staged.inspect()?;
+        clone.set_permissions(0o600)?;
+        let clone = clone.reopen(Access::Write)?;
+        // The lower file's markers would mean something else up here.
+        for key in Object::Open(&clone).xattr_names()? {
+            Object::Open(&clone).remove_xattr(&key)?;
+        }
+        Ok((staged, clone))
+    }
+
     pub(crate) fn stage_link(self: &Arc<Self>, file: &Handle) -> Result<Staged> {
         let staged = self.reserve();
         file.link(staged.at())?;

@@ -168,6 +168,11 @@ impl Handle {
         self.open(name, Access::Inspect)
     }
 
+    /// Linux clones only into a file that exists.
+    pub fn clone_to(&self, _: At<'_>) -> Result<()> {
+        Err(Errno::NOTSUP)
+    }
+
     /// Gives this file one more name.
     pub fn link(&self, (dir, name): At<'_>) -> Result<()> {
         fs::linkat(CWD, self.path(), dir, name, AtFlags::SYMLINK_FOLLOW)

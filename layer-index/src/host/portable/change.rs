@@ -43,6 +43,15 @@ impl Handle {
         }
     }
 
+    /// Creates a file that shares this one's blocks, and has its mode and extended attributes.
+    pub fn clone_to(&self, (to, name): At<'_>) -> Result<()> {
+        let to = to.directory()?;
+        let stored = to.slot(name)?.0;
+        sys::clone_file(self.as_fd(), to.fd.as_fd(), &stored)?;
+        to.note_name(&stored, true);
+        Ok(())
+    }
+
     /// Gives this file one more name.
     pub fn link(&self, (to, name): At<'_>) -> Result<()> {
         let to = to.directory()?;

@@ -13,10 +13,7 @@ use rustix::io::Result;
 use super::places::Directory;
 use super::{Handle, sys};
 use crate::Metadata;
-use crate::host::is_plain_name;
-
-/// Starts an escaped name, in which each byte but `a-z0-9._-` is `%` and two hexadecimal digits.
-const ESCAPED: &[u8] = b".plyfs=";
+use crate::host::{ESCAPED, is_plain_name};
 
 pub(super) fn escape(name: &OsStr) -> OsString {
     let mut stored = ESCAPED.to_vec();

@@ -19,6 +19,18 @@ mod os {
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
     pub(super) const NO_ATIME: OFlags = OFlags::empty();
 
+    pub(crate) fn clone_file(
+        from: BorrowedFd<'_>,
+        dir: BorrowedFd<'_>,
+        name: &OsStr,
+    ) -> Result<()> {
+        // A clone gets the file's flags, by which it might be neither written nor deleted.
+        if fs::fstat(from)?.st_flags != 0 {
+            return Err(Errno::NOTSUP);
+        }
+        fs::fclonefileat(from, dir, name, fs::CloneFlags::NOOWNERCOPY)
+    }
+
     /// A plain `fsync` leaves the data in the drive's cache. Some filesystems have nothing better.
     pub(crate) fn sync(fd: BorrowedFd<'_>) -> Result<()> {
         match fs::fcntl_fullfsync(fd) {
@@ -36,13 +48,17 @@ mod os {
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::empty();
     pub(super) const NO_ATIME: OFlags = OFlags::NOATIME;
 
+    pub(crate) fn clone_file(_: BorrowedFd<'_>, _: BorrowedFd<'_>, _: &OsStr) -> Result<()> {
+        Err(Errno::NOTSUP)
+    }
+
     pub(crate) fn sync(fd: BorrowedFd<'_>) -> Result<()> {
         fs::fsync(fd)
     }
 }
 
 pub use os::NO_XATTR;
-pub(crate) use os::{CHMOD_NOFOLLOW, sync};
+pub(crate) use os::{CHMOD_NOFOLLOW, clone_file, sync};
 
 pub(super) const ONLY_UTF8_NAMES: bool = cfg!(target_os = "macos");
 
