@@ -8,46 +8,30 @@ use std::time::SystemTime;
 
 use fuser::{
     AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, Forget, INodeNo,
-    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek,
+    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek,
     ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow,
     WriteFlags,
 };
 use parking_lot::Mutex;
 use plyfs_overlay::protocol::{
-    Kind, LONGEST_COPY, new_file, rename_mode, seek_target, xattr_list, xattr_mode,
+    EXECUTE, Intent, Kind, LONGEST_COPY, new_file, rename_mode, seek_target, xattr_list, xattr_mode,
 };
-use plyfs_overlay::{AttributeChange, Device, FileKind, NewFile, Overlay, is_real_root};
+use plyfs_overlay::{AttributeChange, FileKind, NewFile, Overlay, PORTABLE, is_real_root};
 use rustix::io::Errno as Os;
 
 use crate::convert::{caller, creator, new_time, node};
 use crate::serving::{Adapter, waiter};
+use crate::sys;
 
 const LARGEST_REQUEST: u32 = 1 << 20;
-
-/// Never `ATOMIC_O_TRUNC`: it would put the truncation into the `open` that is not sent.
-const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT
-    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
-    .union(InitFlags::FUSE_DO_READDIRPLUS)
-    .union(InitFlags::FUSE_DONT_MASK);
-const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
-    .union(InitFlags::FUSE_CACHE_SYMLINKS)
-    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
-    .union(InitFlags::FUSE_ASYNC_DIO);
 
 /// Only ever tried, because the courier may be starved while it gives one back.
 static READ_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let acls = if self.enforces_acls { InitFlags::FUSE_POSIX_ACL } else { InitFlags::empty() };
-        config.add_capabilities(REQUIRED | acls | WELCOME & config.capabilities()).map_err(
-            |missing| {
-                io::Error::other(format!(
-                    "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
-                ))
-            },
-        )?;
+        sys::negotiate(config, self.enforces_acls)?;
         config.set_max_write(LARGEST_REQUEST).map_err(|_| Os::INVAL)?;
         config.set_max_background(64).map_err(|_| Os::INVAL)?;
         Ok(())
@@ -55,11 +39,15 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.serve_entry(request, Kind::Lookup, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Access(EXECUTE))?;
             overlay.lookup(node(parent), name)
         });
     }
 
     fn forget(&self, request: &Request, ino: INodeNo, count: u64) {
+        if PORTABLE {
+            return;
+        }
         let work = |overlay: &Overlay| {
             overlay.forget(node(ino), count);
             Ok(())
@@ -68,6 +56,9 @@ impl Filesystem for Adapter {
     }
 
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
+        if PORTABLE {
+            return;
+        }
         let work = |overlay: &Overlay| {
             nodes.iter().for_each(|gone| overlay.forget(node(gone.ino()), gone.nlookup()));
             Ok(())
@@ -76,12 +67,16 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve_attr(request, Kind::GetAttr, reply, |overlay| overlay.metadata(node(ino)));
+        self.serve_attr(request, Kind::GetAttr, node(ino), reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
+            overlay.metadata(node(ino))
+        });
     }
 
-    /// Only asked where the kernel checks no permissions. The caller then has root's rights.
+    /// Only asked where the kernel checks no permissions. Without a steward, the caller has root's rights.
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         self.serve_empty(request, Kind::GetAttr, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Access(mask.bits() as u32 & 0o7))?;
             let file = overlay.metadata(node(ino))?;
             let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
             if runs || !mask.contains(AccessFlags::X_OK) { Ok(()) } else { Err(Os::ACCESS.into()) }
@@ -112,7 +107,7 @@ impl Filesystem for Adapter {
         atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
         _: Option<SystemTime>,
-        _: Option<FileHandle>,
+        handle: Option<FileHandle>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -123,10 +118,11 @@ impl Filesystem for Adapter {
         let mut change = AttributeChange::default();
         (change.permissions, change.uid, change.gid, change.size) = (mode, uid, gid, size);
         (change.atime, change.mtime) = (atime.map(new_time), mtime.map(new_time));
-        let is_empty = change == AttributeChange::default();
+        let is_empty = !PORTABLE && change == AttributeChange::default();
         change.drop_privileges = kill_suid_gid
             || is_empty && self.privileges.empty_change_drops_bits(node(ino), request.pid());
-        self.serve_attr(request, Kind::SetAttr, reply, |overlay| {
+        self.serve_attr(request, Kind::SetAttr, node(ino), reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Change(&mut change, handle.is_some()))?;
             overlay.set_attributes(node(ino), &change, &caller(request))
         });
     }
@@ -135,7 +131,10 @@ impl Filesystem for Adapter {
         self.serve(
             request,
             Kind::ReadLink,
-            |overlay| overlay.read_link(node(ino)),
+            |overlay| {
+                let _held = self.admit(request, ino, Intent::Use)?;
+                overlay.read_link(node(ino))
+            },
             move |outcome| match outcome {
                 Ok(target) => reply.data(target.as_bytes()),
                 Err(errno) => reply.error(errno),
@@ -155,8 +154,9 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.serve_entry(request, Kind::Mknod, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Add)?;
             let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
-            file.rdev = Device::from_packed(rdev);
+            file.rdev = sys::unpack_device(rdev);
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }
@@ -173,6 +173,7 @@ impl Filesystem for Adapter {
     ) {
         let file = new_file(FileKind::Directory, mode, umask);
         self.serve_entry(request, Kind::Mkdir, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Add)?;
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }
@@ -189,6 +190,7 @@ impl Filesystem for Adapter {
         let mut file = NewFile::new(FileKind::Symlink, 0o777);
         file.target = target.as_os_str();
         self.serve_entry(request, Kind::Symlink, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Add)?;
             overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
         });
     }
@@ -196,15 +198,23 @@ impl Filesystem for Adapter {
     fn create(
         &self,
         request: &Request,
-        _: INodeNo,
-        _: &OsStr,
-        _: u32,
-        _: u32,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
         _: i32,
         _: bool,
-        _: Owner,
+        owner: Owner,
         reply: ReplyCreate,
     ) {
+        // A separate `OPEN` would be refused where the new file's mode forbids it.
+        if PORTABLE {
+            let file = new_file(FileKind::File, mode, umask);
+            return self.serve_create(request, Kind::Create, reply, |overlay| {
+                let _held = self.admit(request, parent, Intent::Add)?;
+                overlay.create(node(parent), name, &file, &creator(request, owner))
+            });
+        }
         // The kernel then sends `MKNOD`, which no `RELEASE` follows.
         self.decline(request, Kind::Create, move |errno| reply.error(errno));
     }
@@ -220,6 +230,9 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
+        if PORTABLE {
+            return self.decline(request, Kind::TmpFile, move |errno| reply.error(errno));
+        }
         let file = new_file(FileKind::File, mode, umask);
         self.serve_create(request, Kind::TmpFile, reply, |overlay| {
             let mut found =
@@ -239,18 +252,22 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.serve_entry(request, Kind::Link, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Add)?;
+            let _held = self.admit(request, ino, Intent::Use)?;
             overlay.link(node(ino), node(parent), name).map(Some)
         });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.serve_empty(request, Kind::Unlink, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Remove(name))?;
             overlay.unlink(node(parent), name)
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.serve_empty(request, Kind::Rmdir, reply, |overlay| {
+            let _held = self.admit(request, parent, Intent::Remove(name))?;
             overlay.remove_dir(node(parent), name)
         });
     }
@@ -267,17 +284,19 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::Rename, reply, |overlay| {
+            let _held =
+                self.admit(request, parent, Intent::Rename(name, node(new_parent), new_name))?;
             let mode = rename_mode(flags.bits())?;
             overlay.rename((node(parent), name), (node(new_parent), new_name), mode)
         });
     }
 
-    fn open(&self, request: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.decline(request, Kind::Open, move |errno| reply.error(errno));
+    fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.serve_open(request, Kind::Open, ino, flags, reply);
     }
 
-    fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.decline(request, Kind::OpenDir, move |errno| reply.error(errno));
+    fn opendir(&self, request: &Request, ino: INodeNo, flags: OpenFlags, reply: ReplyOpen) {
+        self.serve_open(request, Kind::OpenDir, ino, flags, reply);
     }
 
     fn flush(&self, request: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -287,14 +306,25 @@ impl Filesystem for Adapter {
     fn release(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         _: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::Release, reply, |_| Ok(()));
+        self.serve_release(request, ino, reply);
+    }
+
+    fn releasedir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_release(request, ino, reply);
     }
 
     fn ioctl(
@@ -325,8 +355,10 @@ impl Filesystem for Adapter {
         let spare = READ_BUFFERS.try_lock().and_then(|mut spare| spare.pop());
         let (mut buffer, size) = (spare.unwrap_or_default(), size as usize);
         buffer.resize(buffer.len().max(size), 0);
-        let work =
-            |overlay: &Overlay| Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer));
+        let work = |overlay: &Overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
+            Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer))
+        };
         self.serve_for(waiter(request, size), Kind::Read, work, move |outcome| match outcome {
             Ok((length, buffer)) => {
                 reply.data(&buffer[..length]);
@@ -353,6 +385,7 @@ impl Filesystem for Adapter {
         let unprivileged =
             flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then(|| caller(request));
         self.serve_written(request, Kind::Write, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
             overlay.write(node(ino), offset, data, unprivileged.as_ref())
         });
     }
@@ -387,6 +420,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::Fallocate, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
             overlay.allocate(node(ino), offset, length, mode as u32)
         });
     }
@@ -401,6 +435,7 @@ impl Filesystem for Adapter {
         reply: ReplyLseek,
     ) {
         let work = |overlay: &Overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
             let (offset, what) = seek_target(offset, whence as u32)?;
             overlay.seek(node(ino), offset, what)
         };
@@ -418,7 +453,10 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::Fsync, reply, |overlay| overlay.sync(node(ino), data_only));
+        self.serve_empty(request, Kind::Fsync, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
+            overlay.sync(node(ino), data_only)
+        });
     }
 
     fn fsyncdir(
@@ -430,12 +468,24 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::FsyncDir, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
             overlay.sync(node(ino), data_only)
         });
     }
 
     fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
         self.serve_empty(request, Kind::SyncFs, reply, Overlay::sync_all);
+    }
+
+    fn readdir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        position: u64,
+        reply: ReplyDirectory,
+    ) {
+        self.serve_names(request, ino, position, reply);
     }
 
     fn readdirplus(
@@ -474,12 +524,14 @@ impl Filesystem for Adapter {
         reply: ReplyXattr,
     ) {
         self.serve_xattr(request, Kind::GetXattr, room, reply, |overlay| {
-            Ok(overlay.xattr(node(ino), name)?.ok_or(Os::NODATA)?)
+            let _held = self.admit(request, ino, Intent::ReadXattr(name))?;
+            Ok(overlay.xattr(node(ino), name)?.ok_or(sys::NO_XATTR)?)
         });
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
         self.serve_xattr(request, Kind::ListXattr, room, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
             Ok(xattr_list(&overlay.xattr_names(node(ino), &caller(request))?))
         });
     }
@@ -495,7 +547,8 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.serve_empty(request, Kind::SetXattr, reply, |overlay| {
-            let mode = xattr_mode(flags as u32)?;
+            let _held = self.admit(request, ino, Intent::WriteXattr(name))?;
+            let mode = xattr_mode(sys::xattr_flags(flags))?;
             overlay.set_xattr(node(ino), name, value, mode, &caller(request))
         });
     }
@@ -505,6 +558,7 @@ impl Filesystem for Adapter {
             self.privileges.note_removal(node(ino), name, request.pid());
         }
         self.serve_empty(request, Kind::RemoveXattr, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::WriteXattr(name))?;
             overlay.remove_xattr(node(ino), name)
         });
     }

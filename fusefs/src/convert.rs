@@ -32,7 +32,7 @@ pub(crate) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
         nlink: metadata.nlink,
         uid: metadata.uid,
         gid: metadata.gid,
-        rdev: metadata.rdev.packed(),
+        rdev: crate::sys::pack_device(metadata.rdev),
         blksize: metadata.block_size,
         ..blank_attr(ino, metadata.kind)
     }

@@ -1,13 +1,17 @@
 //! Serves a plyfs overlay over FUSE.
 //!
 //! This crate only translates. It lets the kernel cache everything for ever and never asks to be
-//! told of an `open`, so that work on files already seen sends no request at all.
+//! told of an `open`, so that work on files already seen sends no request at all. On macOS, and
+//! with the engine's feature `portable`, it does without both and checks permissions itself.
 
 mod adapter;
 mod convert;
+#[cfg(target_os = "linux")]
 mod courier;
 mod mount;
+#[cfg_attr(target_os = "macos", path = "unpaced.rs")]
 mod pacing;
+mod portable;
 mod serving;
 mod sys;
 

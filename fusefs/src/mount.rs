@@ -1,47 +1,54 @@
 //! Mounting, and the life of a session.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use fuser::{INodeNo, MountOption, Session, SessionACL};
-use plyfs_overlay::{Config, Overlay, Stale};
+use fuser::{BackgroundSession, INodeNo, MountOption, Notifier, Session, SessionACL};
+use plyfs_overlay::{Config, Overlay, PORTABLE, Stale};
 
-use crate::pacing::{Pacing, WORKERS};
+use crate::pacing::WORKERS;
 use crate::serving::Adapter;
 use crate::{Requests, sys};
 
 /// An overlay that is mounted. Dropping it unmounts.
 pub struct Mount {
-    session: Session<Adapter>,
+    session: Life,
     requests: Requests,
-    pacing: Arc<Pacing>,
+}
+
+enum Life {
+    #[cfg(target_os = "linux")]
+    Waiting(Box<Session<Adapter>>, Arc<crate::pacing::Pacing>),
+    /// On macOS a mount is only complete once its first requests are answered.
+    Running(BackgroundSession),
 }
 
 impl Mount {
     /// Mounts `overlay` with the flags of `config`, through `fusermount3` if the process may not
     /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
+    /// But where [`PORTABLE`] holds, serving starts here, and the process must not fork any more.
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
-        let (requests, pacing) = (Requests::default(), Arc::new(Pacing::new()));
-        let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing.clone());
-        let session =
-            Session::new(adapter, mountpoint, &session_config(config, overlay.is_read_only()))?;
-        pacing.attach(session.as_fd().try_clone_to_owned()?);
-        let notifier = session.notifier();
-        overlay.observe(move |id, stale| {
-            let dropped = match stale {
-                // From a negative offset on, no cached page is dropped.
-                Stale::Attributes => notifier.inval_inode(INodeNo(id.0), -1, 0),
-                Stale::Listing | Stale::Data => notifier.inval_inode(INodeNo(id.0), 0, 0),
-                Stale::Name(name) => notifier.inval_entry(INodeNo(id.0), name),
-            };
-            if let Err(error) = dropped {
-                tracing::debug!("cannot drop the kernel's cache of node {}: {error}", id.0);
-            }
-        });
-        Ok(Self { session, requests, pacing })
+        let requests = Requests::default();
+        let options = session_config(config, overlay.is_read_only());
+        let start = |pacing| {
+            let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing);
+            Session::new(adapter, mountpoint, &options)
+        };
+        #[cfg(target_os = "linux")]
+        if !PORTABLE {
+            let pacing = Arc::new(crate::pacing::Pacing::new());
+            let session = start(Some(pacing.clone()))?;
+            pacing.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
+            notify(&overlay, session.notifier());
+            return Ok(Self { session: Life::Waiting(session.into(), pacing), requests });
+        }
+        let session = start(None)?.spawn()?;
+        if sys::PORTABLE_NOTIFIES {
+            notify(&overlay, session.notifier());
+        }
+        Ok(Self { session: Life::Running(session), requests })
     }
 
     /// The counts of this mount's requests.
@@ -51,9 +58,26 @@ impl Mount {
 
     /// Answers requests on several threads until the filesystem is unmounted.
     pub fn serve(self) -> io::Result<()> {
-        let Self { session, pacing, .. } = self;
-        pacing.supervise(|| session.run())
+        match self.session {
+            #[cfg(target_os = "linux")]
+            Life::Waiting(session, pacing) => pacing.supervise(|| session.run()),
+            Life::Running(session) => session.join(),
+        }
     }
+}
+
+fn notify(overlay: &Overlay, notifier: Notifier) {
+    overlay.observe(move |id, stale| {
+        let dropped = match stale {
+            // From a negative offset on, no cached page is dropped.
+            Stale::Attributes => notifier.inval_inode(INodeNo(id.0), -1, 0),
+            Stale::Listing | Stale::Data => notifier.inval_inode(INodeNo(id.0), 0, 0),
+            Stale::Name(name) => notifier.inval_entry(INodeNo(id.0), name),
+        };
+        if let Err(error) = dropped {
+            tracing::debug!("cannot drop the kernel's cache of node {}: {error}", id.0);
+        }
+    });
 }
 
 /// The kernel's check would refuse a plain user's `chown`. It guards nothing in a mount that only
@@ -67,7 +91,7 @@ fn session_config(config: &Config, read_only: bool) -> fuser::Config {
     // Whoever may mount gets the kernel overlay's defaults; `fusermount3` would refuse them.
     let may_mount = sys::may_mount();
     let chosen = [
-        (checks_permissions(config), MountOption::DefaultPermissions),
+        (!PORTABLE && checks_permissions(config), MountOption::DefaultPermissions),
         (read_only, MountOption::RO),
         (flags.suid.unwrap_or(may_mount), MountOption::Suid),
         (flags.dev.unwrap_or(may_mount), MountOption::Dev),
@@ -76,19 +100,8 @@ fn session_config(config: &Config, read_only: bool) -> fuser::Config {
         (flags.sync, MountOption::Sync),
         (flags.dir_sync, MountOption::DirSync),
     ];
-    // `fusermount3` gets the source among the options.
-    let source = config.source.as_deref().filter(|name| may_mount || !name.contains([',', '\\']));
     let mut session = fuser::Config::default();
-    session.mount_options = vec![
-        MountOption::FSName(source.unwrap_or("plyfs").into()),
-        // fuser passes a subtype to `fusermount3`, but only a custom option to `mount` itself.
-        match may_mount && !cfg!(feature = "libfuse3") {
-            true => MountOption::CUSTOM("subtype=plyfs".into()),
-            false => MountOption::Subtype("plyfs".into()),
-        },
-    ];
-    let labels = config.selinux_labels.iter().map(|(name, label)| format!("{name}=\"{label}\""));
-    session.mount_options.extend(labels.map(MountOption::CUSTOM));
+    session.mount_options = sys::identity_options(config);
     session
         .mount_options
         .extend(chosen.into_iter().filter_map(|(wanted, option)| wanted.then_some(option)));

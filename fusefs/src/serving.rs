@@ -7,20 +7,22 @@ use fuser::{
     Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
 };
-use plyfs_overlay::protocol::{FOREVER, Kind, Privileges, Report, guarded};
-use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, Result};
+use plyfs_overlay::protocol::{FOREVER, Kind, Privileges, Report, Steward, guarded};
+use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result};
 
-use crate::Requests;
 use crate::convert::{attr, blank_attr};
 use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
+use crate::{Requests, sys};
 
 const GENERATION: Generation = Generation(0);
 
 pub(crate) struct Adapter {
     overlay: Arc<Overlay>,
     requests: Requests,
-    pacing: Arc<Pacing>,
+    pacing: Option<Arc<Pacing>>,
+    /// Only in the portable mode.
+    pub(crate) steward: Option<Steward>,
     report: Report,
     /// How long the kernel may keep a name or attributes.
     ttl: Duration,
@@ -33,14 +35,16 @@ impl Adapter {
         overlay: Arc<Overlay>,
         config: &Config,
         requests: Requests,
-        pacing: Arc<Pacing>,
+        pacing: Option<Arc<Pacing>>,
     ) -> Self {
+        let longest = if PORTABLE { sys::PORTABLE_TTL } else { FOREVER };
         Self {
+            steward: PORTABLE.then(|| Steward::new(overlay.clone(), checks_permissions(config))),
             overlay,
             requests,
             pacing,
             report: Report::default(),
-            ttl: config.cache_timeout.unwrap_or(FOREVER).min(FOREVER),
+            ttl: config.cache_timeout.unwrap_or(longest).min(longest),
             // Asking for ACLs turns the kernel's permission check on.
             enforces_acls: !config.no_acl && !config.no_xattrs && checks_permissions(config),
             privileges: Privileges::default(),
@@ -67,13 +71,21 @@ impl Adapter {
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
         self.requests.count(kind);
-        self.pacing.begin(kind);
+        self.pacing.iter().for_each(|pacing| pacing.begin(kind));
         let outcome = guarded(|| work(&self.overlay));
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
-        self.pacing.end(kind, waiter, move || answer(outcome));
+        match &self.pacing {
+            Some(pacing) => pacing.end(kind, waiter, move || answer(outcome)),
+            None => answer(outcome),
+        }
     }
 
-    fn errno_of(&self, kind: Kind, error: &Error) -> Errno {
+    fn hand_over(&self, found: Found) -> (Found, Generation) {
+        let adopted = self.steward.as_ref().map(|steward| steward.adopt(found.id));
+        (found, adopted.map_or(GENERATION, Generation))
+    }
+
+    pub(crate) fn errno_of(&self, kind: Kind, error: &Error) -> Errno {
         self.report.failed(kind, error);
         Errno::from_i32(error.errno())
     }
@@ -109,13 +121,15 @@ impl Adapter {
         work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
     ) {
         let ttl = self.ttl;
+        let work = |overlay: &Overlay| Ok(work(overlay)?.map(|found| self.hand_over(found)));
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(Some(found)) => reply.entry_with_ttls(
+            Ok(Some((found, generation))) => reply.entry_with_ttls(
                 &attr_ttl(&found, ttl),
                 &ttl,
                 &attr(&found.metadata, found.id.0),
-                GENERATION,
+                generation,
             ),
+            Ok(None) if PORTABLE => reply.error(Errno::ENOENT),
             // Node 0 says that the name is missing in a way that the kernel may cache.
             Ok(None) => reply.entry(&ttl, &blank_attr(0, FileKind::File), GENERATION),
             Err(errno) => reply.error(errno),
@@ -130,15 +144,20 @@ impl Adapter {
         work: impl FnOnce(&Overlay) -> Result<Found>,
     ) {
         let ttl = self.ttl;
+        let work = |overlay: &Overlay| {
+            let (found, generation) = self.hand_over(work(overlay)?);
+            self.steward.iter().try_for_each(|steward| steward.open(found.id))?;
+            Ok((found, generation))
+        };
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(found) => {
+            Ok((found, generation)) => {
                 let (attr, flags) =
                     (attr(&found.metadata, found.id.0), FopenFlags::FOPEN_KEEP_CACHE);
                 reply.created_with_ttls(
                     &attr_ttl(&found, ttl),
                     &ttl,
                     &attr,
-                    GENERATION,
+                    generation,
                     FileHandle(0),
                     flags,
                 );
@@ -151,12 +170,13 @@ impl Adapter {
         &self,
         request: &Request,
         kind: Kind,
+        id: NodeId,
         reply: ReplyAttr,
         work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
     ) {
         let ttl = self.ttl;
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(metadata) => reply.attr(&ttl, &attr(&metadata, metadata.ino)),
+            Ok(metadata) => reply.attr(&ttl, &attr(&metadata, sys::shown_ino(id, &metadata))),
             Err(errno) => reply.error(errno),
         });
     }

@@ -1,9 +1,12 @@
 //! What the adapters of the FUSE protocol share, on `/dev/fuse` and on virtiofs. Numbers are Linux's.
 #![allow(missing_docs, reason = "only for plyfs's own adapters")]
 
+mod permissions;
 mod privileges;
 mod report;
 mod requests;
+mod retention;
+mod steward;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -13,9 +16,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::{Error, FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
+pub use permissions::{EXECUTE, READ, WRITE};
 pub use privileges::Privileges;
 pub use report::Report;
 pub use requests::{Kind, Requests};
+pub use retention::Pin;
+pub use steward::{Intent, Steward};
 
 /// Every change goes through the client's kernel, so nothing that it caches goes stale.
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);

@@ -17,7 +17,7 @@ kinds! {
     Flush "flush" Forget "forget" Fsync "fsync" FsyncDir "fsyncdir" GetAttr "getattr"
     GetXattr "getxattr" Init "init" Ioctl "ioctl" Link "link" ListXattr "listxattr"
     Lookup "lookup" Lseek "lseek" Mkdir "mkdir" Mknod "mknod" Open "open" OpenDir "opendir"
-    Other "other" Read "read" ReadDirPlus "readdirplus"
+    Other "other" Read "read" ReadDir "readdir" ReadDirPlus "readdirplus"
     ReadLink "readlink" Release "release" RemoveXattr "removexattr" Rename "rename" Rmdir "rmdir"
     SetAttr "setattr" SetXattr "setxattr" StatFs "statfs" Statx "statx" Symlink "symlink"
     SyncFs "syncfs" TmpFile "tmpfile" Unlink "unlink" Write "write"

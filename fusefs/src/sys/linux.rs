@@ -1,13 +1,84 @@
-//! What the adapter asks of the platform.
+//! Linux.
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
+use std::time::Duration;
 
+use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
+use plyfs_overlay::{Config, Device, Metadata, NodeId, PORTABLE};
+use rustix::io::Errno;
 use rustix::process::{Pid, getpriority_process};
 use rustix::thread::{
     CapabilitySet, CpuSet, capabilities, gettid, sched_getaffinity, sched_setaffinity,
 };
+
+pub(crate) const NO_XATTR: Errno = Errno::NODATA;
+/// A cached name would let a caller past a directory that the server has not checked for them.
+pub(crate) const PORTABLE_TTL: Duration = Duration::ZERO;
+pub(crate) const PORTABLE_NOTIFIES: bool = false;
+pub(crate) const OPENED: FopenFlags = FopenFlags::empty();
+
+/// Never `ATOMIC_O_TRUNC`: it would put the truncation into the `open` that is not sent.
+const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT
+    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+    .union(InitFlags::FUSE_DO_READDIRPLUS)
+    .union(InitFlags::FUSE_DONT_MASK);
+const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
+    .union(InitFlags::FUSE_CACHE_SYMLINKS)
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_ASYNC_DIO);
+
+pub(crate) fn negotiate(config: &mut KernelConfig, acls: bool) -> io::Result<()> {
+    if PORTABLE {
+        return Ok(());
+    }
+    let acls = if acls { InitFlags::FUSE_POSIX_ACL } else { InitFlags::empty() };
+    config.add_capabilities(REQUIRED | acls | WELCOME & config.capabilities()).map_err(|missing| {
+        io::Error::other(format!(
+            "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
+        ))
+    })
+}
+
+/// The options that name and label a mount.
+pub(crate) fn identity_options(config: &Config) -> Vec<MountOption> {
+    let may_mount = may_mount();
+    // `fusermount3` gets the source among the options.
+    let source = config.source.as_deref().filter(|name| may_mount || !name.contains([',', '\\']));
+    let mut options = vec![
+        MountOption::FSName(source.unwrap_or("plyfs").into()),
+        // fuser passes a subtype to `fusermount3`, but only a custom option to `mount` itself.
+        match may_mount && !cfg!(feature = "libfuse3") {
+            true => MountOption::CUSTOM("subtype=plyfs".into()),
+            false => MountOption::Subtype("plyfs".into()),
+        },
+    ];
+    let labels = config.selinux_labels.iter().map(|(name, label)| format!("{name}=\"{label}\""));
+    options.extend(labels.map(MountOption::CUSTOM));
+    options
+}
+
+pub(crate) fn shown_ino(_: NodeId, metadata: &Metadata) -> u64 {
+    metadata.ino
+}
+
+pub(crate) fn opens_to_execute(flags: i32) -> bool {
+    const FMODE_EXEC: i32 = 0x20;
+    flags & FMODE_EXEC != 0
+}
+
+pub(crate) fn xattr_flags(flags: i32) -> u32 {
+    flags as u32
+}
+
+pub(crate) fn pack_device(device: Device) -> u32 {
+    device.packed()
+}
+
+pub(crate) fn unpack_device(packed: u32) -> Device {
+    Device::from_packed(packed)
+}
 
 /// Whether the process can mount without `fusermount3`.
 pub(crate) fn may_mount() -> bool {

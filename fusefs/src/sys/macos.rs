@@ -1,0 +1,57 @@
+//! macOS, through fuser's NFS or macFUSE backend.
+
+use std::io;
+use std::time::Duration;
+
+use fuser::{FopenFlags, KernelConfig, MountOption};
+use plyfs_overlay::{Config, Device, Metadata, NodeId};
+use rustix::io::Errno;
+
+const IS_NFS: bool = cfg!(feature = "nfs");
+
+pub(crate) const NO_XATTR: Errno = Errno::NOATTR;
+/// macFUSE cannot be told of a change. NFS has this time of its own.
+pub(crate) const PORTABLE_TTL: Duration = Duration::from_secs(1);
+pub(crate) const PORTABLE_NOTIFIES: bool = IS_NFS;
+/// NFS compares a file's times and size to see whether its cache holds.
+pub(crate) const OPENED: FopenFlags =
+    if IS_NFS { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
+
+/// An open does not say here that it is for `execve`.
+pub(crate) fn opens_to_execute(_flags: i32) -> bool {
+    false
+}
+
+pub(crate) fn may_mount() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub(crate) fn keep_large_buffers_lazy() {}
+
+pub(crate) fn negotiate(_: &mut KernelConfig, _acls: bool) -> io::Result<()> {
+    Ok(())
+}
+
+/// The name is how a mount is known in the mount table, so it is always the same.
+pub(crate) fn identity_options(_: &Config) -> Vec<MountOption> {
+    let name = MountOption::FSName("plyfs".into());
+    [name].into_iter().chain(IS_NFS.then_some(MountOption::AutoUnmount)).collect()
+}
+
+/// NFS takes the number from lookups too, which have only the node id, and it must not waver.
+pub(crate) fn shown_ino(id: NodeId, _: &Metadata) -> u64 {
+    id.0
+}
+
+/// `XATTR_CREATE` and `XATTR_REPLACE`, as Linux numbers them.
+pub(crate) fn xattr_flags(flags: i32) -> u32 {
+    u32::from(flags & libc::XATTR_CREATE != 0) | u32::from(flags & libc::XATTR_REPLACE != 0) << 1
+}
+
+pub(crate) fn pack_device(device: Device) -> u32 {
+    device.major << 24 | device.minor & 0xFF_FFFF
+}
+
+pub(crate) fn unpack_device(packed: u32) -> Device {
+    Device { major: packed >> 24, minor: packed & 0xFF_FFFF }
+}

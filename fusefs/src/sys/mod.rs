@@ -1,0 +1,7 @@
+//! What the adapter asks of the platform.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(target_os = "macos", path = "macos.rs")]
+mod platform;
+
+pub(crate) use platform::*;

@@ -1,0 +1,17 @@
+//! In place of `pacing` on macOS, whose backends have no device to watch and name no calling thread.
+
+use plyfs_overlay::protocol::Kind;
+
+pub(crate) const WORKERS: usize = 8;
+
+pub(crate) enum Pacing {}
+
+impl Pacing {
+    pub(crate) fn begin(&self, _: Kind) {
+        match *self {}
+    }
+
+    pub(crate) fn end(&self, _: Kind, _: u32, _: impl FnOnce()) {
+        match *self {}
+    }
+}

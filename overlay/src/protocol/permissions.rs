@@ -1,0 +1,94 @@
+//! POSIX's rules of who may do what, for a client whose kernel does not apply them.
+
+use rustix::io::{Errno, Result};
+
+use crate::caller::{SETGID, SETUID};
+use crate::{AttributeChange, Caller, FileKind, Metadata, NewTime};
+
+pub const READ: u32 = 4;
+pub const WRITE: u32 = 2;
+pub const EXECUTE: u32 = 1;
+const STICKY: u32 = 0o1000;
+
+pub(super) struct Rights<'a> {
+    pub(super) caller: Caller,
+    pub(super) further_groups: &'a [u32],
+    pub(super) is_root: bool,
+}
+
+impl Rights<'_> {
+    fn is_in(&self, group: u32) -> bool {
+        self.is_root || self.caller.gid == group || self.further_groups.contains(&group)
+    }
+
+    pub(super) fn own(&self, file: &Metadata) -> Result<()> {
+        require(self.is_root || self.caller.uid == file.uid, Errno::PERM)
+    }
+
+    pub(super) fn access(&self, file: &Metadata, wanted: u32) -> Result<()> {
+        let granted = if self.is_root {
+            let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
+            READ | WRITE | u32::from(runs)
+        } else if self.caller.uid == file.uid {
+            file.permissions >> 6
+        } else if self.is_in(file.gid) {
+            file.permissions >> 3
+        } else {
+            file.permissions
+        };
+        require(wanted & !granted == 0, Errno::ACCESS)
+    }
+
+    /// Whether `file` may lose its name in `dir`, which may be written.
+    pub(super) fn remove(&self, dir: &Metadata, file: &Metadata) -> Result<()> {
+        match dir.permissions & STICKY {
+            0 => Ok(()),
+            _ => self.own(dir).or(self.own(file)),
+        }
+    }
+
+    pub(super) fn write_xattr(&self, file: &Metadata) -> Result<()> {
+        if file.kind == FileKind::Directory && file.permissions & STICKY != 0 {
+            self.own(file)?;
+        }
+        self.access(file, WRITE)
+    }
+
+    /// Also takes setgid out of a mode for which the caller lacks the group.
+    pub(super) fn change(
+        &self,
+        file: &Metadata,
+        change: &mut AttributeChange,
+        is_open: bool,
+    ) -> Result<()> {
+        let may_write = if is_open { Ok(()) } else { self.access(file, WRITE) };
+        if let Some(uid) = change.uid {
+            self.own(file).and(require(self.is_root || uid == file.uid, Errno::PERM))?;
+        }
+        if let Some(gid) = change.gid {
+            self.own(file).and(require(gid == file.gid || self.is_in(gid), Errno::PERM))?;
+        }
+        if let Some(mode) = change.permissions.as_mut() {
+            // The client clears these bits before a write, in the writer's name.
+            let (old, new) = (file.permissions & 0o7777, *mode & 0o7777);
+            let disarms = new != old && new & !old == 0 && (old ^ new) & !(SETUID | SETGID) == 0;
+            if !(disarms && file.kind == FileKind::File && may_write.is_ok()) {
+                self.own(file)?;
+            }
+            if !self.is_in(change.gid.unwrap_or(file.gid)) {
+                *mode &= !SETGID;
+            }
+        }
+        match (change.size, change.atime, change.mtime) {
+            (Some(_), None, None | Some(NewTime::Now)) => may_write,
+            (Some(_), ..) => may_write.and(self.own(file)),
+            (None, None, None) => Ok(()),
+            (None, Some(NewTime::Now), Some(NewTime::Now)) => self.own(file).or(may_write),
+            _ => self.own(file),
+        }
+    }
+}
+
+fn require(holds: bool, otherwise: Errno) -> Result<()> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
