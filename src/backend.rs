@@ -1,10 +1,9 @@
 //! Tries the backends in order of preference.
 
 use std::fmt;
-use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Error, Result, anyhow, bail};
+use anyhow::{Error, Result, bail};
 use clap::ValueEnum;
 use plyfs_kernel_overlay::{self as kernel, Claim};
 use plyfs_overlay::Config;
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layers::Created;
 use crate::server::Server;
-use crate::{image_layer, output};
+use crate::{output, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -90,15 +89,16 @@ fn unmark(marker: &Path) {
 
 fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
     // First, because opening the layers already prepares the work folder.
-    probe_fuse_device().map_err(Failure::Unavailable)?;
+    sys::probe_fuse().map_err(Failure::Unavailable)?;
     kernel::refuse_if_mounted(config).map_err(|error| Failure::BadInput(error.into()))?;
     Server::mount(config, mountpoint).map(|server| Mounted::Fuse(server.into()))
 }
 
 fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
     let mounted = match &config.image {
-        Some(image) => image_layer::mount_kernel(config, image, mountpoint),
-        None => kernel::mount(config, mountpoint).map_err(Into::into),
+#[cfg(target_os = "linux")]
+        Some(image) => crate::kernel_image::mount_kernel(config, image, mountpoint),
+        _ => kernel::mount(config, mountpoint).map_err(Error::from),
     };
     match mounted {
         Ok(claim) => Ok(Mounted::Kernel(claim)),
@@ -109,14 +109,3 @@ fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> 
     }
 }
 
-/// Even `fusermount3` opens the device with its caller's rights.
-pub(crate) fn probe_fuse_device() -> Result<()> {
-    let Err(error) = File::options().read(true).write(true).open("/dev/fuse") else {
-        return Ok(());
-    };
-    let remedy = match rustix::io::Errno::from_io_error(&error) {
-        Some(rustix::io::Errno::ACCESS) => "root can allow it with `chmod 666 /dev/fuse`",
-        _ => "root can add it with `modprobe fuse`, or to a container with `--device /dev/fuse`",
-    };
-    Err(anyhow!("cannot open /dev/fuse: {error}; {remedy}"))
-}

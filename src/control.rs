@@ -1,30 +1,24 @@
 //! A live mount's control channel: one line of JSON each way over a Unix socket.
 //!
-//! The socket is abstract, so it needs no folder and vanishes with its server. Its name is
-//! `plyfs/MAJOR:MINOR/START`. The device finds it from the mount table, without a FUSE request.
-//! The start time keeps it apart from a server that is still exiting with the same device number,
-//! and from a name that someone took in advance. Anyone can connect to or bind such a name, so
-//! both ends check the other's credentials.
+//! Anyone can connect to or bind its name, so both ends check the other's credentials.
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::socket::{UnixCredentials, getsockopt, sockopt::PeerCredentials};
 use plyfs_kernel_overlay::MountEntry;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
-use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::rendezvous::{self, connect};
 use crate::report::Report;
+use crate::sys::peer_uid;
 use crate::workspace::{Job, Outcome};
 
 const VERSION: u32 = 1;
@@ -60,13 +54,14 @@ pub(crate) trait Service: Sync {
 }
 
 /// The server's end.
-pub(crate) struct Listener(UnixListener);
+pub(crate) struct Listener {
+socket: UnixListener,
+pub name: String,
+}
 
 impl Listener {
     pub(crate) fn bind(device: (u32, u32)) -> io::Result<Self> {
-        let now = clock_gettime(ClockId::Monotonic);
-        let name = format!("{}{:012}{:09}", prefix(device), now.tv_sec, now.tv_nsec);
-        UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?).map(Self)
+rendezvous::bind(device).map(|(socket, name)| Self { socket, name })
     }
 
     /// Answers for as long as the process lives, each client on a thread, since a job may be long.
@@ -76,10 +71,10 @@ impl Listener {
             let admit = || -> Result<()> {
                 // Out of descriptors, most likely, which spinning would not mend.
                 let pause = |_: &io::Error| thread::sleep(Duration::from_millis(100));
-                let (client, _) = self.0.accept().inspect_err(pause)?;
+                let (client, _) = self.socket.accept().inspect_err(pause)?;
                 limit_waits(&client)?;
                 // Before reading, so that a stranger cannot hold the channel up.
-                if !is_owner_or_root(peer(&client)?.uid()) {
+                if !is_owner_or_root(peer_uid(&client)?) {
                     let reason = "it answers only the user who mounted it, and root";
                     return send(&client, &Reply::Error(reason.into()));
                 }
@@ -128,9 +123,9 @@ impl Client {
     pub(crate) fn find(mount: &MountEntry) -> Result<Option<Self>> {
         let owner = mount.option("user_id");
         let owner = owner.and_then(|uid| uid.to_str()?.parse().ok());
-        for name in socket_names(mount.device)? {
+        for name in rendezvous::names(mount.device)? {
             let Ok(stream) = connect(&name) else { continue };
-            let uid = peer(&stream)?.uid();
+            let uid = peer_uid(&stream)?;
             if [owner, Some(0), Some(geteuid().as_raw())].contains(&Some(uid)) {
                 return Ok(Some(Self { name, uid }));
             }
@@ -163,7 +158,7 @@ impl Client {
 
     fn ask(&self, command: &str, job: Option<&Job>) -> Result<Reply> {
         let stream = connect(&self.name).context("cannot reach its server")?;
-        ensure!(peer(&stream)?.uid() == self.uid, "its server has gone");
+        ensure!(peer_uid(&stream)? == self.uid, "its server has gone");
         limit_waits(&stream)?;
         stream.set_read_timeout(job.is_none().then_some(TIMEOUT))?;
         let request = Request { version: VERSION, command: command.into(), job: job.cloned() };
@@ -179,8 +174,7 @@ impl Client {
     /// Waits up to `patience` for the server to exit, and returns whether it did.
     pub(crate) fn wait_for_exit(&self, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;
-        let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-        while !connect(&self.name).is_err_and(refused) {
+        while !rendezvous::has_gone(&self.name) {
             if Instant::now() > deadline {
                 return false;
             }
@@ -188,39 +182,6 @@ impl Client {
         }
         true
     }
-}
-
-fn prefix((major, minor): (u32, u32)) -> String {
-    format!("plyfs/{major}:{minor}/")
-}
-
-/// The sockets that claim to serve `device`, newest first.
-fn socket_names(device: (u32, u32)) -> Result<Vec<String>> {
-    let table = fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
-    let prefix = prefix(device);
-    let mut names: Vec<_> = String::from_utf8_lossy(&table)
-        .lines()
-        .filter_map(|line| Some(line.split_once(" @")?.1.to_owned()))
-        .filter(|name| name.starts_with(&prefix))
-        .collect();
-    names.sort_by(|a, b| b.cmp(a));
-    names.dedup();
-    Ok(names)
-}
-
-/// Fails at once, and does not wait, where a stopped server's backlog is full.
-fn connect(name: &str) -> io::Result<UnixStream> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
-    rustix::net::connect(&socket, &address)?;
-    let stream = UnixStream::from(socket);
-    stream.set_nonblocking(false)?;
-    Ok(stream)
-}
-
-fn peer(stream: &UnixStream) -> Result<UnixCredentials> {
-    Ok(getsockopt(stream, PeerCredentials)?)
 }
 
 fn limit_waits(stream: &UnixStream) -> io::Result<()> {

@@ -1,20 +1,14 @@
-//! An image as the bottom layer: whose its files are, and how the kernel backend gets at it.
+//! An image as the bottom layer: whose its files are.
 
-use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use plyfs_image_store::Unpacked;
-use plyfs_kernel_overlay::{self as kernel, Claim, ImageLower};
+use anyhow::Result;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Index, Layers, Rules};
 use plyfs_overlay::{Config, ImageFiles, Metadata, StatOverride, is_real_root};
 use rustix::fs::XattrFlags;
-use rustix::io::Errno;
-
-use crate::output;
 
 /// The image's own tree.
 pub(crate) fn open(image: &ImageFiles) -> Result<Index> {
@@ -47,7 +41,7 @@ pub(crate) fn keep_owners(config: &mut Config) {
 }
 
 /// The id that this user namespace has, if it has just one.
-fn only_id(table: &str) -> Option<u32> {
+pub(crate) fn only_id(table: &str) -> Option<u32> {
     let text = fs::read_to_string(Path::new("/proc/self").join(table)).ok()?;
     match *text.split_whitespace().collect::<Vec<_>>() {
         [inside, _, "1"] => inside.parse().ok(),
@@ -69,52 +63,3 @@ pub(crate) fn resemble(folder: &Path, model: &Metadata, config: &Config) -> Resu
     Ok(fs::set_permissions(folder, Permissions::from_mode(permissions))?)
 }
 
-/// Mounts kernel overlayfs over `image`: from its EROFS files if possible, or else unpacked.
-pub(crate) fn mount_kernel(
-    config: &Config,
-    image: &ImageFiles,
-    mountpoint: &Path,
-) -> Result<Claim> {
-    kernel::probe()?;
-    let mut config = config.clone();
-    config.image = None;
-    if !is_real_root() {
-        drop_stored_owners(&mut config)?;
-    }
-    let folders = config.lowers.iter().chain(&config.upper).map(AsRef::as_ref);
-    let avoided: Vec<&Path> = folders.chain([mountpoint]).collect();
-    let reason = match is_real_root().then(|| ImageLower::mount(image, &avoided)) {
-        Some(Ok(lower)) => {
-            config.lowers.push(lower.root().into());
-            return Ok(kernel::mount(&config, mountpoint)?);
-        }
-        Some(Err(error)) => format!("the kernel cannot mount its EROFS files: {error}"),
-        None => "only root may mount its EROFS files; its files will all be yours".into(),
-    };
-    let announce = || output::note(format_args!("unpacking {:?} once, as {reason}", image.name));
-    let unpacked = Unpacked::of(image, is_real_root(), announce)
-        .with_context(|| format!("cannot unpack the image {:?}", image.name))?;
-    config.lowers.push(unpacked.root.clone());
-    Ok(kernel::mount(&config, mountpoint)?)
-}
-
-/// Takes back [`keep_owners`], which the kernel cannot follow.
-fn drop_stored_owners(config: &mut Config) -> Result<()> {
-    for (map, table) in [(&mut config.users, "uid_map"), (&mut config.groups, "gid_map")] {
-        map.squash.take_if(|id| Some(*id) == only_id(table));
-    }
-    let (Some(kind), Some(upper)) = (config.stat_override.take(), &config.upper) else {
-        return Ok(());
-    };
-    let key = OsStr::new(kind.key());
-    match rustix::fs::getxattr(upper, key, &mut [0; 256]) {
-        Err(Errno::NODATA | Errno::NOTSUP) => return Ok(()),
-        found => found?,
-    };
-    ensure!(
-        fs::read_dir(upper)?.next().is_none(),
-        "the upper layer {upper:?} keeps owners in attributes, which kernel overlayfs does not \
-         read; use the fuse backend"
-    );
-    Ok(rustix::fs::removexattr(upper, key)?)
-}

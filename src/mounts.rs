@@ -7,11 +7,14 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_kernel_overlay::MountEntry;
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
 
 use crate::backend::Backend;
+use crate::control::Client;
+use crate::sys;
 
 const MAX_SYMLINKS: usize = 40;
+/// There a call to a dead mount waits for minutes, so only the mount table is asked.
+const IS_MACOS: bool = cfg!(target_os = "macos");
 
 /// The backend that made `entry`, if one of ours could have.
 pub(crate) fn backend_of(entry: &MountEntry) -> Option<Backend> {
@@ -36,7 +39,11 @@ pub(crate) fn find(given: &Path) -> Result<(MountEntry, Backend)> {
 
 /// The canonical form of a folder to mount on.
 pub(crate) fn check_mountpoint(given: &Path) -> Result<PathBuf> {
-    match resolve(given).and_then(|path| Ok((path.metadata()?, path))) {
+    let look = |path: PathBuf| match IS_MACOS && is_dead(&path) {
+true => Err(Errno::NOTCONN.into()),
+false => Ok((path.metadata()?, path)),
+};
+    match resolve(given).and_then(look) {
         Ok((found, path)) if found.is_dir() && !is_dead(&path) => Ok(path),
         Ok((found, _)) if !found.is_dir() => {
             bail!("mountpoint {given:?} is not a directory; name a directory instead")
@@ -60,6 +67,9 @@ fn resolve(given: &Path) -> io::Result<PathBuf> {
         };
         let parent = parent.canonicalize()?;
         path = parent.join(name);
+        if IS_MACOS && MountEntry::at(&path)?.is_some() {
+return Ok(path);
+}
         match path.read_link() {
             Ok(target) => path = parent.join(target),
             Err(error) if error.kind() == ErrorKind::InvalidInput => return Ok(path),
@@ -71,6 +81,10 @@ fn resolve(given: &Path) -> io::Result<PathBuf> {
 
 /// Whether `mountpoint` is a FUSE mount whose server has gone. A live server gets one request.
 pub(crate) fn is_dead(mountpoint: &Path) -> bool {
+    if IS_MACOS {
+let ours = MountEntry::at(mountpoint).ok().flatten().filter(|at| backend_of(at).is_some());
+return ours.is_some_and(|entry| matches!(Client::find(&entry), Ok(None)));
+}
     let error = rustix::fs::statfs(mountpoint).err();
     matches!(error, Some(Errno::NOTCONN | Errno::CONNABORTED))
 }
@@ -84,12 +98,11 @@ pub(crate) enum IfBusy {
 }
 
 pub(crate) fn unmount(mountpoint: &Path, backend: Backend, if_busy: IfBusy) -> Result<()> {
-    let mut flags = UnmountFlags::NOFOLLOW;
-    flags.set(UnmountFlags::DETACH, if_busy == IfBusy::Detach);
-    let outcome = match rustix::mount::unmount(mountpoint, flags) {
+    let outcome = match sys::unmount(mountpoint, if_busy == IfBusy::Detach) {
+        Err(Errno::PERM) if IS_MACOS => Err(anyhow::anyhow!("another user mounted it")),
         Err(Errno::PERM) if backend == Backend::Fuse => fusermount(mountpoint, if_busy),
         Err(Errno::PERM) => Err(anyhow::anyhow!("only root may unmount kernel overlayfs")),
-        Err(Errno::BUSY) => Err(anyhow::anyhow!(BUSY)),
+        Err(Errno::BUSY) => Err(anyhow::anyhow!(busy())),
         other => other.map_err(Into::into),
     };
     outcome.with_context(|| format!("cannot unmount {mountpoint:?}"))
@@ -102,7 +115,9 @@ pub(crate) fn detach_if_dead(mountpoint: &Path) -> Result<()> {
     }
 }
 
-const BUSY: &str = "it is busy; leave it and close its files first (`fuser -vm` shows who uses it)";
+fn busy() -> String {
+format!("it is busy; leave it and close its files first (`{}` shows who uses it)", sys::WHO_USES)
+}
 
 fn fusermount(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
     let output = Command::new("fusermount3")
@@ -115,7 +130,7 @@ fn fusermount(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
         .output()
         .context("cannot run fusermount3; install the fuse3 package")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(!complaint.contains("resource busy"), BUSY);
+    ensure!(!complaint.contains("resource busy"), busy());
     ensure!(output.status.success(), "{}", complaint.trim_end());
     Ok(())
 }

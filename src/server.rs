@@ -15,7 +15,7 @@ use crate::backend::{Backend, Failure};
 use crate::control::{Listener, Service};
 use crate::report::{Activity, Report};
 use crate::workspace::{Job, Outcome};
-use crate::{mounts, output};
+use crate::{mounts, output, rendezvous, sys};
 
 pub(crate) struct Server {
     overlay: Arc<Overlay>,
@@ -67,8 +67,13 @@ impl Server {
             report: self.report,
             config: self.config,
         };
+        let socket = self.control.name.clone();
         spawn("control", move || self.control.answer(&live))?;
-        self.mount.serve().context("the FUSE server failed")
+        let served = self.mount.serve().context("the FUSE server failed");
+ // Whoever sees the socket go may take the upper.
+ drop(self.overlay);
+ rendezvous::withdraw(&socket);
+ served
     }
 }
 
@@ -119,7 +124,7 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<
 
 fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum;
+    let current = maximum.into_iter().chain(sys::MOST_DESCRIPTORS).min();
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
         tracing::debug!("keeping the soft descriptor limit: {error}");
     }

@@ -1,7 +1,7 @@
 //! Why kernel overlayfs was not mounted.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// A failure to mount kernel overlayfs. No mount is left behind.
 #[derive(Debug, thiserror::Error)]
@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error("this kernel has no overlayfs; load it with `modprobe overlay`")]
     NoDriver,
+    #[error("kernel overlayfs needs Linux; use the fuse backend, which is the default")]
+    NeedsLinux,
     #[error(
         "mounting kernel overlayfs needs root or a user namespace; use `plyfs run`, or work \
          inside `unshare --map-root-user --mount`"
@@ -40,7 +42,8 @@ impl Error {
         matches!(self, Self::InUse { .. } | Self::NoXattrs(_) | Self::Volatile(_))
     }
 
-    pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl Fn(E) -> Self {
+#[cfg(target_os = "linux")]
+    pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &std::path::Path) -> impl Fn(E) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause: cause.into() }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::fmt::Write;
-use std::os::unix::fs::MetadataExt;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +9,7 @@ use plyfs_kernel_overlay as kernel;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::backend::{Backend, probe_fuse_device};
+use crate::backend::Backend;
 use crate::cli::Format;
 use crate::output;
 
@@ -73,8 +72,9 @@ fn try_run(backend: Backend) -> Result<()> {
 /// `mount` does what the trial run did, but in the caller's own mount namespace.
 fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
     match (kernel::probe(), backend) {
+#[cfg(target_os = "linux")]
         (Err(kernel::Error::NotPermitted), Backend::Fuse) => {
-            probe_fuse_device()?;
+            crate::sys::probe_fuse()?;
             check_fusermount()
         }
         (Err(error), Backend::Kernel) => Err(error.into()),
@@ -85,7 +85,10 @@ fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
     }
 }
 
+#[cfg(target_os = "linux")]
 fn check_fusermount() -> Result<()> {
+use std::os::unix::fs::MetadataExt;
+
     let folders = env::var_os("PATH").unwrap_or_default();
     let mut candidates = env::split_paths(&folders).map(|folder| folder.join("fusermount3"));
     let Some(path) = candidates.find(|path| path.is_file()) else {

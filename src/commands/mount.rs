@@ -9,12 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use plyfs_kernel_overlay::MountEntry;
-use plyfs_overlay::Config;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use plyfs_overlay::{Config, PORTABLE};
 
+use super::relaunch;
 use crate::backend::{self, Backend, Mounted};
 use crate::cli::{Format, MountArgs};
 use crate::mounts::{self, IfBusy};
@@ -38,6 +36,9 @@ pub(super) fn start(
     foreground: bool,
     format: Format,
 ) -> Result<()> {
+    if PORTABLE && !foreground && !relaunch::is_second() {
+return relaunch::start_second();
+}
     let mut config = config.clone();
     layers::find_image(&mut config)?;
     image_layer::keep_owners(&mut config);
@@ -61,15 +62,17 @@ pub(super) fn start(
             drop(claim);
             announce(Backend::Kernel, None, None)?;
             match foreground {
-                true => watch_kernel_mount(&mountpoint),
-                false => Ok(()),
+#[cfg(target_os = "linux")]
+true => super::kernel_watch::watch_kernel_mount(&mountpoint),
+_ => Ok(()),
             }
         }
         Mounted::Fuse(server) if foreground => {
             announce(Backend::Fuse, Some(std::process::id()), None)?;
             serve(*server, mountpoint, None)
         }
-        Mounted::Fuse(server) => match sys::fork() {
+#[cfg(target_os = "linux")]
+        Mounted::Fuse(server) if !PORTABLE => match sys::fork() {
             Ok(Some(child)) => {
                 // The child owns the mount now; dropping it here would unmount it.
                 std::mem::forget(server);
@@ -86,6 +89,12 @@ pub(super) fn start(
                 Err(error).context("cannot start the server process")
             }
         },
+        Mounted::Fuse(server) => {
+            announce(Backend::Fuse, Some(std::process::id()), log_file.as_ref())?;
+            relaunch::release_first(leave_session).context("cannot detach the server")?;
+            log::detach(log_file.clone(), &mountpoint);
+            serve(*server, mountpoint, log_file)
+        }
     }
 }
 
@@ -126,23 +135,3 @@ fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Resu
     server.serve(log_file)
 }
 
-/// Stays until the mount is gone, and unmounts it on a signal, as the FUSE server does.
-fn watch_kernel_mount(mountpoint: &Path) -> Result<()> {
-    std::env::set_current_dir("/").context("cannot leave the current folder")?;
-    let signals = SignalFd::with_flags(&stop_signals(), SfdFlags::SFD_CLOEXEC)?;
-    let table = File::open("/proc/self/mountinfo").context("cannot watch the mount table")?;
-    let device = MountEntry::device_of(mountpoint)?;
-    let is_ours = |entry: &MountEntry| entry.device == device && entry.is_kernel_overlay();
-    while plyfs_kernel_overlay::mount_table()?.iter().any(is_ours) {
-        let mut events =
-            [PollFd::new(&signals, PollFlags::IN), PollFd::new(&table, PollFlags::PRI)];
-        retry_on_intr(|| poll(&mut events, None))?;
-        if !events[0].revents().is_empty() {
-            return match MountEntry::at(mountpoint)?.as_ref().is_some_and(is_ours) {
-                true => mounts::unmount(mountpoint, Backend::Kernel, IfBusy::Detach),
-                false => Ok(()),
-            };
-        }
-    }
-    Ok(())
-}

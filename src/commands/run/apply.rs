@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use plyfs_overlay::{ChangeSet, Config, Overlay, Timestamp};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::clock_gettime;
 
 use super::scratch::Scratch;
 use crate::output::inert;
@@ -15,7 +15,7 @@ pub(super) fn starting_time() -> Timestamp {
     let start = Timestamp::now();
     // Files get their times from a clock that lags by up to a tick.
     let lags = || {
-        let coarse = clock_gettime(ClockId::RealtimeCoarse);
+        let coarse = clock_gettime(crate::sys::FILE_CLOCK);
         (coarse.tv_sec, coarse.tv_nsec) <= (start.seconds, start.nanoseconds.into())
     };
     while lags() && Timestamp::now() >= start {

@@ -7,14 +7,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, ensure};
-use nix::libc::{SI_KERNEL, signalfd_siginfo};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill, raise};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getsid};
-use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
+use anyhow::{Result, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
+use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::process::{self, Resource, Rlimit};
 
 use crate::{output, sys};
 
@@ -71,18 +68,17 @@ pub(super) fn supervise(
     start: &Start,
     inheritance: Inheritance,
 ) -> Result<ExitStatus> {
-    let root = start.root.as_deref().unwrap_or(Path::new("/"));
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let in_root = ResolveFlags::IN_ROOT;
-    let found = open(root, flags, Mode::empty())
-        .and_then(|root| openat2(root, &start.folder, flags, Mode::empty(), in_root));
+    let found = match &start.root {
+#[cfg(target_os = "linux")]
+Some(root) => super::linux_child::find_in_root(root, &start.folder),
+_ => rustix::fs::stat(start.folder.join(".")).map(drop),
+};
     ensure!(
-        !matches!(found.map(drop), Err(Errno::NOENT | Errno::NOTDIR)),
+        !matches!(found, Err(Errno::NOENT | Errno::NOTDIR)),
         "the current folder {:?} does not exist in the view; start from another",
         start.folder
     );
-    let signals = SignalFd::with_flags(&handled(), SfdFlags::SFD_CLOEXEC)?;
-    let mut child = match spawn(words, start, inheritance) {
+    let child = match spawn(words, start, inheritance) {
         Ok(child) => child,
         Err(error) => {
             output::note(format_args!("cannot run {:?}: {error}", words[0]));
@@ -90,16 +86,11 @@ pub(super) fn supervise(
             return Ok(ExitStatus::from_raw(if missing { 127 } else { 126 } << 8));
         }
     };
-    loop {
-        if let Some(status) = child.try_wait().context("cannot wait for the command")? {
-            return Ok(status);
-        }
-        match signals.read_signal() {
-            Ok(Some(received)) => forward(&received, &child),
-            Ok(None) | Err(nix::Error::EINTR) => {}
-            Err(error) => return Err(error).context("cannot wait for signals"),
-        }
-    }
+#[cfg(target_os = "linux")]
+if !plyfs_overlay::PORTABLE {
+return super::linux_child::wait(child, handled());
+}
+super::plain_child::wait(child, handled())
 }
 
 fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Result<Child> {
@@ -115,6 +106,7 @@ fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Res
     }
     sys::before_exec(&mut command, move || {
         // Without its server the command could only fail.
+#[cfg(target_os = "linux")]
         process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
         root.as_deref().map_or(Ok(()), super::namespace::change_root)?;
         // Even where the path is the same, because the inherited folder lies under the view.
@@ -122,24 +114,6 @@ fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Res
         inheritance.restore()
     });
     command.spawn()
-}
-
-fn forward(received: &signalfd_siginfo, child: &Child) {
-    let Ok(signal) = Signal::try_from(received.ssi_signo.cast_signed()) else {
-        return;
-    };
-    // A terminal signals the whole process group, but its hang-up only the session's leader.
-    let leads_session = || getsid(None) == Ok(Pid::this());
-    let already_has_it = match signal {
-        Signal::SIGCHLD => return,
-        Signal::SIGHUP if leads_session() => false,
-        Signal::SIGALRM => false,
-        _ => received.ssi_code == SI_KERNEL || received.ssi_pid == child.id(),
-    };
-    let pid = Pid::from_raw(child.id().cast_signed());
-    if !already_has_it && let Err(error) = kill(pid, signal) {
-        tracing::warn!("cannot pass {signal} on to the command: {error}");
-    }
 }
 
 /// Ends as the command did. A shell stops a loop only if its child really died of Ctrl-C.
@@ -150,7 +124,7 @@ pub(super) fn pass_on(status: ExitStatus) -> ExitCode {
     if let Ok(signal) = Signal::try_from(number) {
         sys::restore_default(signal);
         // Our own core dump would land in the real folder. If a step fails, the code below serves.
-        let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+        let _ = sys::forbid_core_dump()
             .map(|()| SigSet::from(signal).thread_unblock().and(raise(signal)));
     }
     ExitCode::from(128 + number as u8)

@@ -2,14 +2,23 @@
 //!
 //! This process enters a mount namespace of its own, mounts the view over the top lower, serves it
 //! on threads and supervises the command. Whatever ends it also ends the mount.
+//!
+//! macOS has no such namespace, so the portable form mounts the view on a temporary folder.
 
 mod apply;
 mod child;
+#[cfg(target_os = "linux")]
+mod image_mounts;
 mod image_root;
+#[cfg(target_os = "linux")]
+mod linux_child;
 mod memory;
+#[cfg_attr(target_os = "macos", path = "no_namespace.rs")]
 mod namespace;
+mod plain_child;
 mod scratch;
 mod step;
+#[cfg(target_os = "linux")]
 mod subordinate;
 mod summary;
 
@@ -20,7 +29,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_overlay::{ChangeSet, Config, is_real_root};
+use plyfs_overlay::{ChangeSet, Config, PORTABLE, is_real_root};
 
 use crate::backend::{self, Backend, Mounted};
 use crate::cli::RunArgs;
@@ -41,6 +50,15 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let here = env::current_dir().context("cannot find the current folder")?;
     let mut asked = layers::configure(&args.overlay)?;
+    ensure!(
+        !PORTABLE || asked.image_name.is_none(),
+        "run --image needs Linux; `plyfs mount --image` shows an image's files, and \
+         `plyfs vm-disk` gives it to a VM"
+    );
+    ensure!(
+        !PORTABLE || args.memory.memory.is_none(),
+        "--memory needs Linux; give --upper a folder on a RAM disk instead"
+    );
     let image = layers::find_image(&mut asked)?;
     if asked.lowers.is_empty() && image.is_none() {
         asked.lowers.push(here.clone());
@@ -64,18 +82,21 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let step = Step::plan(args, &command, &config)?;
 
     let inheritance = Inheritance::capture()?;
-    namespace::enter(image.is_some())?;
+if !PORTABLE {
+namespace::enter(image.is_some())?;
+}
     // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
-    let is_root = image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
+    let is_aside = PORTABLE || image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
     let discard = config.upper.is_none();
-    let scratch = (discard || is_root).then(|| Scratch::outside(&config, args.memory));
+    let scratch = (discard || is_aside).then(|| Scratch::outside(&config, args.memory));
     let mut scratch = scratch.transpose()?;
     if let Some(scratch) = scratch.as_ref().filter(|_| discard) {
         config = scratch.with_upper(&asked)?;
         config.volatile = !args.apply;
     }
-    let root = scratch.as_ref().filter(|_| is_root).map(|scratch| scratch.folder("view"));
+    let root = scratch.as_ref().filter(|_| is_aside).map(|scratch| scratch.folder(scratch::VIEW));
     let root = root.transpose()?;
+    let mountpoint = root.clone().unwrap_or_else(|| config.lowers[0].clone());
     let mut network_files = None;
     let start = match image.as_ref().zip(scratch.as_ref()) {
         Some((image, scratch)) => {
@@ -88,15 +109,22 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
             let environment = Some(image_root::environment(image));
             Start { root, folder: image_root::working_folder(image), environment }
         }
+        None if PORTABLE => {
+            let folder = start_folder(here, &config);
+            let inside = folder.strip_prefix(&config.lowers[0])?;
+            let folder = mountpoint.components().chain(inside.components()).collect();
+            Start { root: None, folder, environment: None }
+        }
         None => Start { root, folder: start_folder(here, &config), environment: None },
     };
     let furnish = |root: &Path| match &network_files {
-        Some(folder) => image_root::furnish(root, folder, &config),
-        None => namespace::share_kernel_folders(root),
+#[cfg(target_os = "linux")]
+        Some(folder) => image_mounts::furnish(root, folder, &config),
+        _ => namespace::share_kernel_folders(root),
     };
 
     let started = args.apply.then(apply::starting_time);
-    let status = run_in_view(args, &config, &start, || {
+    let status = run_in_view(args, &config, &mountpoint, || {
         start.root.as_deref().map_or(Ok(()), furnish)?;
         child::supervise(&command, &start, inheritance)
     })?;
@@ -131,10 +159,9 @@ fn start_folder(here: PathBuf, config: &Config) -> PathBuf {
 fn run_in_view(
     args: &RunArgs,
     config: &Config,
-    start: &Start,
+    mountpoint: &Path,
     command: impl FnOnce() -> Result<ExitStatus>,
 ) -> Result<ExitStatus> {
-    let mountpoint = start.root.as_ref().unwrap_or_else(|| &config.lowers[0]);
     let (finished, served) = mpsc::channel();
     let (backend, _claim) = match backend::mount(&args.overlay.backend, config, mountpoint)? {
         Mounted::Kernel(claim) => {

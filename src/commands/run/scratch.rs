@@ -1,17 +1,20 @@
 //! A temporary place for an upper that will be discarded.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_overlay::Config;
-use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use plyfs_overlay::{Config, PORTABLE};
+use rustix::fs::{XattrFlags, setxattr};
 
 use super::Memory;
+use crate::sys;
 
 const PREFIX: &str = "plyfs-run-";
+/// The folder that a view is mounted on, where that is not its lower.
+pub(super) const VIEW: &str = "view";
 
 /// A folder that is removed, with all in it, when dropped.
 pub(super) struct Scratch {
@@ -25,7 +28,7 @@ impl Scratch {
     pub(super) fn outside(config: &Config, memory: Memory) -> Result<Self> {
         // Unless asked for, a tmpfs of our own comes last, since it keeps the changes in memory.
         let kinds = [None, Some(memory)];
-        Self::find(config, &kinds[memory.memory.iter().len()..])
+        Self::find(config, if PORTABLE { &[None] } else { &kinds[memory.memory.iter().len()..] })
     }
 
     /// Each of `kinds` is a tmpfs, or with `None` a plain folder.
@@ -59,13 +62,12 @@ impl Scratch {
         // Before creating anything, which inside a lower would be a write to it.
         with_upper_in(config, &place.join(PREFIX))?;
         let mut builder = tempfile::Builder::new();
-        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let private = PermissionsExt::from_mode(0o700);
         let folder = builder.prefix(PREFIX).permissions(private);
         let mut scratch =
             Self { path: folder.tempdir_in(place)?.keep(), is_tmpfs: false, is_kept: false };
         if let Some(memory) = tmpfs {
-            let flags = MountFlags::empty();
-            mount("plyfs", &scratch.path, "tmpfs", flags, &*memory.tmpfs_options())?;
+sys::mount_tmpfs(&scratch.path, &memory.tmpfs_options())?;
             scratch.is_tmpfs = true;
         }
         (scratch.probe()).context("cannot hold extended attributes and whiteouts")?;
@@ -74,8 +76,11 @@ impl Scratch {
 
     fn probe(&self) -> io::Result<()> {
         setxattr(&self.path, "user.plyfs", b"y", XattrFlags::empty())?;
-        let (whiteout, kind) = (self.path.join("whiteout"), FileType::CharacterDevice);
-        Ok(mknodat(CWD, whiteout, kind, Mode::empty(), 0)?)
+#[cfg(target_os = "linux")]
+if !PORTABLE {
+sys::make_whiteout(&self.path.join("whiteout"))?;
+}
+Ok(())
     }
 
     /// `config` with its upper in here.
@@ -105,9 +110,17 @@ impl Scratch {
 
     fn remove(&self) -> io::Result<()> {
         if self.is_tmpfs {
-            unmount(&self.path, UnmountFlags::DETACH)?;
+            sys::unmount(&self.path, true)?;
         }
-        // Modes are no obstacle: in its own namespace this process may override them.
+        if PORTABLE {
+            // This fails while the view is mounted, through which nothing must be removed.
+            match fs::remove_dir(self.path.join(VIEW)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+            open_up(&self.path)?;
+        }
+        // In a namespace of its own, this process may override modes.
         fs::remove_dir_all(&self.path)
     }
 }
@@ -120,6 +133,19 @@ impl Drop for Scratch {
             crate::output::note(format_args!("cannot remove {:?}: {error}", self.path));
         }
     }
+}
+
+/// Lets the owner into every folder.
+fn open_up(root: &Path) -> io::Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(folder) = pending.pop() {
+        fs::set_permissions(&folder, PermissionsExt::from_mode(0o700))?;
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            pending.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+        }
+    }
+    Ok(())
 }
 
 fn with_upper_in(config: &Config, folder: &Path) -> Result<Config> {

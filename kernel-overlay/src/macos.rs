@@ -1,0 +1,109 @@
+//! macOS has no overlayfs. What remains is the mount table, which asks no server anything.
+#![allow(unsafe_code)]
+
+use std::ffi::{OsString, c_char};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use plyfs_overlay::Config;
+
+use crate::Error;
+
+/// One entry of `getfsstat`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MountEntry {
+    /// The two halves of the filesystem's id.
+    pub device: (u32, u32),
+    /// Where it is mounted.
+    pub mountpoint: PathBuf,
+    /// The filesystem type. A mount of plyfs has `fuse.plyfs`, whichever way it is served.
+    pub kind: OsString,
+    /// What is mounted.
+    pub source: OsString,
+    owner: u32,
+}
+
+/// Every mount, oldest first.
+pub fn mount_table() -> io::Result<Vec<MountEntry>> {
+    let mut table = Vec::<libc::statfs>::with_capacity(32);
+    loop {
+        let room = (table.capacity() * size_of::<libc::statfs>()) as i32;
+        // SAFETY: the call fills at most `room` bytes.
+        let count = unsafe { libc::getfsstat(table.as_mut_ptr(), room, libc::MNT_NOWAIT) };
+        let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        if count < table.capacity() {
+            // SAFETY: it has filled that many entries.
+            unsafe { table.set_len(count) };
+            return Ok(table.iter().map(MountEntry::new).collect());
+        }
+        table.reserve(2 * count);
+    }
+}
+
+impl MountEntry {
+    fn new(raw: &libc::statfs) -> Self {
+        let text = |field: &[c_char]| {
+            OsString::from_vec(field.iter().map(|&c| c as u8).take_while(|&c| c != 0).collect())
+        };
+        let (kind, source) = (text(&raw.f_fstypename), text(&raw.f_mntfromname));
+        let is_ours = match kind.as_bytes() {
+            b"nfs" => source.as_bytes().ends_with(b">:/plyfs"),
+            b"macfuse" => source == crate::SOURCE,
+            _ => false,
+        };
+        // SAFETY: `fsid_t` is two 32-bit numbers, which libc keeps private.
+        let device = unsafe { std::mem::transmute::<libc::fsid_t, [u32; 2]>(raw.f_fsid) }.into();
+        let kind = if is_ours { "fuse.plyfs".into() } else { kind };
+        Self { device, mountpoint: text(&raw.f_mntonname).into(), kind, source, owner: raw.f_owner }
+    }
+
+    /// The mount that shows at the canonical path `mountpoint`, if one is rooted there.
+    pub fn at(mountpoint: &Path) -> io::Result<Option<Self>> {
+        Ok(mount_table()?.into_iter().rfind(|entry| entry.mountpoint == mountpoint))
+    }
+
+    /// The id of the mount that the canonical `path` lies under.
+    pub fn device_of(path: &Path) -> io::Result<(u32, u32)> {
+        let above = mount_table()?.into_iter().filter(|entry| path.starts_with(&entry.mountpoint));
+        let nearest = above.max_by_key(|entry| entry.mountpoint.as_os_str().len());
+        Ok(nearest.ok_or(io::ErrorKind::NotFound)?.device)
+    }
+
+    /// Never.
+    pub fn is_kernel_overlay(&self) -> bool {
+        false
+    }
+
+    /// The table has no options but `user_id`, who mounted it.
+    pub fn option(&self, name: &str) -> Option<OsString> {
+        (name == "user_id").then(|| self.owner.to_string().into())
+    }
+
+    /// Only a kernel overlay shows its layers, so there are none.
+    pub fn layers(&self) -> Config {
+        Config::default()
+    }
+}
+
+/// A hold on the upper of a kernel overlay, of which there is none.
+#[derive(Debug)]
+pub struct Claim {
+    _locks: Vec<std::fs::File>,
+}
+
+/// Always fails with [`Error::NeedsLinux`].
+pub fn probe() -> Result<(), Error> {
+    Err(Error::NeedsLinux)
+}
+
+/// Always fails with [`Error::NeedsLinux`].
+pub fn mount(_: &Config, _mountpoint: &Path) -> Result<Claim, Error> {
+    Err(Error::NeedsLinux)
+}
+
+/// No kernel overlay can be using the layers.
+pub fn refuse_if_mounted(_: &Config) -> Result<(), Error> {
+    Ok(())
+}
