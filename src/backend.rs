@@ -96,7 +96,7 @@ fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
 
 fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
     let mounted = match &config.image {
-#[cfg(target_os = "linux")]
+        #[cfg(target_os = "linux")]
         Some(image) => crate::kernel_image::mount_kernel(config, image, mountpoint),
         _ => kernel::mount(config, mountpoint).map_err(Error::from),
     };
@@ -108,4 +108,3 @@ fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> 
         Err(error) => Err(Failure::Unavailable(error)),
     }
 }
-

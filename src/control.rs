@@ -55,13 +55,13 @@ pub(crate) trait Service: Sync {
 
 /// The server's end.
 pub(crate) struct Listener {
-socket: UnixListener,
-pub name: String,
+    socket: UnixListener,
+    pub name: String,
 }
 
 impl Listener {
     pub(crate) fn bind(device: (u32, u32)) -> io::Result<Self> {
-rendezvous::bind(device).map(|(socket, name)| Self { socket, name })
+        rendezvous::bind(device).map(|(socket, name)| Self { socket, name })
     }
 
     /// Answers for as long as the process lives, each client on a thread, since a job may be long.

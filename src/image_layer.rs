@@ -62,4 +62,3 @@ pub(crate) fn resemble(folder: &Path, model: &Metadata, config: &Config) -> Resu
     }
     Ok(fs::set_permissions(folder, Permissions::from_mode(permissions))?)
 }
-

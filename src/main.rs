@@ -6,10 +6,13 @@ mod cli;
 mod commands;
 mod control;
 mod image_layer;
+#[cfg(target_os = "linux")]
+mod kernel_image;
 mod layers;
 mod log;
 mod mounts;
 mod output;
+mod rendezvous;
 mod report;
 mod server;
 mod sys;

@@ -40,9 +40,9 @@ pub(crate) fn find(given: &Path) -> Result<(MountEntry, Backend)> {
 /// The canonical form of a folder to mount on.
 pub(crate) fn check_mountpoint(given: &Path) -> Result<PathBuf> {
     let look = |path: PathBuf| match IS_MACOS && is_dead(&path) {
-true => Err(Errno::NOTCONN.into()),
-false => Ok((path.metadata()?, path)),
-};
+        true => Err(Errno::NOTCONN.into()),
+        false => Ok((path.metadata()?, path)),
+    };
     match resolve(given).and_then(look) {
         Ok((found, path)) if found.is_dir() && !is_dead(&path) => Ok(path),
         Ok((found, _)) if !found.is_dir() => {
@@ -68,8 +68,8 @@ fn resolve(given: &Path) -> io::Result<PathBuf> {
         let parent = parent.canonicalize()?;
         path = parent.join(name);
         if IS_MACOS && MountEntry::at(&path)?.is_some() {
-return Ok(path);
-}
+            return Ok(path);
+        }
         match path.read_link() {
             Ok(target) => path = parent.join(target),
             Err(error) if error.kind() == ErrorKind::InvalidInput => return Ok(path),
@@ -82,9 +82,9 @@ return Ok(path);
 /// Whether `mountpoint` is a FUSE mount whose server has gone. A live server gets one request.
 pub(crate) fn is_dead(mountpoint: &Path) -> bool {
     if IS_MACOS {
-let ours = MountEntry::at(mountpoint).ok().flatten().filter(|at| backend_of(at).is_some());
-return ours.is_some_and(|entry| matches!(Client::find(&entry), Ok(None)));
-}
+        let ours = MountEntry::at(mountpoint).ok().flatten().filter(|at| backend_of(at).is_some());
+        return ours.is_some_and(|entry| matches!(Client::find(&entry), Ok(None)));
+    }
     let error = rustix::fs::statfs(mountpoint).err();
     matches!(error, Some(Errno::NOTCONN | Errno::CONNABORTED))
 }
@@ -116,7 +116,10 @@ pub(crate) fn detach_if_dead(mountpoint: &Path) -> Result<()> {
 }
 
 fn busy() -> String {
-format!("it is busy; leave it and close its files first (`{}` shows who uses it)", sys::WHO_USES)
+    format!(
+        "it is busy; leave it and close its files first (`{}` shows who uses it)",
+        sys::WHO_USES
+    )
 }
 
 fn fusermount(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {

@@ -70,10 +70,10 @@ impl Server {
         let socket = self.control.name.clone();
         spawn("control", move || self.control.answer(&live))?;
         let served = self.mount.serve().context("the FUSE server failed");
- // Whoever sees the socket go may take the upper.
- drop(self.overlay);
- rendezvous::withdraw(&socket);
- served
+        // Whoever sees the socket go may take the upper.
+        drop(self.overlay);
+        rendezvous::withdraw(&socket);
+        served
     }
 }
 

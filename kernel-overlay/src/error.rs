@@ -42,8 +42,11 @@ impl Error {
         matches!(self, Self::InUse { .. } | Self::NoXattrs(_) | Self::Volatile(_))
     }
 
-#[cfg(target_os = "linux")]
-    pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &std::path::Path) -> impl Fn(E) -> Self {
+    #[cfg(target_os = "linux")]
+    pub(crate) fn io<E: Into<io::Error>>(
+        action: &'static str,
+        path: &std::path::Path,
+    ) -> impl Fn(E) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause: cause.into() }
     }
 }

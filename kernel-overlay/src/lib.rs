@@ -3,13 +3,15 @@
 //! The kernel turns some options off with no more than a line in its log. Here such a mount
 //! fails instead: what is known to be dropped is refused first, and the rest is read back.
 
-mod error;
 #[cfg(target_os = "linux")]
 mod attach;
 #[cfg(target_os = "linux")]
 mod claim;
+mod error;
 #[cfg(target_os = "linux")]
 mod image;
+#[cfg(target_os = "macos")]
+mod macos;
 #[cfg(target_os = "linux")]
 mod mounting;
 #[cfg(target_os = "linux")]
@@ -18,15 +20,17 @@ mod options;
 mod table;
 #[cfg(target_os = "linux")]
 mod verify;
-#[cfg(target_os = "macos")]
-mod macos;
 
 pub use error::Error;
 #[cfg(target_os = "macos")]
 pub use macos::{Claim, MountEntry, mount, mount_table, probe, refuse_if_mounted};
 #[cfg(target_os = "linux")]
-pub use {claim::{Claim, refuse_if_mounted}, image::ImageLower, mounting::{mount, probe}, table::{MountEntry, mount_table}};
+pub use {
+    claim::{Claim, refuse_if_mounted},
+    image::ImageLower,
+    mounting::{mount, probe},
+    table::{MountEntry, mount_table},
+};
 
 /// The source that the mount table shows for mounts made here.
 pub const SOURCE: &str = "plyfs";
-

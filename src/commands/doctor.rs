@@ -72,7 +72,7 @@ fn try_run(backend: Backend) -> Result<()> {
 /// `mount` does what the trial run did, but in the caller's own mount namespace.
 fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
     match (kernel::probe(), backend) {
-#[cfg(target_os = "linux")]
+        #[cfg(target_os = "linux")]
         (Err(kernel::Error::NotPermitted), Backend::Fuse) => {
             crate::sys::probe_fuse()?;
             check_fusermount()
@@ -87,7 +87,7 @@ fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
 
 #[cfg(target_os = "linux")]
 fn check_fusermount() -> Result<()> {
-use std::os::unix::fs::MetadataExt;
+    use std::os::unix::fs::MetadataExt;
 
     let folders = env::var_os("PATH").unwrap_or_default();
     let mut candidates = env::split_paths(&folders).map(|folder| folder.join("fusermount3"));

@@ -37,8 +37,8 @@ pub(super) fn start(
     format: Format,
 ) -> Result<()> {
     if PORTABLE && !foreground && !relaunch::is_second() {
-return relaunch::start_second();
-}
+        return relaunch::start_second();
+    }
     let mut config = config.clone();
     layers::find_image(&mut config)?;
     image_layer::keep_owners(&mut config);
@@ -62,16 +62,16 @@ return relaunch::start_second();
             drop(claim);
             announce(Backend::Kernel, None, None)?;
             match foreground {
-#[cfg(target_os = "linux")]
-true => super::kernel_watch::watch_kernel_mount(&mountpoint),
-_ => Ok(()),
+                #[cfg(target_os = "linux")]
+                true => super::kernel_watch::watch_kernel_mount(&mountpoint),
+                _ => Ok(()),
             }
         }
         Mounted::Fuse(server) if foreground => {
             announce(Backend::Fuse, Some(std::process::id()), None)?;
             serve(*server, mountpoint, None)
         }
-#[cfg(target_os = "linux")]
+        #[cfg(target_os = "linux")]
         Mounted::Fuse(server) if !PORTABLE => match sys::fork() {
             Ok(Some(child)) => {
                 // The child owns the mount now; dropping it here would unmount it.
@@ -134,4 +134,3 @@ fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Resu
     })?;
     server.serve(log_file)
 }
-

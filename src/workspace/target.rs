@@ -1,6 +1,5 @@
 //! Finds who can do a job: a live mount's server, or this process on the layers.
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -103,7 +102,10 @@ impl Target {
             }
             Self::Layers(config) => on_layers(config, job).or_else(|error| {
                 // In a namespace of their own, a user may override the modes of their own files.
-                match is_denied(&error) && enter_namespace(false).is_ok() {
+                match is_denied(&error)
+                    && !plyfs_overlay::PORTABLE
+                    && enter_namespace(false).is_ok()
+                {
                     true => on_layers(config, job),
                     false => Err(error),
                 }
@@ -176,12 +178,11 @@ fn kernel_layers(entry: &MountEntry) -> Result<Config> {
 
 /// Has the kernel send the server what programs wrote through mappings.
 fn flush(mountpoint: &Path) -> Result<()> {
-    match File::open(mountpoint) {
+    match crate::sys::flush_mount(mountpoint) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             output::note("cannot enter the mount, so writes to mapped files may not count yet");
             Ok(())
         }
-        root => (root.and_then(|root| Ok(rustix::fs::syncfs(root)?)))
-            .with_context(|| format!("cannot flush {mountpoint:?}")),
+        flushed => flushed.with_context(|| format!("cannot flush {mountpoint:?}")),
     }
 }

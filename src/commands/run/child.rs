@@ -69,10 +69,10 @@ pub(super) fn supervise(
     inheritance: Inheritance,
 ) -> Result<ExitStatus> {
     let found = match &start.root {
-#[cfg(target_os = "linux")]
-Some(root) => super::linux_child::find_in_root(root, &start.folder),
-_ => rustix::fs::stat(start.folder.join(".")).map(drop),
-};
+        #[cfg(target_os = "linux")]
+        Some(root) => super::linux_child::find_in_root(root, &start.folder),
+        _ => rustix::fs::stat(start.folder.join(".")).map(drop),
+    };
     ensure!(
         !matches!(found, Err(Errno::NOENT | Errno::NOTDIR)),
         "the current folder {:?} does not exist in the view; start from another",
@@ -86,11 +86,11 @@ _ => rustix::fs::stat(start.folder.join(".")).map(drop),
             return Ok(ExitStatus::from_raw(if missing { 127 } else { 126 } << 8));
         }
     };
-#[cfg(target_os = "linux")]
-if !plyfs_overlay::PORTABLE {
-return super::linux_child::wait(child, handled());
-}
-super::plain_child::wait(child, handled())
+    #[cfg(target_os = "linux")]
+    if !plyfs_overlay::PORTABLE {
+        return super::linux_child::wait(child, handled());
+    }
+    super::plain_child::wait(child, handled())
 }
 
 fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Result<Child> {
@@ -106,7 +106,7 @@ fn spawn(words: &[OsString], start: &Start, inheritance: Inheritance) -> io::Res
     }
     sys::before_exec(&mut command, move || {
         // Without its server the command could only fail.
-#[cfg(target_os = "linux")]
+        #[cfg(target_os = "linux")]
         process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
         root.as_deref().map_or(Ok(()), super::namespace::change_root)?;
         // Even where the path is the same, because the inherited folder lies under the view.

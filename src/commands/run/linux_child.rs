@@ -49,4 +49,3 @@ fn forward(received: &signalfd_siginfo, child: &Child) {
         tracing::warn!("cannot pass {signal} on to the command: {error}");
     }
 }
-

@@ -82,11 +82,12 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let step = Step::plan(args, &command, &config)?;
 
     let inheritance = Inheritance::capture()?;
-if !PORTABLE {
-namespace::enter(image.is_some())?;
-}
+    if !PORTABLE {
+        namespace::enter(image.is_some())?;
+    }
     // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
-    let is_aside = PORTABLE || image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
+    let is_aside =
+        PORTABLE || image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
     let discard = config.upper.is_none();
     let scratch = (discard || is_aside).then(|| Scratch::outside(&config, args.memory));
     let mut scratch = scratch.transpose()?;
@@ -118,7 +119,7 @@ namespace::enter(image.is_some())?;
         None => Start { root, folder: start_folder(here, &config), environment: None },
     };
     let furnish = |root: &Path| match &network_files {
-#[cfg(target_os = "linux")]
+        #[cfg(target_os = "linux")]
         Some(folder) => image_mounts::furnish(root, folder, &config),
         _ => namespace::share_kernel_folders(root),
     };

@@ -67,7 +67,7 @@ impl Scratch {
         let mut scratch =
             Self { path: folder.tempdir_in(place)?.keep(), is_tmpfs: false, is_kept: false };
         if let Some(memory) = tmpfs {
-sys::mount_tmpfs(&scratch.path, &memory.tmpfs_options())?;
+            sys::mount_tmpfs(&scratch.path, &memory.tmpfs_options())?;
             scratch.is_tmpfs = true;
         }
         (scratch.probe()).context("cannot hold extended attributes and whiteouts")?;
@@ -76,11 +76,11 @@ sys::mount_tmpfs(&scratch.path, &memory.tmpfs_options())?;
 
     fn probe(&self) -> io::Result<()> {
         setxattr(&self.path, "user.plyfs", b"y", XattrFlags::empty())?;
-#[cfg(target_os = "linux")]
-if !PORTABLE {
-sys::make_whiteout(&self.path.join("whiteout"))?;
-}
-Ok(())
+        #[cfg(target_os = "linux")]
+        if !PORTABLE {
+            sys::make_whiteout(&self.path.join("whiteout"))?;
+        }
+        Ok(())
     }
 
     /// `config` with its upper in here.
