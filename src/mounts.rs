@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use crate::backend::Backend;
 use crate::control::Client;
-use crate::sys;
+use crate::{rendezvous, sys};
 
 const MAX_SYMLINKS: usize = 40;
 /// There a call to a dead mount waits for minutes, so only the mount table is asked.
@@ -18,7 +18,9 @@ const IS_MACOS: bool = cfg!(target_os = "macos");
 
 /// The backend that made `entry`, if one of ours could have.
 pub(crate) fn backend_of(entry: &MountEntry) -> Option<Backend> {
-    if entry.kind == "fuse.plyfs" {
+    // The table does not say what macFUSE serves, so there a server's socket must.
+    let has_socket = || rendezvous::names(entry.device).is_ok_and(|names| !names.is_empty());
+    if entry.kind == "fuse.plyfs" || entry.kind == "macfuse" && has_socket() {
         Some(Backend::Fuse)
     } else {
         entry.is_kernel_overlay().then_some(Backend::Kernel)

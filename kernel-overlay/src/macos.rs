@@ -18,7 +18,7 @@ pub struct MountEntry {
     pub device: (u32, u32),
     /// Where it is mounted.
     pub mountpoint: PathBuf,
-    /// The filesystem type. A mount of plyfs has `fuse.plyfs`, whichever way it is served.
+    /// The filesystem type. An NFS mount that plyfs serves has `fuse.plyfs`.
     pub kind: OsString,
     /// What is mounted.
     pub source: OsString,
@@ -48,11 +48,7 @@ impl MountEntry {
             OsString::from_vec(field.iter().map(|&c| c as u8).take_while(|&c| c != 0).collect())
         };
         let (kind, source) = (text(&raw.f_fstypename), text(&raw.f_mntfromname));
-        let is_ours = match kind.as_bytes() {
-            b"nfs" => source.as_bytes().ends_with(b">:/plyfs"),
-            b"macfuse" => source == crate::SOURCE,
-            _ => false,
-        };
+        let is_ours = kind == "nfs" && source.as_bytes().ends_with(b">:/plyfs");
         // SAFETY: `fsid_t` is two 32-bit numbers, which libc keeps private.
         let device = unsafe { std::mem::transmute::<libc::fsid_t, [u32; 2]>(raw.f_fsid) }.into();
         let kind = if is_ours { "fuse.plyfs".into() } else { kind };

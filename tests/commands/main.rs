@@ -29,6 +29,10 @@ fn main() -> ExitCode {
     for file in fs::read_dir(Path::new(HERE).join("scenarios")).unwrap() {
         let file = file.unwrap().path();
         let topic = file.file_stem().unwrap().to_str().unwrap();
+        // The other scenarios expect what only Linux can do.
+        if (topic == "portable") != cfg!(feature = "portable") {
+            continue;
+        }
         let text = fs::read_to_string(&file).unwrap();
         for line in text.lines().filter_map(|line| line.strip_prefix("test_")) {
             let (name, identities) =

@@ -1,0 +1,32 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  linux:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - name: Let plain users have user namespaces on this throwaway machine
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: ci/test
+
+  macos:
+    # The image with macOS 27.
+    runs-on: xcode-27
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - name: Check the macFUSE build
+        run: cargo clippy --locked --no-default-features -- -D warnings
+      - run: cargo build --locked
+      - run: target/debug/plyfs doctor
+      - name: Replay what kernel overlayfs did
+        run: conformance/replay
