@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use plyfs_overlay::Config;
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive};
 
-use super::image_root::{KERNEL_FOLDERS, NETWORK_FILES, set_mode};
+use super::image_root::{KERNEL_FOLDERS, NETWORK_FILES};
 
 const DEVICES: [&str; 7] = ["null", "zero", "full", "random", "urandom", "tty", "fuse"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -71,4 +71,7 @@ fn fill_dev(dev: &Path) -> io::Result<()> {
     fs::create_dir(dev.join("pts"))?;
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
     Ok(mount("devpts", dev.join("pts"), "devpts", flags, c"newinstance,ptmxmode=666,mode=620")?)
+}
+fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))
 }

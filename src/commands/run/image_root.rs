@@ -1,10 +1,10 @@
 //! What a command needs beside an image's files to have them as its root.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File, FileTimes};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
-use std::{env, io};
 
 use anyhow::{Result, ensure};
 use plyfs_image_store::Image;
@@ -95,8 +95,4 @@ fn provide(layer: &Path, tree: &Index, path: &Path, kind: FileKind) -> Result<Ve
         _ => return Ok(Vec::new()),
     }
     Ok(parents.into_iter().map(Path::to_owned).collect())
-}
-
-pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
-    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))
 }
