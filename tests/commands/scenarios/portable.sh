@@ -174,13 +174,14 @@ test_positions_hold_across_opens() { # as user
 test_run() { # as root user
     cd base || return
     before=$(tree_of .)
-    exits 3 plyfs run -- sh -c 'pwd >/tmp/home/where; rm both; mkdir -p a/b; chmod 0 a; exit 3'
+    exits 3 plyfs run -- sh -c 'pwd >/tmp/home/where; rm both; mkdir -p a/b; chmod 500 a; exit 3'
     said both discarded
     contains "$(</tmp/home/where)" /plyfs-run-
     same "$(tree_of .)" "$before"
     same "$(cd dir && plyfs run --lower .. -- cat file)" deep
     plyfs run --apply -- sh -c 'echo made >made'
     same "$(<made)" made
+    plyfs run -- sh -c 'mkdir -p a/b; chmod 0 a'
     plyfs run --upper ../kept -- touch kept
     [[ -e ../kept/kept && ! -e kept ]]
     plyfs run -- sh -c 'touch /tmp/home/started; exec sleep 60' &
