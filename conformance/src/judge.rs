@@ -14,8 +14,7 @@ use crate::transcript::{Difference, Transcript, compare};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Verdict {
-    /// The case is for the other privilege, cannot be set up in a guest, or has the kernel read a
-    /// portable upper.
+    /// The case is for the other privilege, cannot be set up in a guest, or needs what macOS lacks.
     #[default]
     Inapplicable,
     Same,

@@ -119,8 +119,14 @@ impl Script {
         steps
     }
 
-    /// Whether one of its own steps mounts the kernel after the target.
-    pub(crate) fn has_kernel_read_target(&self) -> bool {
+    /// Whether it uses what macOS lacks: POSIX ACLs, `fallocate`, `O_TMPFILE` or kernel overlayfs.
+    pub(crate) fn needs_linux(&self) -> bool {
+        let mut words = self.steps.iter().flat_map(|step| step.split([' ', ',']));
+        words.any(|word| matches!(word, "setacl" | "fallocate" | "tmpfile"))
+            || self.has_kernel_read_target()
+    }
+
+    fn has_kernel_read_target(&self) -> bool {
         let mounts =
             self.steps.iter().filter(|step| verb(step).ends_with("mount") && *step != "unmount");
         let by_kernel = |step: &&String| step.contains(" by=kernel");

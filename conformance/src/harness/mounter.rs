@@ -93,13 +93,12 @@ impl Target {
     }
 
     /// A guest's mount cannot lie among the host's layers, to be stacked on or to cover one.
-    /// The kernel cannot read a portable upper.
     pub(crate) fn can_run(&self, script: &Script) -> bool {
         let among_layers = |step: &String| step.contains(" at=") && !step.contains(" by=kernel");
         let out_of_reach =
             self.profile() == Profile::Guest && script.steps.iter().any(among_layers);
-        let unreadable = self.profile() == Profile::Portable && script.has_kernel_read_target();
-        script.runs_as(self.privilege) && !out_of_reach && !unreadable
+        let needs_linux = self.profile() == Profile::Portable && script.needs_linux();
+        script.runs_as(self.privilege) && !out_of_reach && !needs_linux
     }
 }
 

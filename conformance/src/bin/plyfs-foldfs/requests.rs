@@ -78,9 +78,11 @@ fn send_entry(reply: ReplyEntry, found: Result<Metadata>) {
 }
 
 fn send_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> Result<usize>) {
-    let mut buffer = vec![0; size as usize];
+    // Read in any case: for a capability, the size alone is not that of the value.
+    let mut buffer = vec![0; 1 << 16];
     answer!(reply, read(&mut buffer), length => match size {
         0 => reply.size(length as u32),
+        _ if length > size as usize => reply.error(Errno::ERANGE),
         _ => reply.data(&buffer[..length]),
     });
 }
