@@ -17,7 +17,8 @@ pub(crate) const NO_XATTR: Errno = Errno::NODATA;
 /// A cached name would let a caller past a directory that the server has not checked for them.
 pub(crate) const PORTABLE_TTL: Duration = Duration::ZERO;
 pub(crate) const PORTABLE_NOTIFIES: bool = false;
-pub(crate) const OPENED: FopenFlags = FopenFlags::empty();
+/// A listing is cached while it is open, as NFS caches it. That means nothing for a file.
+pub(crate) const OPENED: FopenFlags = FopenFlags::FOPEN_CACHE_DIR;
 
 /// Never `ATOMIC_O_TRUNC`: it would put the truncation into the `open` that is not sent.
 const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT

@@ -79,6 +79,9 @@ impl Rights<'_> {
                 *mode &= !SETGID;
             }
         }
+        // A client may leave setgid on a file that its group cannot run, whoever truncates it.
+        change.drop_privileges |=
+            change.size.is_some() && change.permissions.is_none() && !self.is_in(file.gid);
         match (change.size, change.atime, change.mtime) {
             (Some(_), None, None | Some(NewTime::Now)) => may_write,
             (Some(_), ..) => may_write.and(self.own(file)),

@@ -108,6 +108,7 @@ touch -d yesterday shared
 touch -d yesterday mine
 touch readonly
 echo >>setuid
+truncate -s 1 setgid
 umask 777 && echo text >open/unreadable
 setfattr -n user.a -v b readonly
 setfattr -n user.a -v b shared
@@ -120,12 +121,12 @@ test_permissions_are_the_kernels() { # as root
     mkdir -p tree/{closed,blind,fixed,open/folder,sticky}
     (
         cd tree || exit
-        touch {closed,blind,fixed,open,sticky}/file secret grouped readonly shared mine setuid foreign-group
+        touch {closed,blind,fixed,open,sticky}/file secret grouped readonly shared mine setuid setgid foreign-group
         cp /bin/true program && cp /bin/true private-program
         chown "$PLAIN_UID" mine foreign-group && chgrp "$PLAIN_UID" grouped
         chmod 700 closed secret && chmod 711 blind program && chmod 744 private-program
         chmod 777 open && chmod 1777 sticky && chmod 640 grouped && chmod 666 shared
-        chmod 6777 setuid
+        chmod 6777 setuid && chmod 2666 setgid
     )
     cp -a tree plain
     plyfs mount --lower tree --upper upper merged
