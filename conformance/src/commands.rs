@@ -37,7 +37,8 @@ impl Selection {
             ensure!(found, "no case is called `{filter}`: `list` names them");
         }
         let wanted = |script: &Script| {
-            self.filters.is_empty() || self.filters.iter().any(|filter| selects(filter, script))
+            let any_of = |filters: &[String]| filters.iter().any(|filter| selects(filter, script));
+            (self.filters.is_empty() || any_of(&self.filters)) && !any_of(&self.skip)
         };
         ensure!(!all.is_empty(), "the file holds no case");
         Ok(all.into_iter().filter(wanted).collect())
@@ -101,8 +102,10 @@ pub(crate) fn run(
     };
 
     // Only a whole run can tell that a listed difference is gone.
-    let every_script =
-        selection.filters.is_empty() && selection.file.is_none() && selection.spread.get() == 1;
+    let every_script = selection.filters.is_empty()
+        && selection.skip.is_empty()
+        && selection.file.is_none()
+        && selection.spread.get() == 1;
     let is_whole = |profile: &Profile| {
         let plyfs = || targets.iter().filter(|t| t.is_plyfs() && t.profile() == *profile);
         let runs = |as_who| plyfs().any(|target| target.privilege == as_who);

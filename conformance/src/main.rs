@@ -76,6 +76,9 @@ enum Command {
 struct Selection {
     /// Names of cases or groups, with * and ? as wildcards [default: all].
     filters: Vec<String>,
+    /// Leave out the cases that match; may be repeated.
+    #[arg(long, value_name = "CASE")]
+    skip: Vec<String>,
     /// Take the cases from this script, not the built-in ones.
     #[arg(long)]
     file: Option<PathBuf>,

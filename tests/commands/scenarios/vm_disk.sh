@@ -106,7 +106,7 @@ test_it_runs_no_other_program() { # as user
 test_every_size_is_clean() { # as user
     small_image
     # Among them, last groups too short for a superblock's copy or for an inode table.
-    for shape in 16M 20000001 '16m 4000' 131076K 144MiB '0.5G 10' '1GB 250k' 2097156K '2064M 500k' \
+    for shape in 16M 20000001 '16m 4000' 131076K 144MiB '0.5G 10' '1GB 240k' 2097156K '2064M 500k' \
         '4G 1023984' '5G 1.2M' 100G; do
         read -r size inodes <<<"$shape"
         plyfs vm-disk --image one --force --size "$size" ${inodes:+--inodes "$inodes"} vm >/dev/null
