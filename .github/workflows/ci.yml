@@ -11,11 +11,15 @@ permissions:
 jobs:
   linux:
     runs-on: ubuntu-24.04
+    # The tests install Debian's packages, and need a /tmp that can hold an upper.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --volume /tmp
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - name: Let plain users have user namespaces on this throwaway machine
-        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+        run: echo 0 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns
       - run: ci/test
 
   macos:
