@@ -13,3 +13,12 @@ pub(crate) fn amount(text: &str) -> Result<u64, &'static str> {
     let amount = amount.filter(|amount| (1.0..LARGEST).contains(amount));
     amount.map(|amount| amount as u64).ok_or("give a number above 0, perhaps with K, M, G or T")
 }
+
+#[test]
+fn fuzzed_amounts_come_back() {
+    plyfs_fuzz::Fuzzer::text("amounts", &["512M", "1.5 GiB", "100"]).run(|text| {
+        let Ok(number) = amount(&String::from_utf8_lossy(text)) else { return false };
+        assert_eq!(amount(&number.to_string()), Ok(number));
+        true
+    });
+}

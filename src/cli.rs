@@ -3,30 +3,58 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::backend::Backend;
 use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
 use crate::commands::check::CheckArgs;
 use crate::commands::commit::CommitArgs;
 use crate::commands::image::ImageArgs;
+use crate::commands::manual::ManualArgs;
 use crate::commands::run::Memory;
 use crate::commands::virtiofs::VirtiofsArgs;
 use crate::commands::vm_disk::VmDiskArgs;
+
+pub(crate) const EXIT_STATUS: &str = "Exit status:
+  0  success
+  1  failure, or `check` left a problem
+  2  a malformed command line
+  `run` gives its command's, or 125 if plyfs failed, 126 if the command could not
+  be executed, and 127 if it was not found";
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Example:\n  plyfs run -- make install     # see what it would change here
+    after_help = format!("Example:\n  plyfs run -- make install     # see what it would change here
 
 As a mount program, for container tools and for mount(8):
   plyfs [-f] [-d] -o OPTIONS TARGET
-  plyfs SOURCE TARGET -o OPTIONS"
+  plyfs SOURCE TARGET -o OPTIONS
+
+{EXIT_STATUS}")
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Cli {
+    /// The error is also how clap gives help.
+    pub(crate) fn read() -> Result<Self, clap::Error> {
+        Self::try_parse().map_err(|mut error| {
+            // By its spelling alone, `import` would be taken for `mount`.
+            if let Some(word) = error.get(ContextKind::InvalidSubcommand).map(ToString::to_string)
+                && let Some(image) = Self::command().find_subcommand("image")
+                && image.find_subcommand(&word).is_some()
+            {
+                let meant = ContextValue::String(format!("image {word}"));
+                error.insert(ContextKind::SuggestedSubcommand, meant);
+            }
+            error
+        })
+    }
 }
 
 #[derive(Subcommand)]
@@ -38,6 +66,7 @@ pub(crate) enum Command {
   plyfs mount -o lowerdir=app:base,upperdir=changes,workdir=work merged")]
     Mount(MountArgs),
     /// Unmount, and wait until the upper is free
+    #[command(alias = "umount")]
     #[command(after_help = "Example:\n  plyfs unmount --sync merged")]
     Unmount(UnmountArgs),
     /// Run a command in a private copy-on-write view of the current folder, or of layers
@@ -77,6 +106,8 @@ It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request co
     /// Say which backends work here, and how to enable the others
     #[command(after_help = "Example:\n  plyfs doctor")]
     Doctor(Format),
+    /// Write the man pages, and completions for bash, zsh and fish
+    Manual(ManualArgs),
 }
 
 /// Mount layers, as the mount program of container tools or of mount(8)
@@ -168,7 +199,7 @@ pub(crate) struct OverlayArgs {
     /// An imported image, under all other layers
     #[arg(long, value_name = "NAME")]
     pub image: Option<String>,
-    /// Where images are kept [default: $PLYFS_STORE, or plyfs in the user's data folder]
+    /// The image store [default: $PLYFS_STORE, or plyfs in your data folder]
     #[arg(long, value_name = "DIR")]
     pub store: Option<PathBuf>,
     /// The writable layer, created if missing; changes are staged in DIR.work
@@ -179,6 +210,7 @@ pub(crate) struct OverlayArgs {
     pub options: Vec<OsString>,
     /// The backends to try, in order
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "fuse,kernel")]
+    #[arg(ignore_case = true)]
     pub backend: Vec<Backend>,
 }
 

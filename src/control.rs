@@ -2,6 +2,9 @@
 //!
 //! Anyone can connect to or bind its name, so both ends check the other's credentials.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};

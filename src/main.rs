@@ -20,11 +20,10 @@ mod workspace;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, doctor, image, mount, program, run, status, unmount, virtiofs, vm_disk,
+    changes, check, commit, doctor, image, manual, mount, program, run, status, unmount, virtiofs,
+    vm_disk,
 };
 
 fn main() -> ExitCode {
@@ -33,7 +32,14 @@ fn main() -> ExitCode {
             .inspect_err(log::fatal)
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    let command = Cli::parse().command;
+    let command = match Cli::read() {
+        Ok(cli) => cli.command,
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => {
+            let shown = output::unless_closed(help.print()).inspect_err(log::fatal);
+            return shown.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        }
+    };
     log::start(false);
     let failure = match command {
         Command::Run(_) => run::OWN_FAILURE.into(),
@@ -49,9 +55,10 @@ fn main() -> ExitCode {
         Command::Virtiofs(args) => virtiofs::virtiofs(&args).map(|()| ExitCode::SUCCESS),
         Command::Check(args) => check::check(&args),
         Command::Commit(args) => commit::commit(&args).map(|()| ExitCode::SUCCESS),
-        Command::Image(args) => image::image(&args).map(|()| ExitCode::SUCCESS),
+        Command::Image(args) => image::image(&args),
         Command::VmDisk(args) => vm_disk::vm_disk(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
+        Command::Manual(args) => manual::manual(&args).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),
     };
     outcome.unwrap_or_else(|error| {

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::cli::Format;
 
-/// Prints a report to stdout. A reader that has left wants no more, which is no error.
+/// Prints a report to stdout.
 pub(crate) fn print(format: Format, json: &impl Serialize, text: impl Display) -> Result<()> {
     let report = match format.json {
         true => serde_json::to_string(json)? + "\n",
@@ -20,7 +20,12 @@ pub(crate) fn print(format: Format, json: &impl Serialize, text: impl Display) -
 }
 
 pub(crate) fn print_bytes(report: &[u8]) -> Result<()> {
-    match io::stdout().write_all(report).and_then(|()| io::stdout().flush()) {
+    unless_closed(io::stdout().write_all(report).and_then(|()| io::stdout().flush()))
+}
+
+/// Judges a write to stdout. A reader that has left wants no more, which is no error.
+pub(crate) fn unless_closed(written: io::Result<()>) -> Result<()> {
+    match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to stdout"),
     }

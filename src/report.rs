@@ -96,7 +96,7 @@ impl fmt::Display for Report {
             number.iter().try_for_each(|number| row(label, number))?;
         }
         for (kind, count) in requests.into_iter().flatten().filter(|(_, n)| **n > 0) {
-            writeln!(f, "    {kind:<16} {count}")?;
+            writeln!(f, "    {:<16} {count}", inert(kind))?;
         }
         Ok(())
     }

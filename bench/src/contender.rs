@@ -11,7 +11,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use serde::Serialize;
 
 use crate::args::{Args, Kind};
-use crate::corpus::Corpus;
+use crate::corpus::{Corpus, IMAGE};
 use crate::scratch::Site;
 use crate::server::{Server, Status};
 
@@ -20,9 +20,16 @@ pub(crate) struct Contender {
     pub(crate) label: String,
     pub(crate) kind: Kind,
     /// The command that mounts it.
-    program: PathBuf,
+    pub(crate) program: PathBuf,
     /// Mount options besides the layers.
     options: Vec<String>,
+}
+
+/// What a contender mounts.
+pub(crate) struct Layers<'a> {
+    pub(crate) corpus: &'a Corpus,
+    /// For the bare filesystem: the merged tree, as a folder that may be changed.
+    pub(crate) plain: Option<&'a Path>,
 }
 
 /// The contenders that the command line asks for, the kernel first.
@@ -30,12 +37,7 @@ pub(crate) fn from_args(args: &Args) -> Result<Vec<Contender>> {
     let wanted = |kind| args.contenders.is_empty() || args.contenders.contains(&kind);
     let mut all = Vec::new();
     if wanted(Kind::Kernel) {
-        all.push(Contender {
-            label: "kernel".to_owned(),
-            kind: Kind::Kernel,
-            program: on_path("mount").next().context("no `mount` on PATH")?,
-            options: vec!["userxattr".to_owned()],
-        });
+        all.push(Contender::built_in("kernel", Kind::Kernel, vec!["userxattr".to_owned()])?);
     }
     if wanted(Kind::Plyfs) {
         for spec in &args.plyfs {
@@ -51,6 +53,9 @@ pub(crate) fn from_args(args: &Args) -> Result<Vec<Contender>> {
             eprintln!("warning: {advice}");
         }
         all.extend(peers);
+    }
+    if wanted(Kind::Bare) {
+        all.push(Contender::built_in("bare", Kind::Bare, Vec::new())?);
     }
     for index in 0..all.len() {
         if all[..index].iter().any(|earlier| earlier.label == all[index].label) {
@@ -83,6 +88,11 @@ fn locate(program: &Path) -> Result<PathBuf> {
 }
 
 impl Contender {
+    fn built_in(label: &str, kind: Kind, options: Vec<String>) -> Result<Self> {
+        let program = on_path("mount").next().context("no `mount` on PATH")?;
+        Ok(Self { label: label.to_owned(), kind, program, options })
+    }
+
     /// Reads `[LABEL=]PATH[,OPTION...]`.
     fn plyfs(spec: &str, shared_options: &[String]) -> Result<Self> {
         let (head, own_options) = spec.split_once(',').unwrap_or((spec, ""));
@@ -115,15 +125,8 @@ impl Contender {
         })
     }
 
-    /// Mounts `corpus` at `site`, and returns how long the command took.
-    pub(crate) fn mount(&self, corpus: &Corpus, site: &Site) -> Result<Duration> {
-        let mut options = vec![format!(
-            "lowerdir={},upperdir={},workdir={}",
-            corpus.lowerdir(),
-            site.upper.display(),
-            site.work.display()
-        )];
-        options.extend_from_slice(&self.options);
+    /// Mounts `layers` at `site`, and returns how long the command took.
+    pub(crate) fn mount(&self, layers: &Layers, site: &Site) -> Result<Duration> {
         let mut command = Command::new(&self.program);
         match self.kind {
             // Newer versions of mount(8) otherwise use a call that takes 256 bytes per option.
@@ -132,16 +135,53 @@ impl Contender {
             }
             Kind::Plyfs => command.args(["mount", "--backend", "fuse"]),
             Kind::FuseOverlayfs => &mut command,
+            Kind::Bare => command.arg("--bind").arg(layers.plain.context("no plain copy")?),
         };
-        command.args(["-o", &options.join(",")]).arg(&site.merged).current_dir(&corpus.root);
-        run_logged(&mut command, &site.log)
+        if self.kind != Kind::Bare {
+            command.args(["-o", &self.mount_options(layers.corpus, site)]);
+        }
+        run_logged(command.arg(&site.merged).current_dir(&layers.corpus.root), &site.log)
+    }
+
+    fn mount_options(&self, corpus: &Corpus, site: &Site) -> String {
+        let mut lowers: Vec<_> = site.lowers.iter().map(|dir| dir.display().to_string()).collect();
+        let mut options = Vec::new();
+        match corpus.image.as_ref().filter(|_| self.kind == Kind::Plyfs) {
+            Some(store) => options.push(format!("image={IMAGE},store={}", store.display())),
+            None => lowers.push(corpus.lowerdir()),
+        }
+        if !lowers.is_empty() {
+            options.push(format!("lowerdir={}", lowers.join(":")));
+        }
+        options.push(format!("upperdir={},workdir={}", site.upper.display(), site.work.display()));
+        options.extend_from_slice(&self.options);
+        options.join(",")
+    }
+
+    /// Keeps the present state of the live mount at `site`. Only plyfs has a command for that; for
+    /// the others the changed files are copied, sharing blocks where the filesystem can.
+    pub(crate) fn snapshot(&self, layers: &Layers, site: &Site) -> Result<()> {
+        fs::create_dir_all(&site.snapshots)?;
+        let mut command;
+        if self.kind == Kind::Plyfs {
+            let store = layers.corpus.image.as_ref().unwrap_or(&site.snapshots);
+            command = Command::new(&self.program);
+            command.arg("commit").arg(&site.merged).args(["snapshot", "--store"]).arg(store);
+        } else {
+            command = Command::new("cp");
+            command
+                .args(["--recursive", "--reflink=auto"])
+                .arg(layers.plain.unwrap_or(&site.upper));
+            command.arg(tempfile::tempdir_in(&site.snapshots)?.keep());
+        }
+        run_logged(&mut command, &site.log).map(drop)
     }
 
     /// The process that serves the mount at `site`, if one does.
     pub(crate) fn server(&self, site: &Site) -> Result<Option<Server>> {
         match self.status(site)? {
             Some(status) => Server::with_pid(status.pid).map(Some),
-            None if self.kind == Kind::Kernel => Ok(None),
+            None if matches!(self.kind, Kind::Kernel | Kind::Bare) => Ok(None),
             None => Server::with_argument(&site.merged).map(Some),
         }
     }

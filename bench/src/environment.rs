@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
@@ -11,6 +11,8 @@ use serde::Serialize;
 pub(crate) struct Environment {
     /// Seconds since 1970.
     pub(crate) started: u64,
+    /// The short hash that `bench/run` found, with `-dirty` if files were changed.
+    pub(crate) commit: String,
     pub(crate) kernel: String,
     pub(crate) cpu: String,
     pub(crate) cores: usize,
@@ -25,6 +27,7 @@ impl Environment {
         let cpu = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
         Ok(Self {
             started: SystemTime::UNIX_EPOCH.elapsed()?.as_secs(),
+            commit: env::var("PLYFS_BENCH_COMMIT").unwrap_or_else(|_| "unknown".to_owned()),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             cpu: cpu.unwrap_or("unknown CPU").to_owned(),
             cores: thread::available_parallelism()?.get(),
@@ -56,8 +59,11 @@ fn filesystem_type(dir: &Path) -> Result<String> {
     String::from_utf8_lossy(&mounts)
         .lines()
         .find(|line| line.starts_with(&prefix))
-        .and_then(|line| line.split_once(" - ")?.1.split(' ').next())
-        .map(str::to_owned)
+        .and_then(|line| line.split_once(" - ")?.1.split_once(' '))
+        // A loop device adds the cost of the filesystem beneath it.
+        .map(|(kind, source)| {
+            format!("{kind}{}", if source.starts_with("/dev/loop") { "-loop" } else { "" })
+        })
         .with_context(|| format!("no mount holds {}", dir.display()))
 }
 

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
-use std::fs;
+use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use walkdir::WalkDir;
+
+use crate::calls::MIB;
 
 /// A description of each path.
 #[derive(Default)]
@@ -31,10 +34,15 @@ impl Fingerprint {
 
     /// Notes a hash of each of the files.
     pub(crate) fn add_content(&mut self, root: &Path, paths: &[CString]) -> Result<()> {
+        let mut block = Vec::with_capacity(MIB);
         for path in paths {
             let path = Path::new(OsStr::from_bytes(path.as_bytes()));
             let mut hasher = DefaultHasher::new();
-            hasher.write(&fs::read(root.join(path)).with_context(|| path.display().to_string())?);
+            let file = File::open(root.join(path)).with_context(|| path.display().to_string())?;
+            while (&file).take(MIB as u64).read_to_end(&mut block)? > 0 {
+                hasher.write(&block);
+                block.clear();
+            }
             self.note(path, &format!("content {:016x};", hasher.finish()));
         }
         Ok(())
@@ -59,6 +67,8 @@ impl Fingerprint {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn of(files: &[(&str, &str)]) -> Fingerprint {

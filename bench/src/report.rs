@@ -6,14 +6,16 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::args::{Kind, STANDARD_FILES, STANDARD_LAYERS};
+use crate::catalogue::CATALOGUE;
+use crate::comparison::{self, Duel, Overhead};
 use crate::contender::Contender;
 use crate::environment::Environment;
 use crate::server::Requests;
 use crate::stats;
 use crate::trial::Sample;
-use crate::workload::{CATALOGUE, Group, Workload};
+use crate::workload::{Group, Timed, Workload};
 
-const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// One workload's samples, by contender.
 pub(crate) struct Results {
@@ -29,7 +31,7 @@ impl Results {
     /// Refuses a sample that did other work than those before it.
     pub(crate) fn add(&mut self, contender: usize, sample: Sample) -> Result<()> {
         if let Some(earlier) = self.samples.iter().flatten().next() {
-            let (seen, expected) = (sample.tally, earlier.tally);
+            let (seen, expected) = (sample.pass.tally, earlier.pass.tally);
             ensure!(seen == expected, "counted {seen:?}, but an earlier pass {expected:?}");
         }
         self.samples[contender].push(sample);
@@ -37,11 +39,17 @@ impl Results {
     }
 }
 
-#[derive(Serialize)]
+/// Besides the rounds, all that changes what a workload's time means.
+#[derive(Default, Serialize)]
 pub(crate) struct Settings {
     pub(crate) rounds: usize,
     pub(crate) layers: usize,
     pub(crate) files: usize,
+    /// Whether plyfs has its lower layers as an image.
+    pub(crate) image: bool,
+    pub(crate) busy_cores: usize,
+    pub(crate) upper_filesystem: String,
+    pub(crate) plyfs_options: String,
 }
 
 #[derive(Serialize)]
@@ -52,6 +60,8 @@ pub(crate) struct Report {
     pub(crate) contenders: Vec<Contender>,
     pub(crate) workloads: Vec<Row>,
     pub(crate) groups: Vec<Summary>,
+    pub(crate) against_peers: Vec<Duel>,
+    pub(crate) kernel_against_bare: Vec<Overhead>,
     /// Whether no warm pass sent any plyfs a request; absent if none was counted.
     pub(crate) warm_is_silent: Option<bool>,
 }
@@ -60,6 +70,7 @@ pub(crate) struct Report {
 pub(crate) struct Row {
     pub(crate) name: String,
     pub(crate) group: Group,
+    pub(crate) target: Option<f64>,
     items: usize,
     bytes: usize,
     /// In the order of the contenders.
@@ -74,8 +85,15 @@ pub(crate) struct Figures {
     pub(crate) spread: Option<f64>,
     /// This median over the kernel's.
     pub(crate) ratio: Option<f64>,
-    caller_cpu_ms: Option<f64>,
+    /// Given only for plyfs, and for a workload with a target of its own on the standard corpus.
+    pub(crate) met: Option<bool>,
+    /// Given only for build steps.
+    pub(crate) steps_per_hour: Option<f64>,
+    /// With the programs that the caller ran.
+    pub(crate) caller_cpu_ms: Option<f64>,
     pub(crate) server_cpu_ms: Option<f64>,
+    /// The server's largest resident size in any round.
+    pub(crate) peak_memory_bytes: Option<u64>,
     /// From the round that sent the most.
     pub(crate) requests: Option<Requests>,
 }
@@ -83,7 +101,7 @@ pub(crate) struct Figures {
 #[derive(Serialize)]
 pub(crate) struct Summary {
     pub(crate) group: Group,
-    pub(crate) target: f64,
+    pub(crate) target: Option<f64>,
     pub(crate) results: Vec<Verdict>,
 }
 
@@ -102,8 +120,10 @@ impl Report {
         contenders: Vec<Contender>,
         results: &[Results],
     ) -> Self {
-        let workloads: Vec<_> = results.iter().map(|each| Row::new(each, &contenders)).collect();
-        let standard = (settings.files, settings.layers) == (STANDARD_FILES, STANDARD_LAYERS);
+        let standard = (settings.files, settings.layers, settings.busy_cores)
+            == (STANDARD_FILES, STANDARD_LAYERS, 0);
+        let workloads: Vec<_> =
+            results.iter().map(|each| Row::new(each, &contenders, standard)).collect();
         let groups = Group::ALL
             .into_iter()
             .filter_map(|group| Summary::new(group, &workloads, &contenders, standard))
@@ -116,6 +136,8 @@ impl Report {
             .reduce(|a, b| a && b);
         Self {
             version: FORMAT_VERSION,
+            against_peers: comparison::duels(&workloads, &contenders),
+            kernel_against_bare: comparison::overheads(&workloads, &contenders),
             environment,
             settings,
             contenders,
@@ -127,28 +149,38 @@ impl Report {
 }
 
 impl Row {
-    fn new(results: &Results, contenders: &[Contender]) -> Self {
-        let baseline = contenders
-            .iter()
-            .position(|contender| contender.kind == Kind::Kernel)
-            .and_then(|kernel| median_ms(&results.samples[kernel], |sample| Some(sample.elapsed)));
+    fn new(results: &Results, contenders: &[Contender], standard: bool) -> Self {
+        let baseline =
+            contenders.iter().position(|contender| contender.kind == Kind::Kernel).and_then(
+                |kernel| median_ms(&results.samples[kernel], |sample| Some(sample.pass.elapsed)),
+            );
         let first = results.samples.iter().flatten().next();
-        let tally = first.map(|sample| sample.tally).unwrap_or_default();
+        let tally = first.map(|sample| sample.pass.tally).unwrap_or_default();
+        let &Workload { target, timed, .. } = results.workload;
+        let figures = |(contender, samples): (&Contender, &Vec<Sample>)| {
+            let figures = Figures::new(&contender.label, samples, baseline);
+            let judged = figures.ratio.filter(|_| standard && contender.kind == Kind::Plyfs);
+            let steps_ms = figures.median_ms.filter(|_| timed == Timed::BuildSteps);
+            Figures {
+                met: judged.zip(target).map(|(ratio, target)| ratio <= target),
+                steps_per_hour: steps_ms.map(|ms| tally.items as f64 * 3_600_000.0 / ms),
+                ..figures
+            }
+        };
         Self {
             name: results.workload.to_string(),
             group: results.workload.group,
+            target,
             items: tally.items,
             bytes: tally.bytes,
-            results: (contenders.iter().zip(&results.samples))
-                .map(|(contender, samples)| Figures::new(&contender.label, samples, baseline))
-                .collect(),
+            results: contenders.iter().zip(&results.samples).map(figures).collect(),
         }
     }
 }
 
 impl Figures {
     fn new(contender: &str, samples: &[Sample], baseline_ms: Option<f64>) -> Self {
-        let samples_ms: Vec<_> = samples.iter().map(|sample| in_ms(sample.elapsed)).collect();
+        let samples_ms: Vec<_> = samples.iter().map(|sample| in_ms(sample.pass.elapsed)).collect();
         let median = stats::median(&samples_ms);
         let requests = samples.iter().filter_map(|sample| sample.requests.as_ref());
         Self {
@@ -156,8 +188,11 @@ impl Figures {
             median_ms: median,
             spread: stats::spread(&samples_ms),
             ratio: median.zip(baseline_ms).map(|(own, baseline)| own / baseline),
-            caller_cpu_ms: median_ms(samples, |sample| sample.caller_cpu),
+            met: None,
+            steps_per_hour: None,
+            caller_cpu_ms: median_ms(samples, |sample| Some(sample.pass.cpu)),
             server_cpu_ms: median_ms(samples, |sample| sample.server_cpu),
+            peak_memory_bytes: samples.iter().filter_map(|sample| sample.peak_memory).max(),
             requests: requests.max_by_key(|counts| counts.values().sum::<u64>()).cloned(),
             samples_ms,
         }
@@ -166,8 +201,8 @@ impl Figures {
 
 impl Summary {
     fn new(group: Group, rows: &[Row], contenders: &[Contender], standard: bool) -> Option<Self> {
+        let whole = whole_group(group, rows);
         let rows: Vec<_> = rows.iter().filter(|row| row.group == group).collect();
-        let whole = rows.len() == CATALOGUE.iter().filter(|each| each.group == group).count();
         let verdict = |(index, contender): (usize, &Contender)| {
             let ratios: Vec<_> = rows.iter().filter_map(|row| row.results[index].ratio).collect();
             let ratio = group_ratio(group, &ratios);
@@ -175,7 +210,10 @@ impl Summary {
             Verdict {
                 contender: contender.label.clone(),
                 ratio,
-                met: ratio.filter(|_| judged).map(|ratio| ratio <= group.target()),
+                met: ratio
+                    .filter(|_| judged)
+                    .zip(group.target())
+                    .map(|(ratio, most)| ratio <= most),
             }
         };
         (!rows.is_empty()).then(|| Self {
@@ -184,6 +222,11 @@ impl Summary {
             results: contenders.iter().enumerate().map(verdict).collect(),
         })
     }
+}
+
+pub(crate) fn whole_group(group: Group, rows: &[Row]) -> bool {
+    let ran = rows.iter().filter(|row| row.group == group).count();
+    ran == CATALOGUE.iter().filter(|each| each.group == group).count()
 }
 
 /// The mount target holds for each size of tree, so its worst ratio counts.
@@ -203,72 +246,4 @@ fn in_ms(time: Duration) -> f64 {
 }
 
 #[cfg(test)]
-mod tests {
-    use clap::Parser;
-
-    use super::*;
-    use crate::args::Args;
-    use crate::driver::Tally;
-    use crate::{contender, workload};
-
-    /// A report in which the kernel always takes 1 s, and plyfs `seconds` for each workload in turn.
-    /// Only the last of three rounds sends `requests`.
-    fn report(only: &str, files: usize, seconds: &[u64], requests: &[(&str, u64)]) -> Report {
-        let args = Args::parse_from(["", "--contenders=kernel,plyfs", "--plyfs=/bin/sh"]);
-        let sample = |seconds, requests| Sample {
-            elapsed: Duration::from_secs(seconds),
-            requests,
-            ..Sample::default()
-        };
-        let mut all = Vec::new();
-        for (workload, &own) in workload::select(&[only.into()]).unwrap().into_iter().zip(seconds) {
-            let mut results = Results::new(workload, 2);
-            for sent in [&[], &[], requests] {
-                let sent = sent.iter().map(|&(name, count)| (name.into(), count)).collect();
-                results.add(0, sample(1, None)).unwrap();
-                results.add(1, sample(own, Some(sent))).unwrap();
-            }
-            all.push(results);
-        }
-        let settings = Settings { rounds: 3, layers: STANDARD_LAYERS, files };
-        Report::new(Environment::default(), settings, contender::from_args(&args).unwrap(), &all)
-    }
-
-    fn met(only: &str, files: usize, seconds: &[u64]) -> Option<bool> {
-        report(only, files, seconds, &[]).groups[0].results[1].met
-    }
-
-    #[test]
-    fn a_group_is_judged_by_its_geometric_mean() {
-        assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 25, 25]), Some(true));
-        assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 49, 49]), Some(false));
-    }
-
-    #[test]
-    fn mounting_is_judged_by_its_worst_tree() {
-        assert_eq!(met("mount", STANDARD_FILES, &[1, 3]), Some(true));
-        assert_eq!(met("mount", STANDARD_FILES, &[1, 4]), Some(false));
-    }
-
-    #[test]
-    fn a_part_of_a_group_or_another_corpus_gets_no_verdict() {
-        assert_eq!(met("cold/list", STANDARD_FILES, &[1]), None);
-        assert_eq!(met("cold", 100, &[1; 4]), None);
-    }
-
-    #[test]
-    fn one_request_in_one_round_breaks_the_silence() {
-        let silent = |only, requests| report(only, 100, &[1], requests).warm_is_silent;
-        assert_eq!(silent("warm/list", &[]), Some(true));
-        assert_eq!(silent("warm/list", &[("getattr", 1)]), Some(false));
-        assert_eq!(silent("cold/list", &[("getattr", 1)]), None);
-    }
-
-    #[test]
-    fn a_pass_that_did_other_work_is_refused() {
-        let mut results = Results::new(&CATALOGUE[0], 2);
-        results.add(0, Sample::default()).unwrap();
-        let tally = Tally { items: 1, bytes: 0 };
-        assert!(results.add(1, Sample { tally, ..Sample::default() }).is_err());
-    }
-}
+mod tests;

@@ -5,18 +5,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags, syncfs};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 pub(crate) struct Scratch {
     home: PathBuf,
     sites: PathBuf,
+    /// A tmpfs, for the work that asks for one.
+    memory: PathBuf,
     lock: File,
 }
 
 /// Where one mount lives.
 pub(crate) struct Site {
+    /// Layers between the upper and the corpus, topmost first.
+    pub(crate) lowers: Vec<PathBuf>,
     pub(crate) upper: PathBuf,
     pub(crate) work: PathBuf,
     pub(crate) merged: PathBuf,
+    pub(crate) snapshots: PathBuf,
     pub(crate) log: PathBuf,
 }
 
@@ -47,19 +53,30 @@ impl Scratch {
         let handle = File::open(&sites)?;
         let _ =
             ioctl_getflags(&handle).and_then(|old| ioctl_setflags(&handle, old | IFlags::TOPDIR));
-        Ok(Self { home, sites, lock })
+        let memory = sites.join("tmpfs");
+        fs::create_dir(&memory)?;
+        mount("tmpfs", &memory, "tmpfs", MountFlags::empty(), None)
+            .context("cannot mount a tmpfs")?;
+        Ok(Self { home, sites, memory, lock })
     }
 
     pub(crate) fn home(&self) -> &Path {
         &self.home
     }
 
-    pub(crate) fn new_site(&self) -> Result<Site> {
-        let root = tempfile::tempdir_in(&self.sites)?.keep();
+    /// A folder that lasts until the run ends.
+    pub(crate) fn new_folder(&self, on_tmpfs: bool) -> Result<PathBuf> {
+        Ok(tempfile::tempdir_in(if on_tmpfs { &self.memory } else { &self.sites })?.keep())
+    }
+
+    pub(crate) fn new_site(&self, on_tmpfs: bool) -> Result<Site> {
+        let root = self.new_folder(on_tmpfs)?;
         let site = Site {
+            lowers: Vec::new(),
             upper: root.join("upper"),
             work: root.join("work"),
             merged: root.join("merged"),
+            snapshots: root.join("snapshots"),
             log: root.join("log"),
         };
         for dir in [&site.upper, &site.work, &site.merged] {
@@ -78,13 +95,17 @@ impl Site {
     /// Frees the upper's space. The rest stays until the run ends, so that its block group counts
     /// as taken.
     pub(crate) fn discard(self) -> Result<()> {
+        if self.snapshots.exists() {
+            fs::remove_dir_all(&self.snapshots).context("cannot delete the snapshots")?;
+        }
         fs::remove_dir_all(&self.upper).context("cannot delete the upper")
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Err(error) = fs::remove_dir_all(&self.sites) {
+        let unmounted = unmount(&self.memory, UnmountFlags::DETACH).map_err(Into::into);
+        if let Err(error) = unmounted.and_then(|()| fs::remove_dir_all(&self.sites)) {
             eprintln!("warning: cannot delete {}: {error}", self.sites.display());
         }
     }

@@ -81,6 +81,13 @@ impl Server {
         sys::cpu_time(self.pid).context("cannot read the server's CPU time")
     }
 
+    /// The largest resident size so far, in bytes.
+    pub(crate) fn peak_memory(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid.as_raw_pid()))?;
+        let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        Ok(field.context("the server is gone")?.trim().parse::<u64>()? * 1024)
+    }
+
     /// Waits for work that goes on after the caller's last system call, such as RELEASE and FORGET.
     pub(crate) fn wait_until_idle(&self) -> Result<()> {
         let start = Instant::now();

@@ -1,10 +1,13 @@
 //! System calls that rustix lacks.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use rustix::process::Pid;
+use memmap2::Mmap;
+use rustix::process::{Pid, getpid};
 
 /// The user and system time of all of a process's threads, ended ones included. /proc has this only
 /// in steps of 10 ms.
@@ -21,6 +24,25 @@ pub(crate) fn cpu_time(pid: Pid) -> io::Result<Duration> {
         return Err(io::Error::last_os_error());
     }
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// The CPU time of this process and of the children that it has waited for, which no daemon is.
+pub(crate) fn caller_cpu_time() -> io::Result<Duration> {
+    let mut usage = MaybeUninit::uninit();
+    // SAFETY: `usage` is valid for writing.
+    if unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr()) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call succeeded, so it has filled `usage`.
+    let usage = unsafe { usage.assume_init() };
+    let [user, system] = [usage.ru_utime, usage.ru_stime]
+        .map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000));
+    Ok(cpu_time(getpid())? + user + system)
+}
+
+pub(crate) fn map(file: &File) -> io::Result<Mmap> {
+    // SAFETY: the file is on a private mount, where nothing else changes it.
+    unsafe { Mmap::map(file) }
 }
 
 /// How many pages the kernel has taken from the page cache since it started.

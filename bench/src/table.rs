@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::iter::once;
 
-use crate::report::{Figures, Report, Verdict};
+use crate::comparison::{Duel, LEAST_SPEEDUP};
+use crate::report::{Figures, Report};
 use crate::server::Requests;
 use crate::workload::Group;
 
@@ -14,12 +15,21 @@ pub(crate) fn render(report: &Report) -> String {
     let mut sections = vec![
         heading(report),
         by_workload(report, "Median ms, spread, ratio", time),
-        by_workload(report, "Server CPU ms", |figures| {
-            Some(format!("{:.1}", figures.server_cpu_ms?))
+        by_workload(report, "CPU ms: caller + server", |figures| {
+            let server = figures.server_cpu_ms.map(|ms| format!(" + {ms:6.1}")).unwrap_or_default();
+            Some(format!("{:.1}{server}", figures.caller_cpu_ms?))
+        }),
+        by_workload(report, "Server's peak memory, MB", |figures| {
+            Some(format!("{:.1}", figures.peak_memory_bytes? as f64 / 1e6))
+        }),
+        by_workload(report, "Steps per hour", |figures| {
+            Some(format!("{:.0}", figures.steps_per_hour?))
         }),
     ];
     sections.extend((0..report.contenders.len()).map(|index| requests(report, index)));
+    sections.push(overheads(report));
     sections.push(summary(report));
+    sections.extend(report.against_peers.iter().map(duel));
     sections.push(findings(report));
     sections.retain(|section| !section.is_empty());
     sections.join("\n")
@@ -27,8 +37,10 @@ pub(crate) fn render(report: &Report) -> String {
 
 fn heading(report: &Report) -> String {
     let (machine, settings) = (&report.environment, &report.settings);
+    let image = if settings.image { ", as an image for plyfs" } else { "" };
+    let busy = if settings.busy_cores > 0 { ", beside busy cores" } else { "" };
     format!(
-        "Linux {}, {} cores of {}, {}\n{} files in {} layers; rounds: {}\n",
+        "Linux {}, {} cores of {}, {}\n{} files in {} layers{image}{busy}; rounds: {}\n",
         machine.kernel,
         machine.cores,
         machine.cpu,
@@ -50,21 +62,56 @@ fn by_workload(report: &Report, title: &str, cell: fn(&Figures) -> Option<String
     table(report, title, rows.map(|row| (row.name.clone(), row.results.iter().map(cell).collect())))
 }
 
+fn word(met: Option<bool>) -> &'static str {
+    match met {
+        Some(true) => "met ",
+        Some(false) => "MISSED ",
+        None => "",
+    }
+}
+
 fn summary(report: &Report) -> String {
-    let cell = |verdict: &Verdict| {
-        let word = match verdict.met {
-            Some(true) => "met ",
-            Some(false) => "MISSED ",
-            None => "",
-        };
-        Some(format!("{word}{:.2}x", verdict.ratio?))
-    };
-    let rows = report.groups.iter().map(|summary| {
+    let cell = |met, ratio: Option<f64>| Some(format!("{}{:.2}x", word(met), ratio?));
+    let groups = report.groups.iter().map(|summary| {
         let how = if summary.group == Group::Mount { "worst" } else { "geometric mean" };
-        let name = format!("{} ({how}, target {})", summary.group.name(), summary.target);
-        (name, summary.results.iter().map(cell).collect())
+        let target = summary.target.map(|most| format!(", target {most}")).unwrap_or_default();
+        let name = format!("{} ({how}{target})", summary.group.name());
+        (name, summary.results.iter().map(|each| cell(each.met, each.ratio)).collect())
     });
-    table(report, "Ratio to the kernel", rows)
+    let workloads = report.workloads.iter().filter_map(|row| {
+        let name = format!("{} (target {})", row.name, row.target?);
+        Some((name, row.results.iter().map(|each| cell(each.met, each.ratio)).collect()))
+    });
+    table(report, "Ratio to the kernel", groups.chain(workloads))
+}
+
+fn overheads(report: &Report) -> String {
+    let lines: String = (report.kernel_against_bare.iter())
+        .map(|row| {
+            format!("{:24}{:6.2}x   published: {}\n", row.workload, row.ratio, row.published)
+        })
+        .collect();
+    if lines.is_empty() { lines } else { format!("The kernel against bare\n{lines}") }
+}
+
+fn duel(duel: &Duel) -> String {
+    let mut text = format!("{} against {}\n", duel.contender, duel.peer);
+    text += &format!(
+        "  {}no slower on any workload beyond noise\n",
+        word(Some(duel.slower.is_empty()))
+    );
+    for loss in &duel.slower {
+        text += &format!("    {:24}{:6.2}x the time\n", loss.workload, loss.ratio);
+    }
+    if let Some(met) = duel.speedups.iter().map(|speedup| speedup.met).reduce(|a, b| a && b) {
+        text +=
+            &format!("  {}at least {LEAST_SPEEDUP} times as fast in each group\n", word(Some(met)));
+    }
+    for speedup in &duel.speedups {
+        let (group, verdict) = (speedup.group.name(), word(Some(speedup.met)).trim_end());
+        text += &format!("    {group:24}{:6.2}x as fast, {verdict}\n", speedup.times);
+    }
+    text
 }
 
 fn requests(report: &Report, contender: usize) -> String {
@@ -72,7 +119,7 @@ fn requests(report: &Report, contender: usize) -> String {
         .filter_map(|row| {
             let counts = row.results[contender].requests.as_ref()?;
             let total: u64 = counts.values().sum();
-            Some(format!("{:20}{total:7}{}\n", row.name, by_frequency(counts)))
+            Some(format!("{:24}{total:7}{}\n", row.name, by_frequency(counts)))
         })
         .collect();
     if lines.is_empty() {

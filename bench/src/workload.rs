@@ -1,11 +1,16 @@
-//! The catalogue: what is measured, after which preparation, and against which target.
+//! What a workload is: what is measured, after which preparation, and against which target.
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use crate::catalogue::CATALOGUE;
 use crate::driver::Work;
+use crate::lifecycle::Which;
+use crate::mix::Mix;
+use crate::programs::Program;
+use crate::trees::Tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,10 +19,27 @@ pub(crate) enum Group {
     Cold,
     Write,
     Mount,
+    Sandbox,
+    Sizes,
+    Programs,
+    Fio,
+    Disk,
+    Lifecycle,
 }
 
 impl Group {
-    pub(crate) const ALL: [Self; 4] = [Self::Warm, Self::Cold, Self::Write, Self::Mount];
+    pub(crate) const ALL: [Self; 10] = [
+        Self::Warm,
+        Self::Cold,
+        Self::Write,
+        Self::Mount,
+        Self::Sandbox,
+        Self::Sizes,
+        Self::Programs,
+        Self::Fio,
+        Self::Disk,
+        Self::Lifecycle,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -25,17 +47,34 @@ impl Group {
             Self::Cold => "cold",
             Self::Write => "write",
             Self::Mount => "mount",
+            Self::Sandbox => "sandbox",
+            Self::Sizes => "sizes",
+            Self::Programs => "programs",
+            Self::Fio => "fio",
+            Self::Disk => "disk",
+            Self::Lifecycle => "lifecycle",
         }
     }
 
     /// The most that plyfs may take, as a ratio to the kernel's time.
-    pub(crate) fn target(self) -> f64 {
+    pub(crate) fn target(self) -> Option<f64> {
         match self {
-            Self::Warm => 1.1,
-            Self::Cold => 6.0,
-            Self::Write => 3.5,
-            Self::Mount => 3.0,
+            Self::Warm => Some(0.9),
+            Self::Cold => Some(3.0),
+            Self::Write => Some(2.0),
+            Self::Mount => Some(3.0),
+            _ => None,
         }
+    }
+
+    /// Whether the quick run has it. The others move gigabytes.
+    fn is_quick(self) -> bool {
+        !matches!(self, Self::Fio | Self::Disk | Self::Lifecycle)
+    }
+
+    /// Whether any of its workloads may change the tree.
+    pub(crate) fn writes(self) -> bool {
+        !matches!(self, Self::Warm | Self::Cold | Self::Mount)
     }
 
     /// Mounting is so short that it needs more samples for a steady median.
@@ -45,10 +84,11 @@ impl Group {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Tree {
-    /// One file in each layer.
-    Small,
-    Full,
+pub(crate) enum Timed {
+    Pass(Work),
+    Mount,
+    BuildSteps,
+    Unmount(Which),
 }
 
 /// One measurement. Each gets a fresh mount and an empty upper, so none depends on another.
@@ -59,8 +99,13 @@ pub(crate) struct Workload {
     pub(crate) tree: Tree,
     /// Run first, untimed.
     pub(crate) before: &'static [Work],
-    /// What is timed; without any, it is the mount command.
-    pub(crate) timed: Option<Work>,
+    /// Whether a snapshot follows each of those.
+    pub(crate) snapshots: bool,
+    pub(crate) timed: Timed,
+    /// Whether the upper is on tmpfs, whatever holds the lower layers.
+    pub(crate) on_tmpfs: bool,
+    /// The most that plyfs may take on this workload alone, as a ratio to the kernel's time.
+    pub(crate) target: Option<f64>,
 }
 
 impl fmt::Display for Workload {
@@ -69,43 +114,25 @@ impl fmt::Display for Workload {
     }
 }
 
-const fn pass(group: Group, name: &'static str, before: &'static [Work], timed: Work) -> Workload {
-    Workload { group, name, tree: Tree::Full, before, timed: Some(timed) }
+impl Workload {
+    /// Whether all names, modes and sizes are compared afterwards, besides the contents.
+    pub(crate) fn compares_listings(&self) -> bool {
+        let Timed::Pass(work) = self.timed else { return false };
+        match work {
+            // The contents of the files that the others touch say enough, and listing is slow.
+            Work::Mixed(mix) => {
+                matches!(mix, Mix::Scan | Mix::Walk | Mix::DeleteMade | Mix::RenameMade)
+            }
+            Work::Run(program) => program == Program::Untar,
+            _ => work == Work::List || self.group.writes(),
+        }
+    }
 }
 
-const fn mounting(name: &'static str, tree: Tree) -> Workload {
-    Workload { group: Group::Mount, name, tree, before: &[], timed: None }
-}
-
-pub(crate) static CATALOGUE: &[Workload] = {
-    use Group::{Cold, Warm, Write};
-    use Work::*;
-    &[
-        pass(Warm, "list", &[List; 2], List),
-        pass(Warm, "read", &[Read; 2], Read),
-        pass(Warm, "read-threads", &[ReadThreads; 2], ReadThreads),
-        pass(Warm, "missing", &[Missing; 2], Missing),
-        pass(Warm, "read-big", &[ReadBig; 2], ReadBig),
-        pass(Cold, "list", &[], List),
-        pass(Cold, "read", &[], Read),
-        pass(Cold, "missing", &[], Missing),
-        pass(Cold, "read-big", &[], ReadBig),
-        pass(Write, "create", &[], Create),
-        pass(Write, "rename", &[Create], Rename),
-        pass(Write, "delete", &[Create, Rename], Delete),
-        pass(Write, "append-lower", &[], AppendLower),
-        pass(Write, "delete-lower", &[], DeleteLower),
-        pass(Write, "write-1m", &[], WriteLargeBlocks),
-        pass(Write, "write-4k", &[], WriteSmallBlocks),
-        mounting("small", Tree::Small),
-        mounting("full", Tree::Full),
-    ]
-};
-
-/// The workloads that `--only` names, or all of them.
+/// The workloads that `--only` names, or those of the quick run.
 pub(crate) fn select(only: &[String]) -> Result<Vec<&'static Workload>> {
     let matches = |workload: &Workload, wanted: &str| {
-        [workload.group.name(), workload.name, &workload.to_string()].contains(&wanted)
+        ["all", workload.group.name(), workload.name, &workload.to_string()].contains(&wanted)
     };
     for wanted in only {
         ensure!(
@@ -116,7 +143,10 @@ pub(crate) fn select(only: &[String]) -> Result<Vec<&'static Workload>> {
     }
     Ok(CATALOGUE
         .iter()
-        .filter(|workload| only.is_empty() || only.iter().any(|wanted| matches(workload, wanted)))
+        .filter(|workload| {
+            (only.is_empty() && workload.group.is_quick())
+                || only.iter().any(|wanted| matches(workload, wanted))
+        })
         .collect())
 }
 
@@ -137,6 +167,13 @@ mod tests {
         assert_eq!(selected("mount"), ["mount/small", "mount/full"]);
         assert_eq!(selected("cold/read"), ["cold/read"]);
         assert_eq!(selected("list"), ["warm/list", "cold/list"]);
+    }
+
+    #[test]
+    fn the_slow_groups_run_only_when_asked_for() {
+        let copy_up = "disk/copy-up".to_owned();
+        assert!(selected("all").contains(&copy_up));
+        assert!(!names(select(&[]).unwrap()).contains(&copy_up));
     }
 
     #[test]

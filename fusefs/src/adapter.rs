@@ -13,25 +13,36 @@ use fuser::{
     ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxMask, TimeOrNow,
     WriteFlags,
 };
-use parking_lot::Mutex;
 use plyfs_overlay::protocol::{
-    EXECUTE, Intent, Kind, LONGEST_COPY, new_file, rename_mode, seek_target, xattr_list, xattr_mode,
+    EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, seek_target,
+    xattr_list, xattr_mode,
 };
-use plyfs_overlay::{AttributeChange, FileKind, NewFile, Overlay, PORTABLE, is_real_root};
+use plyfs_overlay::{AttributeChange, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root};
 use rustix::io::Errno as Os;
 
 use crate::convert::{caller, creator, new_time, node};
-use crate::serving::{Adapter, waiter};
+use crate::serving::Adapter;
 use crate::sys;
 
 const LARGEST_REQUEST: u32 = 1 << 20;
 
-/// Only ever tried, because the courier may be starved while it gives one back.
-static READ_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+impl Adapter {
+    fn add(
+        &self,
+        overlay: &Overlay,
+        request: &Request,
+        (parent, name): (INodeNo, &OsStr),
+        file: &NewFile<'_>,
+        owner: Owner,
+    ) -> plyfs_overlay::Result<Found> {
+        let _held = self.admit(request, parent, Intent::Add)?;
+        overlay.create(node(parent), name, file, &creator(request, owner))
+    }
+}
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        sys::negotiate(config, self.enforces_acls)?;
+        sys::negotiate(config, self.enforces_acls, self.writeback)?;
         config.set_max_write(LARGEST_REQUEST).map_err(|_| Os::INVAL)?;
         config.set_max_background(64).map_err(|_| Os::INVAL)?;
         Ok(())
@@ -76,10 +87,10 @@ impl Filesystem for Adapter {
     /// Only asked where the kernel checks no permissions. Without a steward, the caller has root's rights.
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         self.serve_empty(request, Kind::GetAttr, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Access(mask.bits() as u32 & 0o7))?;
-            let file = overlay.metadata(node(ino))?;
-            let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
-            if runs || !mask.contains(AccessFlags::X_OK) { Ok(()) } else { Err(Os::ACCESS.into()) }
+            let wanted = mask.bits() as u32 & 0o7;
+            let _held = self.admit(request, ino, Intent::Access(wanted))?;
+            let refused = wanted & !granted_to_root(&overlay.metadata(node(ino))?);
+            if refused == 0 { Ok(()) } else { Err(Os::ACCESS.into()) }
         });
     }
 
@@ -154,10 +165,9 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.serve_entry(request, Kind::Mknod, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Add)?;
             let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
             file.rdev = sys::unpack_device(rdev);
-            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+            self.add(overlay, request, (parent, name), &file, owner).map(Some)
         });
     }
 
@@ -173,8 +183,7 @@ impl Filesystem for Adapter {
     ) {
         let file = new_file(FileKind::Directory, mode, umask);
         self.serve_entry(request, Kind::Mkdir, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Add)?;
-            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+            self.add(overlay, request, (parent, name), &file, owner).map(Some)
         });
     }
 
@@ -190,8 +199,7 @@ impl Filesystem for Adapter {
         let mut file = NewFile::new(FileKind::Symlink, 0o777);
         file.target = target.as_os_str();
         self.serve_entry(request, Kind::Symlink, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Add)?;
-            overlay.create(node(parent), name, &file, &creator(request, owner)).map(Some)
+            self.add(overlay, request, (parent, name), &file, owner).map(Some)
         });
     }
 
@@ -211,8 +219,7 @@ impl Filesystem for Adapter {
         if PORTABLE {
             let file = new_file(FileKind::File, mode, umask);
             return self.serve_create(request, Kind::Create, reply, |overlay| {
-                let _held = self.admit(request, parent, Intent::Add)?;
-                overlay.create(node(parent), name, &file, &creator(request, owner))
+                self.add(overlay, request, (parent, name), &file, owner)
             });
         }
         // The kernel then sends `MKNOD`, which no `RELEASE` follows.
@@ -348,26 +355,11 @@ impl Filesystem for Adapter {
         _: FileHandle,
         offset: u64,
         size: u32,
-        _: OpenFlags,
+        flags: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let spare = READ_BUFFERS.try_lock().and_then(|mut spare| spare.pop());
-        let (mut buffer, size) = (spare.unwrap_or_default(), size as usize);
-        buffer.resize(buffer.len().max(size), 0);
-        let work = |overlay: &Overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            Ok((overlay.read(node(ino), offset, &mut buffer[..size])?, buffer))
-        };
-        self.serve_for(waiter(request, size), Kind::Read, work, move |outcome| match outcome {
-            Ok((length, buffer)) => {
-                reply.data(&buffer[..length]);
-                if let Some(mut spare) = READ_BUFFERS.try_lock() {
-                    spare.push(buffer);
-                }
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.serve_read(request, ino, (offset, size as usize), flags, reply);
     }
 
     fn write(
@@ -453,10 +445,7 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::Fsync, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            overlay.sync(node(ino), data_only)
-        });
+        self.serve_sync(request, Kind::Fsync, ino, data_only, reply);
     }
 
     fn fsyncdir(
@@ -467,10 +456,7 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::FsyncDir, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            overlay.sync(node(ino), data_only)
-        });
+        self.serve_sync(request, Kind::FsyncDir, ino, data_only, reply);
     }
 
     fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {

@@ -5,32 +5,42 @@
 //! So the worker moves to the caller's core, and leaves the reply to such a thread, the courier.
 //!
 //! Busy cores starve the courier. It therefore does no work and holds no lock that others wait for,
-//! and the supervisor takes over a reply that it leaves lying.
+//! and the supervisor takes over a reply that it leaves lying. It must still run for the process to
+//! end, so it keeps its normal priority until a caller is followed, and none is on a busy machine.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+    fence,
+};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::sys::{Cores, ThreadId};
+use crate::sys::{Cores, ThreadId, is_machine_busy};
 
 /// After this many requests in a row from one thread, it is followed.
 const STREAK: u32 = 8;
-/// The caller's core is looked up once in this many replies.
-const REPLIES_PER_LOOK: u32 = 64;
+/// The bounds on the replies between two looks for the caller's core.
+const FEWEST_UNCHECKED: u32 = 3;
+const MOST_UNCHECKED: u32 = 256;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// This many replies on time show that the cores are no longer busy.
 const REPLIES_TO_FORGIVE: u32 = 256;
+/// A courier that stays runnable need not be woken. On a core with no other work, a turn is 1 µs.
+const TURNS_BEFORE_SLEEP: u32 = 16;
+const TURNS_BEFORE_DOUBT: u32 = 4;
 const NO_CORE: usize = usize::MAX;
 
 type Reply = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Courier {
     cores: Cores,
+    is_wanted: OnceLock<()>,
     thread: OnceLock<(Thread, ThreadId)>,
     /// Only ever tried, because the courier may be starved while it holds this.
     mailbox: Mutex<Option<Reply>>,
@@ -45,6 +55,7 @@ pub(crate) struct Courier {
 #[derive(Default)]
 struct History {
     streak: u32,
+    follows: bool,
     since_late: u32,
     pause: Duration,
     paused_until: Option<Instant>,
@@ -58,6 +69,7 @@ impl Courier {
     pub(crate) fn new() -> Self {
         Self {
             cores: Cores::allowed(),
+            is_wanted: OnceLock::new(),
             thread: OnceLock::new(),
             mailbox: Mutex::default(),
             pending: AtomicBool::new(false),
@@ -77,7 +89,15 @@ impl Courier {
         }
         history.streak = history.streak.saturating_add(1);
         history.paused_until.take_if(|until| *until <= Instant::now());
-        let follows = caller != 0 && history.streak > STREAK && history.paused_until.is_none();
+        let mut follows = caller != 0 && history.streak > STREAK && history.paused_until.is_none();
+        if follows && !history.follows && self.cores.are_several() {
+            follows = !is_machine_busy();
+            match follows {
+                true => *self.is_wanted.get_or_init(|| ()),
+                false => history.paused_until = Some(Instant::now() + SHORTEST_PAUSE),
+            }
+        }
+        history.follows = follows;
         history.since_late = history.since_late.saturating_add(follows.into());
         follows && self.thread.get().is_some()
     }
@@ -107,6 +127,10 @@ impl Courier {
         PINNED_TO.get() != NO_CORE
     }
 
+    pub(crate) fn callers_core(&self) -> Option<usize> {
+        Some(self.core.load(Relaxed)).filter(|&core| core != NO_CORE)
+    }
+
     pub(crate) fn has_reply(&self) -> bool {
         self.pending.load(Relaxed)
     }
@@ -127,41 +151,56 @@ impl Courier {
         self.send();
     }
 
-    /// The courier's own thread. It ends at once where following cannot work.
+    /// The courier's own thread. It ends where following cannot work.
     pub(crate) fn run(&self) {
-        let Some(id) = self.cores.are_several().then(ThreadId::make_idle_priority).flatten() else {
-            return;
-        };
+        self.is_wanted.wait();
+        let has_work = !self.stopped.load(Relaxed);
+        let Some(id) = has_work.then(ThreadId::make_idle_priority).flatten() else { return };
         self.thread.get_or_init(|| (thread::current(), id));
-        let mut sent = 0_u32;
+        // With the one in `stop`: either that sees this thread, or this sees the stop.
+        fence(SeqCst);
+        // Turns on this core that brought no reply, and replies since the caller was looked for.
+        let (mut idle_turns, mut unchecked) = (TURNS_BEFORE_SLEEP, 0);
         while !self.stopped.load(Relaxed) {
-            if !self.has_reply() {
+            if self.has_reply() {
+                // A worker that has gone to sleep counts as running until the scheduler next looks.
+                thread::yield_now();
+                if self.send() {
+                    (idle_turns, unchecked) = (0, unchecked + 1);
+                }
+                if unchecked >= MOST_UNCHECKED || self.core.load(Relaxed) == NO_CORE {
+                    unchecked = 0;
+                    self.find_caller();
+                }
+            } else if idle_turns < TURNS_BEFORE_SLEEP {
+                idle_turns += 1;
+                thread::yield_now();
+                // Had the caller been woken here, it would have had the core by now.
+                if idle_turns == TURNS_BEFORE_DOUBT && unchecked >= FEWEST_UNCHECKED {
+                    unchecked = 0;
+                    self.find_caller();
+                }
+            } else {
                 thread::park();
-                continue;
             }
-            // A worker that has gone to sleep still counts as running until the scheduler next looks.
-            thread::yield_now();
-            if !self.send() {
-                continue;
-            }
-            sent = sent.wrapping_add(1);
-            // Not by a worker: the answer can wait for an `execve` that waits for a request.
-            let known = self.core.load(Relaxed);
-            if known == NO_CORE || sent.is_multiple_of(REPLIES_PER_LOOK) {
-                let core = self.cores.last_used_by(self.caller.load(Relaxed));
-                if core.unwrap_or(NO_CORE) != known {
-                    self.core.store(core.unwrap_or(NO_CORE), Relaxed);
-                    self.cores.pin(None, core);
-                }
-                if core.is_none() {
-                    self.caller.store(0, Relaxed);
-                }
-            }
+        }
+    }
+
+    /// Not by a worker: the answer can wait for an `execve` that waits for a request.
+    fn find_caller(&self) {
+        let core = self.cores.last_used_by(self.caller.load(Relaxed));
+        if self.core.swap(core.unwrap_or(NO_CORE), Relaxed) != core.unwrap_or(NO_CORE) {
+            self.cores.pin(None, core);
+        }
+        if core.is_none() {
+            self.caller.store(0, Relaxed);
         }
     }
 
     pub(crate) fn stop(&self) {
         self.stopped.store(true, Relaxed);
+        self.is_wanted.get_or_init(|| ());
+        fence(SeqCst);
         if let Some((courier, id)) = self.thread.get() {
             self.cores.pin(Some(*id), None);
             courier.unpark();

@@ -12,6 +12,9 @@ mod mount;
 #[cfg_attr(target_os = "macos", path = "unpaced.rs")]
 mod pacing;
 mod portable;
+mod reading;
+#[cfg(target_os = "linux")]
+mod scout;
 mod serving;
 mod sys;
 

@@ -38,7 +38,7 @@ impl Mount {
         };
         #[cfg(target_os = "linux")]
         if !PORTABLE {
-            let pacing = Arc::new(crate::pacing::Pacing::new());
+            let pacing = Arc::new(crate::pacing::Pacing::new(overlay.clone()));
             let session = start(Some(pacing.clone()))?;
             pacing.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
             notify(&overlay, session.notifier());

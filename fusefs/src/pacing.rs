@@ -4,17 +4,19 @@
 //! reply it looks for the next request for a moment before it sleeps, unless it shares the caller's
 //! core (see `courier`). The others are parked until requests queue up or one takes long.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use plyfs_overlay::Overlay;
 use plyfs_overlay::protocol::Kind;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::courier::Courier;
+use crate::scout::Scout;
 
 /// How many requests can be slow at once before the rest must wait.
 pub(crate) const WORKERS: usize = 16;
@@ -26,11 +28,14 @@ const LOOKOUT: Duration = Duration::from_micros(60);
 /// A lookout that overruns by this much lost its core, so others need the cores.
 const PREEMPTED: Duration = Duration::from_micros(500);
 const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(50);
+/// A `FORGET` that takes this long has waited for the disk, to free a deleted file's blocks.
+const SLOW_FORGET: Duration = Duration::from_micros(80);
 const MOST_SKIPPED: u32 = 64;
 
 pub(crate) struct Pacing {
     device: OnceLock<OwnedFd>,
     courier: Courier,
+    scout: Scout,
     crew: Mutex<Crew>,
     parked: Condvar,
     supervisor: Condvar,
@@ -47,6 +52,7 @@ struct Crew {
     begun: u64,
     supervisor_sleeps: bool,
     stopped: bool,
+    forgetting_is_slow: bool,
     lookout: Lookout,
 }
 
@@ -63,6 +69,7 @@ struct Membership(Arc<Pacing>);
 
 thread_local! {
     static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
+    static FORGETTING_SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 impl Drop for Membership {
@@ -94,9 +101,16 @@ impl Lookout {
 }
 
 impl Pacing {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(overlay: Arc<Overlay>) -> Self {
         let (device, crew, parked, supervisor) = Default::default();
-        Self { device, courier: Courier::new(), crew, parked, supervisor }
+        Self {
+            device,
+            courier: Courier::new(),
+            scout: Scout::new(overlay),
+            crew,
+            parked,
+            supervisor,
+        }
     }
 
     pub(crate) fn attach(&self, device: OwnedFd) {
@@ -104,17 +118,21 @@ impl Pacing {
     }
 
     /// Runs `session`, whose workers call [`begin`](Self::begin) and [`end`](Self::end).
-    pub(crate) fn supervise<T>(&self, session: impl FnOnce() -> T) -> T {
+    pub(crate) fn supervise(&self, session: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let named = |name: &str| thread::Builder::new().name(name.into());
         thread::scope(|scope| {
-            scope.spawn(|| self.relieve_slow_workers());
-            scope.spawn(|| self.courier.run());
-            let outcome = session();
+            let outcome = named("supervisor")
+                .spawn_scoped(scope, || self.relieve_slow_workers())
+                .and_then(|_| named("courier").spawn_scoped(scope, || self.courier.run()))
+                .and_then(|_| named("scout").spawn_scoped(scope, || self.scout.run(&self.courier)))
+                .and_then(|_| session());
             self.stop();
             outcome
         })
     }
 
     pub(crate) fn begin(self: &Arc<Self>, kind: Kind) {
+        FORGETTING_SINCE.set(matches!(kind, Kind::Forget).then(Instant::now));
         let mut crew = self.crew.lock();
         MEMBERSHIP.with(|membership| {
             membership.get_or_init(|| {
@@ -128,12 +146,15 @@ impl Pacing {
         if crew.listening() > 0 {
             return;
         }
+        let forgetting_is_slow = crew.forgetting_is_slow;
         drop(crew);
         let needs_relief = match kind {
             Kind::Fsync | Kind::FsyncDir | Kind::SyncFs => true,
+            Kind::Forget if forgetting_is_slow => self.has_request(),
             // Its sender does not wait, so what queues behind it is no sign of a second client.
             Kind::Release => false,
-            _ => self.has_request(),
+            // A second caller ends the following with its first request.
+            _ => !self.courier.is_following() && self.has_request(),
         };
         if needs_relief {
             self.call_worker(&mut self.crew.lock());
@@ -147,6 +168,7 @@ impl Pacing {
             reply();
             self.courier.is_following()
         } else if self.courier.follows(caller) {
+            self.scout.send_out();
             self.courier.deliver(reply)
         } else {
             reply();
@@ -155,6 +177,9 @@ impl Pacing {
         };
         let mut crew = self.crew.lock();
         crew.busy -= 1;
+        if let Some(start) = FORGETTING_SINCE.take() {
+            crew.forgetting_is_slow = start.elapsed() > SLOW_FORGET;
+        }
         self.wake_supervisor(&mut crew);
         if crew.listening() > 1 {
             crew.parked += 1;
@@ -222,6 +247,7 @@ impl Pacing {
     fn stop(&self) {
         self.crew.lock().stopped = true;
         self.courier.stop();
+        self.scout.stop();
         self.parked.notify_all();
         self.supervisor.notify_all();
     }

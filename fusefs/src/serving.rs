@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{
-    Errno, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
+    Errno, FileHandle, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
 };
-use plyfs_overlay::protocol::{FOREVER, Kind, Privileges, Report, Steward, guarded};
+use plyfs_overlay::protocol::{FOREVER, Intent, Kind, Privileges, Report, Steward, guarded};
 use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result};
 
-use crate::convert::{attr, blank_attr};
+use crate::convert::{attr, blank_attr, node};
 use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
 use crate::{Requests, sys};
@@ -27,6 +27,7 @@ pub(crate) struct Adapter {
     /// How long the kernel may keep a name or attributes.
     ttl: Duration,
     pub(crate) enforces_acls: bool,
+    pub(crate) writeback: bool,
     pub(crate) privileges: Privileges,
 }
 
@@ -47,6 +48,7 @@ impl Adapter {
             ttl: config.cache_timeout.unwrap_or(longest).min(longest),
             // Asking for ACLs turns the kernel's permission check on.
             enforces_acls: !config.no_acl && !config.no_xattrs && checks_permissions(config),
+            writeback: config.writeback,
             privileges: Privileges::default(),
         }
     }
@@ -110,6 +112,20 @@ impl Adapter {
         self.serve(request, kind, work, move |outcome| match outcome {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
+        });
+    }
+
+    pub(crate) fn serve_sync(
+        &self,
+        request: &Request,
+        kind: Kind,
+        ino: INodeNo,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_empty(request, kind, reply, |overlay| {
+            let _held = self.admit(request, ino, Intent::Use)?;
+            overlay.sync(node(ino), data_only)
         });
     }
 
@@ -265,10 +281,4 @@ fn add_entry(
         entry.found.inspect(|found| overlay.forget(found.id, 1));
     }
     true
-}
-
-/// A large read is mostly read-ahead, which is faster beside its caller than in turns with it.
-pub(crate) fn waiter(request: &Request, size: usize) -> u32 {
-    const LARGE: usize = 256 << 10;
-    if size < LARGE { request.pid() } else { 0 }
 }

@@ -6,7 +6,6 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::ImageFiles;
@@ -14,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::digest::Digest;
+use crate::disk::{disk_space, replace_with, sync_folder};
+use crate::error::{Context, refuse};
 use crate::store::{IMAGES, LAYERS, SCRATCH};
-use crate::support::{Context, paths_in, refuse, replace_with, sync_folder};
 use crate::{Process, Store};
 
 /// An image, ready to be mounted.
@@ -96,10 +96,8 @@ impl Store {
 
     pub(crate) fn images(&self) -> io::Result<Vec<(Record, Config)>> {
         let mut images = Vec::new();
-        for path in paths_in(&self.root.join(IMAGES))? {
-            if digest_in_name(&path).is_some() {
-                images.extend(read_image(&path).if_there()?);
-            }
+        for path in self.files_in(IMAGES)? {
+            images.extend(read_image(&path).if_there()?);
         }
         images.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
         Ok(images)
@@ -140,15 +138,6 @@ pub(crate) fn canonical(name: &str) -> io::Result<&str> {
             "{name:?} cannot name an image; use letters, digits and . _ - / : @ +, as in team/app:1.2"
         ))),
     }
-}
-
-/// What a file of the store is named by.
-pub(crate) fn digest_in_name(path: &Path) -> Option<Digest> {
-    Digest::from_hex(path.file_stem()?.to_str()?)
-}
-
-pub(crate) fn disk_space(path: &Path) -> io::Result<u64> {
-    Ok(path.symlink_metadata().if_there().at(path)?.map_or(0, |file| file.blocks() * 512))
 }
 
 fn read_record(path: &Path) -> io::Result<(Record, impl Read + use<>)> {

@@ -5,17 +5,15 @@ use std::path::Path;
 
 use plyfs_layer_index::{ImageFiles, Index, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::carried::with_image_owner;
 use crate::config::Config;
+use crate::date::{LAST_SECOND, rfc_3339};
 use crate::digest::Digest;
+use crate::error::refuse;
 use crate::layer::Packer;
-use crate::owners::with_image_owner;
-use crate::support::refuse;
 use crate::{Imported, Platform, Store, catalog};
-
-/// The end of the year 9999, after which an image cannot state a time.
-const LAST_SECOND: i64 = 253_402_300_799;
 
 /// What to record with a new layer.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -94,7 +92,7 @@ impl Store {
             let mut chains = Digest::chains(config.diff_ids()).into_iter();
             chains.position(|chain| self.index_path(chain).file_name() == base.index.file_name())
         };
-        let cut = |config: Config| layers_in(&config).map(|count| first_layers(config, count));
+        let cut = |config: Config| layers_in(&config).map(|count| config.first_layers(count));
         if let Some(found) = self.config(&base.name).ok().and_then(cut) {
             return found;
         }
@@ -123,37 +121,4 @@ fn pack(
         }
     }
     packer.finish()
-}
-
-/// The configuration as it was when the image had only `count` layers.
-fn first_layers(config: Config, count: usize) -> io::Result<Config> {
-    if count == config.diff_ids().len() {
-        return Ok(config);
-    }
-    let mut fields: Value = serde_json::from_slice(&config.bytes)?;
-    fields["rootfs"]["diff_ids"] = json!(config.diff_ids()[..count]);
-    if let Some(Value::Array(history)) = fields.get_mut("history") {
-        let mut layers = (0..history.len()).filter(|&at| history[at]["empty_layer"] != true);
-        let end = layers.nth(count).unwrap_or(history.len());
-        history.truncate(end);
-    }
-    Config::parse(serde_json::to_vec(&fields)?)
-}
-
-fn rfc_3339(seconds: i64) -> String {
-    let seconds = seconds.clamp(0, LAST_SECOND);
-    let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
-    loop {
-        let length = match month {
-            2 => 28 + i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if day < length {
-            break;
-        }
-        (year, month, day) = (year + month / 12, month % 12 + 1, day - length);
-    }
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!("{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z", day + 1)
 }

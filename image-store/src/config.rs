@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Platform;
 use crate::digest::Digest;
-use crate::support::{Context, refuse};
+use crate::error::{Context, refuse};
 
 /// What an image says about the program to run in it. Whatever it leaves unsaid is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +73,21 @@ impl Config {
     /// Bottom first.
     pub(crate) fn diff_ids(&self) -> &[Digest] {
         &self.rootfs.diff_ids
+    }
+
+    /// That of this image when it had only `count` layers.
+    pub(crate) fn first_layers(self, count: usize) -> io::Result<Self> {
+        if count == self.diff_ids().len() {
+            return Ok(self);
+        }
+        let mut fields: Value = serde_json::from_slice(&self.bytes)?;
+        fields["rootfs"]["diff_ids"] = json!(self.diff_ids()[..count]);
+        if let Some(Value::Array(history)) = fields.get_mut("history") {
+            let mut layers = (0..history.len()).filter(|&at| history[at]["empty_layer"] != true);
+            let end = layers.nth(count).unwrap_or(history.len());
+            history.truncate(end);
+        }
+        Self::parse(serde_json::to_vec(&fields)?)
     }
 
     /// That of this image with one more layer, whose entry in the history is `step`.

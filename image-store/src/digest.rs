@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::io::{self, Read, Write};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::support::refuse;
+use crate::error::refuse;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct Digest(pub(crate) [u8; 32]);
+pub(crate) struct Digest([u8; 32]);
 
 impl Digest {
     pub(crate) fn of(bytes: impl AsRef<[u8]>) -> Self {
@@ -21,6 +22,11 @@ impl Digest {
         let digits = hex.bytes().map(|digit| b"0123456789abcdef".iter().position(|&d| d == digit));
         let digits: [usize; 64] = digits.collect::<Option<Vec<_>>>()?.try_into().ok()?;
         Some(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
+    }
+
+    /// What a file of a store or an archive is named by.
+    pub(crate) fn in_name(path: &Path) -> Option<Self> {
+        Self::from_hex(path.file_stem()?.to_str()?)
     }
 
     pub(crate) fn hex(&self) -> String {

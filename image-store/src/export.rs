@@ -12,9 +12,11 @@ use serde::Serialize;
 use crate::config::Config;
 use crate::destination::{Archive, Destination, Layout};
 use crate::digest::{Digest, Hashing};
+use crate::disk::{holding, temporary_in};
+use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
 use crate::manifest::{self, Descriptor};
-use crate::support::{Context, holding, in_parallel, refuse, temporary_in};
+use crate::parallel::in_parallel;
 use crate::{Store, Transfer, layer};
 
 /// Nearly the size of the usual level 6, in much less time.
@@ -56,8 +58,9 @@ impl Store {
             #[cfg(feature = "registry")]
             Form::Registry => {
                 // A store that cannot be written can still be pushed from.
-                let scratch = tempfile::tempdir_in(self.root.join(crate::store::SCRATCH))
-                    .or_else(|_| tempfile::tempdir())?;
+                let places = [self.root.join(crate::store::SCRATCH), std::env::temp_dir()];
+                let scratch = crate::disk::private_folder_in(&places[0])
+                    .or_else(|_| crate::disk::private_folder_in(&places[1]))?;
                 send(&crate::registry::Registry::to_push(to.path, scratch.path(), how)?)?
             }
             #[cfg(not(feature = "registry"))]

@@ -11,10 +11,11 @@ use serde_json::json;
 
 use crate::config::Config;
 use crate::digest::{Digest, Verified};
+use crate::error::{Context, refuse};
 use crate::location::Location;
+use crate::parallel::in_parallel;
 use crate::source::{self, Layer, Layers, Source, decompress};
 use crate::staging::{StagedLayer, Staging};
-use crate::support::{Context, in_parallel, refuse};
 use crate::{Platform, Store, Transfer, layer};
 
 /// A new image.

@@ -2,26 +2,33 @@
 //!
 //! Each error's message names what failed and why, and is meant for users.
 
+mod carried;
 mod catalog;
 mod commit;
 mod config;
+mod date;
 mod destination;
 mod digest;
+mod disk;
+mod error;
 mod export;
+#[cfg(test)]
+mod fuzz;
 mod import;
 mod layer;
 mod location;
 mod manifest;
-mod owners;
+mod merge;
+mod parallel;
+mod pins;
 mod platform;
-mod progress;
 mod prune;
 #[cfg(feature = "registry")]
 mod registry;
 mod source;
 mod staging;
 mod store;
-mod support;
+mod transfer;
 mod unpacked;
 mod verify;
 mod vm;
@@ -32,9 +39,9 @@ pub use config::Process;
 pub use export::Exported;
 pub use import::Imported;
 pub use platform::Platform;
-pub use progress::{Progress, Transfer};
 pub use prune::Pruned;
 pub use store::Store;
+pub use transfer::{Progress, Transfer};
 pub use unpacked::Unpacked;
 pub use verify::Damage;
 pub use vm::{DiskFormat, DiskOptions, Disks};

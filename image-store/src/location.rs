@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::support::refuse;
+use crate::error::refuse;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {

@@ -9,14 +9,14 @@ use serde_json::json;
 use crate::Platform;
 use crate::config::{Config, or_empty};
 use crate::digest::{Digest, Verified};
-use crate::support::{Context, refuse};
+use crate::error::{Context, refuse};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 pub(crate) const GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 pub(crate) const TAG: &str = "org.opencontainers.image.ref.name";
-const LARGEST_DOCUMENT: u64 = 32 << 20;
+pub(crate) const LARGEST_DOCUMENT: u64 = 32 << 20;
 const MOST_DOCUMENTS: u32 = 100;
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::{env, fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::support::refuse;
+use crate::error::refuse;
 
 /// Written as `linux/arm64`, `linux/arm/v7` or just `arm64`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

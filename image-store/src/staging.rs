@@ -1,18 +1,20 @@
 //! A new image's files, out of sight until all of them are good.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{panic, thread};
 
-use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, Tree};
+use plyfs_layer_index::erofs;
 use serde_json::Value;
 use tempfile::{TempDir, TempPath};
 
 use crate::config::Config;
 use crate::digest::Digest;
+use crate::disk::{sync_folder, temporary_in};
+use crate::error::Context;
+use crate::merge::Merge;
 use crate::store::{INDEXES, LAYERS, SCRATCH};
-use crate::support::{Context, refuse, sync_folder, temporary_in};
 use crate::{Imported, Store, catalog, layer};
 
 pub(crate) struct Staging<'a> {
@@ -49,7 +51,7 @@ impl Staging<'_> {
 
     pub(crate) fn ingest(&self, tar: &mut dyn Read) -> io::Result<StagedLayer> {
         let files = [temporary_in(self.scratch())?, temporary_in(self.scratch())?];
-        let diff_id = Digest(layer::ingest(tar, files[0].as_file(), files[1].as_file())?.diff_id);
+        let diff_id = layer::ingest(tar, files[0].as_file(), files[1].as_file())?;
         files.iter().try_for_each(|file| file.as_file().sync_all())?;
         Ok(StagedLayer { diff_id, files: files.map(|file| file.into_temp_path()) })
     }
@@ -112,41 +114,20 @@ impl Staging<'_> {
         chains: &[Digest],
         new: &[StagedLayer],
     ) -> io::Result<TempPath> {
-        let stored = |count: usize| {
-            let index = erofs::Image::open(&self.store.index_path(chains[count])).ok()?;
-            Some((count, index.to_tree().ok()?, index.blobs().ok()?))
-        };
-        let (merged, mut tree, mut blobs) =
-            (1..ids.len()).rev().find_map(stored).unwrap_or_default();
+        let stored = |count| Some((count, Merge::read(&self.store.index_path(chains[count]))?));
+        let (merged, mut merge) = (1..ids.len()).rev().find_map(stored).unwrap_or_default();
         for (below, &id) in ids.iter().enumerate().skip(merged) {
             let paths = match new.iter().find(|layer| layer.diff_id == id) {
                 Some(layer) => layer.files.each_ref().map(|path| path.to_path_buf()),
                 None => self.store.layer_paths(id),
             };
-            apply(&mut tree, &mut blobs, id, &paths)
-                .about(format_args!("layer {} ({id})", below + 1))?;
+            merge.add(id, &paths).about(format_args!("layer {} ({id})", below + 1))?;
         }
         let index = temporary_in(self.scratch())?;
-        erofs::write(&tree, &blobs, index.as_file(), 1)?;
+        merge.write(index.as_file())?;
         index.as_file().sync_all()?;
         Ok(index.into_temp_path())
     }
-}
-
-pub(crate) fn apply(
-    tree: &mut Tree,
-    blobs: &mut Vec<Blob>,
-    diff_id: Digest,
-    [blob, recipe]: &[PathBuf; 2],
-) -> io::Result<()> {
-    let tag = diff_id.hex();
-    let slot = blobs.iter().position(|blob| blob.tag == tag).unwrap_or(blobs.len());
-    if slot == blobs.len() {
-        blobs.push(Blob { tag, blocks: (fs::metadata(blob).at(blob)?.len() / BLOCK_SIZE) as u32 });
-    }
-    let device = u16::try_from(slot + 1)
-        .map_err(|_| refuse(format_args!("plyfs takes at most {} layers", erofs::MOST_BLOBS)))?;
-    layer::apply(tree, &File::open(recipe).at(recipe)?, device)
 }
 
 /// Whether an EROFS file is there, and whole as far as its superblock tells.

@@ -9,18 +9,19 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use crate::digest::Digest;
-use crate::support::{
-    Context, is_vacant, paths_in, refuse, replace_with, sync_folder, sync_parent, variable,
-};
+use crate::disk::{is_vacant, paths_in, replace_with, sync_folder, sync_parent, variable};
+use crate::error::{Context, refuse};
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";
+const LOCK_FILE: &str = "lock";
 const SIGNATURE: &str = "plyfs store ";
 
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const INDEXES: &str = "indexes";
 pub(crate) const IMAGES: &str = "images";
 pub(crate) const PINS: &str = "pins";
+pub(crate) const UNPACKED: &str = "unpacked";
 pub(crate) const SCRATCH: &str = "tmp";
 
 /// A folder of images that share their layers. Any number of processes may use it at once.
@@ -66,22 +67,25 @@ impl Store {
 
     fn create(&self) -> io::Result<()> {
         let root = &self.root;
+        // Whoever can read a layer can read each file in it, whatever that file's mode. The root
+        // may be an open folder that was there before.
+        let make =
+            |folder: &Path| DirBuilder::new().recursive(true).mode(0o700).create(folder).at(folder);
         if !self.exists()? {
-            // Whoever can read a layer can read each file in it, whatever that file's mode.
-            DirBuilder::new().recursive(true).mode(0o700).create(root).at(root)?;
+            make(root)?;
             let version = format!("{SIGNATURE}{VERSION}\n");
             replace_with(&root.join(VERSION_FILE), version.as_bytes(), root)?;
             sync_parent(root)?;
         }
         for folder in [LAYERS, INDEXES, IMAGES, PINS, SCRATCH].map(|name| root.join(name)) {
-            fs::create_dir_all(&folder).at(&folder)?;
+            make(&folder)?;
         }
         sync_folder(root)
     }
 
     /// Keeps pruning away until the result is dropped.
     pub(crate) fn lock_to_read(&self) -> io::Result<Option<File>> {
-        let lock = File::open(self.root.join("lock")).if_there().at(&self.root)?;
+        let lock = File::open(self.root.join(LOCK_FILE)).if_there().at(&self.root)?;
         lock.iter().try_for_each(File::lock_shared).at(&self.root)?;
         Ok(lock)
     }
@@ -100,7 +104,7 @@ impl Store {
     /// Not locked yet.
     pub(crate) fn lock_file(&self) -> io::Result<File> {
         self.create()?;
-        let path = self.root.join("lock");
+        let path = self.root.join(LOCK_FILE);
         File::options().read(true).append(true).create(true).open(&path).at(&path)
     }
 
@@ -109,6 +113,13 @@ impl Store {
         paths_in(&self.root.join(SCRATCH))?.iter().try_for_each(|path| {
             if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.at(path)
         })
+    }
+
+    /// The store's own files in one of its folders.
+    pub(crate) fn files_in(&self, folder: &str) -> io::Result<Vec<PathBuf>> {
+        let mut paths = paths_in(&self.root.join(folder))?;
+        paths.retain(|path| Digest::in_name(path).is_some());
+        Ok(paths)
     }
 
     /// A layer's blob and recipe.

@@ -6,14 +6,13 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use plyfs_layer_index::erofs;
-
 use crate::Store;
-use crate::catalog::{digest_in_name, read_image};
+use crate::catalog::read_image;
 use crate::digest::Digest;
-use crate::staging::apply;
+use crate::disk::{private_file_in, replace, temporary_in};
+use crate::error::Context;
+use crate::merge::Merge;
 use crate::store::{IMAGES, SCRATCH};
-use crate::support::{Context, paths_in, replace, temporary_in};
 
 /// A file of the store that is not what it should be.
 #[derive(Clone, Debug)]
@@ -37,8 +36,7 @@ impl Store {
         if let Some(name) = name {
             configs.push((name.to_owned(), self.config(name)?));
         } else {
-            let records = paths_in(&self.root.join(IMAGES))?.into_iter();
-            for path in records.filter(|path| digest_in_name(path).is_some()) {
+            for path in self.files_in(IMAGES)? {
                 match read_image(&path).if_there() {
                     Ok(image) => {
                         configs.extend(image.map(|(record, config)| (record.name, config)))
@@ -67,11 +65,13 @@ impl Store {
 
     fn verify_index(&self, name: &str, ids: &[Digest], repair: bool) -> io::Result<Option<Damage>> {
         let path = self.index_path(Digest::chains(ids)[ids.len()]);
-        let (mut tree, mut blobs) = Default::default();
-        ids.iter().try_for_each(|&id| apply(&mut tree, &mut blobs, id, &self.layer_paths(id)))?;
-        let folder = if repair { self.root.join(SCRATCH) } else { std::env::temp_dir() };
-        let fresh = temporary_in(&folder)?;
-        erofs::write(&tree, &blobs, fresh.as_file(), 1)?;
+        let mut merge = Merge::default();
+        ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
+        let fresh = match repair {
+            true => temporary_in(&self.root.join(SCRATCH))?,
+            false => private_file_in(&std::env::temp_dir())?,
+        };
+        merge.write(fresh.as_file())?;
         if let Some(stored) = File::open(&path).if_there().at(&path)?
             && are_equal(&stored, fresh.as_file()).at(&path)?
         {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use plyfs_image_store::{Store, Transfer};
+use plyfs_image_store::{DiskOptions, Store, Transfer};
 use tempfile::TempDir;
 
 fn store_with(source: &Path, scratch: &TempDir) -> Store {
@@ -17,11 +17,13 @@ fn layers_and_users(store: &Store) -> (usize, usize) {
 }
 
 #[test]
-fn a_pin_or_a_lock_keeps_a_removed_image() {
+fn a_disk_or_a_lock_keeps_a_removed_image() {
     let (scratch, folder, holder) = [(); 3].map(|()| TempDir::new().unwrap()).into();
     let store = store_with(TempDir::path(&folder), &scratch);
     let image = store.image("app:latest").unwrap();
-    store.pin(&image, holder.path()).unwrap();
+    let mut small = DiskOptions::default();
+    small.size = 16 << 20;
+    store.write_disks(&image, holder.path(), &small).unwrap();
     store.remove("app").unwrap();
     assert_eq!(layers_and_users(&store), (0, 1));
 
@@ -31,7 +33,7 @@ fn a_pin_or_a_lock_keeps_a_removed_image() {
     assert_eq!(layers_and_users(&store), (0, 1));
     drop(index);
     assert_eq!(layers_and_users(&store), (1, 0));
-    assert!(store.pin(&image, folder.path()).is_err());
+    assert!(store.write_disks(&image, folder.path(), &small).is_err());
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //!
 //! The kernel opens every file while it mounts, so pruning the image later does no harm.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{fs, io};
@@ -39,7 +40,10 @@ impl ImageLower {
         let temp = std::env::temp_dir();
         let is_covered = avoided.iter().any(|folder| temp.starts_with(folder));
         let place = if is_covered { Path::new("/dev/shm") } else { &temp };
-        let parent = tempfile::Builder::new().prefix(PREFIX).tempdir_in(place)?;
+        // Here the image's setuid programs and devices would work for anyone.
+        let private = fs::Permissions::from_mode(0o700);
+        let parent =
+            tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(place)?;
         let root = parent.path().join(image.name.replace('/', "%"));
         fs::create_dir(&root)?;
         match mount_erofs(&files, &root) {

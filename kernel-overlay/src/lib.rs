@@ -11,7 +11,9 @@ mod error;
 #[cfg(target_os = "linux")]
 mod image;
 #[cfg(target_os = "macos")]
+#[path = "sys/macos.rs"]
 mod macos;
+mod mount_entry;
 #[cfg(target_os = "linux")]
 mod mounting;
 #[cfg(target_os = "linux")]
@@ -23,13 +25,14 @@ mod verify;
 
 pub use error::Error;
 #[cfg(target_os = "macos")]
-pub use macos::{Claim, MountEntry, mount, mount_table, probe, refuse_if_mounted};
+pub use macos::{Claim, mount, mount_table, probe, refuse_if_mounted};
+pub use mount_entry::MountEntry;
 #[cfg(target_os = "linux")]
 pub use {
     claim::{Claim, refuse_if_mounted},
     image::ImageLower,
     mounting::{mount, probe},
-    table::{MountEntry, mount_table},
+    table::mount_table,
 };
 
 /// The source that the mount table shows for mounts made here.

@@ -1,6 +1,6 @@
 //! This process's mount table. Reading it sends no request to any FUSE server.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -11,22 +11,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::attach::PADDING_PREFIX;
 use crate::image;
-
-/// One line of `/proc/self/mountinfo`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MountEntry {
-    /// The major and minor number of the filesystem.
-    pub device: (u32, u32),
-    /// Where it is mounted.
-    pub mountpoint: PathBuf,
-    /// The filesystem type, such as `overlay` or `fuse.plyfs`.
-    pub kind: OsString,
-    /// The source given at mount time.
-    pub source: OsString,
-    /// The superblock's options, still with octal escapes.
-    options: Vec<u8>,
-}
+use crate::mount_entry::{MountEntry, decode};
 
 /// Every mount that this process can see, oldest first.
 pub fn mount_table() -> io::Result<Vec<MountEntry>> {
@@ -49,16 +34,6 @@ impl MountEntry {
     pub fn device_of(path: &Path) -> io::Result<(u32, u32)> {
         let found = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
         Ok((found.stx_dev_major, found.stx_dev_minor))
-    }
-
-    /// Whether this is kernel overlayfs, whoever mounted it.
-    pub fn is_kernel_overlay(&self) -> bool {
-        self.kind == "overlay"
-    }
-
-    /// The value of the option `name`, which is empty for a flag.
-    pub fn option(&self, name: &str) -> Option<OsString> {
-        self.values(name).next()
     }
 
     /// The layers of a kernel overlay, with the paths that were given to mount it.
@@ -102,15 +77,6 @@ impl MountEntry {
         }
     }
 
-    fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = OsString> + 'a {
-        let items = self.options.split(|&byte| byte == b',');
-        items.filter_map(|item| match item.strip_prefix(name.as_bytes())? {
-            [] => Some(OsString::new()),
-            [b'=', value @ ..] => Some(decode(value)),
-            _ => None,
-        })
-    }
-
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
         let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
@@ -126,18 +92,18 @@ impl MountEntry {
     }
 }
 
-/// Undoes the table's `\ooo` escapes.
-fn decode(mut text: &[u8]) -> OsString {
-    let mut plain = Vec::with_capacity(text.len());
-    loop {
-        let (byte, rest) = match *text {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
-                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), &text[4..])
-            }
-            [byte, ..] => (byte, &text[1..]),
-            [] => return OsString::from_vec(plain),
+#[test]
+fn fuzzed_mount_tables() {
+    let sound = [
+        r"36 35 0:52 / /a\040b rw shared:1 - overlay plyfs rw,lowerdir=/x\134:y:/z\054::/d,upperdir=/u",
+        r"7 1 0:9 / /m ro - overlay plyfs lowerdir+=/a,lowerdir+=/tmp/plyfs-image-x/a%b,datadir+=/d",
+    ];
+    plyfs_fuzz::Fuzzer::text("the mount table", &sound).run(|line| {
+        let escape = |&byte: &u8| match b" \t\n\\".contains(&byte) {
+            true => format!("\\{byte:03o}").into_bytes(),
+            false => vec![byte],
         };
-        plain.push(byte);
-        text = rest;
-    }
+        assert_eq!(decode(&line.iter().flat_map(escape).collect::<Vec<_>>()).as_bytes(), line);
+        MountEntry::parse(line).is_some_and(|entry| !entry.layers().lowers.is_empty())
+    });
 }

@@ -2,9 +2,16 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
+use rustix::io::Errno;
+use smallvec::SmallVec;
+
+use crate::Result;
+use crate::erofs::Record;
 use crate::folder::Folder;
+use crate::image_layer::ImageLayer;
 use crate::listing::Listing;
 
 /// A file or directory of the merged tree. It is cheap to clone and holds no descriptor open for
@@ -16,7 +23,16 @@ pub struct Entry(pub(crate) Source);
 pub(crate) enum Source {
     Dir(Arc<Dir>),
     /// The usual file, in 16 bytes: its directory's listing knows its name and its layer.
-    Listed(Arc<Dir>, u32),
+    Listed {
+        parent: Arc<Dir>,
+        position: u32,
+        is_bare: bool,
+    },
+    /// A file of an image, which is its directory's last part and knows its name.
+    InImage {
+        parent: Arc<Dir>,
+        position: u32,
+    },
     Located(Arc<Located>),
 }
 
@@ -24,9 +40,13 @@ pub(crate) struct Dir {
     pub(crate) parent: Option<Arc<Dir>>,
     pub(crate) name: Box<OsStr>,
     /// The directories that merge into this one, topmost first. Only a root may have none.
-    pub(crate) parts: Box<[Arc<Folder>]>,
+    pub(crate) parts: SmallVec<[Arc<Folder>; 1]>,
     /// `None` inside if a part may be searched but not listed.
     pub(crate) listing: OnceLock<Option<Listing>>,
+    /// The position in the listing from which subdirectories may be read ahead.
+    pub(crate) unvisited: AtomicU32,
+    /// The client has asked for its names, and so finds all its subdirectories before it enters one.
+    pub(crate) is_enumerated: AtomicBool,
 }
 
 pub(crate) struct Located {
@@ -55,6 +75,12 @@ impl Entry {
         matches!(&self.0, Source::Dir(dir) if dir.parts.len() > 1)
     }
 
+    /// Whether it is known to have no extended attribute that programs see.
+    #[doc(hidden)]
+    pub fn is_bare(&self) -> bool {
+        matches!(self.0, Source::Listed { is_bare: true, .. })
+    }
+
     /// The place in the stack of the topmost layer that has this entry.
     #[doc(hidden)]
     pub fn layer(&self) -> usize {
@@ -71,10 +97,16 @@ impl Entry {
     }
 
     /// Where this entry is in the merged tree, starting with `/`.
-    pub fn path(&self) -> PathBuf {
+    pub fn path(&self) -> Result<PathBuf> {
+        let name_in_image;
         let (mut names, mut dir) = match &self.0 {
             Source::Dir(dir) => (Vec::new(), dir),
-            Source::Listed(dir, position) => (vec![dir.listed(*position).1], dir),
+            Source::Listed { parent, position, .. } => (vec![parent.listed(*position).1], parent),
+            Source::InImage { parent, position } => {
+                let (layer, dir) = self.place().0.image_span().ok_or(Errno::STALE)?;
+                name_in_image = layer.image.at(dir, *position, |name, _| name.to_owned())?;
+                (vec![&*name_in_image], parent)
+            }
             Source::Located(file) => (vec![&*file.name], &file.parent),
         };
         while let Some(parent) = &dir.parent {
@@ -82,18 +114,31 @@ impl Entry {
             dir = parent;
         }
         names.push("/".as_ref());
-        names.into_iter().rev().collect()
+        Ok(names.into_iter().rev().collect())
     }
 
-    /// The topmost layer's directory, with the name in it unless that is the entry itself.
+    /// The topmost layer's directory, with the name in it unless that is the entry itself or
+    /// [`in_image`](Self::in_image) needs none.
     pub(crate) fn place(&self) -> (&Arc<Folder>, Option<&OsStr>) {
         match &self.0 {
             Source::Dir(dir) => (&dir.parts[0], None),
-            Source::Listed(dir, position) => {
-                let (folder, name) = dir.listed(*position);
+            Source::Listed { parent, position, .. } => {
+                let (folder, name) = parent.listed(*position);
                 (folder, Some(name))
             }
+            Source::InImage { parent, .. } => (&parent.parts[parent.parts.len() - 1], None),
             Source::Located(file) => (&file.folder, Some(&file.name)),
+        }
+    }
+
+    /// The image and this entry's inode in it, if that is its topmost layer.
+    pub(crate) fn in_image(&self) -> Result<Option<(&ImageLayer, Record)>> {
+        let (folder, name) = self.place();
+        match (&self.0, folder.image_span()) {
+            (Source::InImage { position, .. }, Some((layer, dir))) => {
+                layer.image.at(dir, *position, |_, record| Some((layer, record)))
+            }
+            _ => folder.in_image(name),
         }
     }
 
@@ -117,13 +162,19 @@ impl Dir {
         name: &OsStr,
         parts: Vec<Arc<Folder>>,
     ) -> Arc<Self> {
-        let (name, parts, listing) = (name.into(), parts.into(), OnceLock::new());
-        Arc::new(Self { parent, name, parts, listing })
+        let (name, mut parts, listing) = (name.into(), SmallVec::from_vec(parts), OnceLock::new());
+        parts.shrink_to_fit();
+        let (unvisited, is_enumerated) = Default::default();
+        Arc::new(Self { parent, name, parts, listing, unvisited, is_enumerated })
+    }
+
+    /// The listing, if it was made.
+    pub(crate) fn merged(&self) -> Option<&Listing> {
+        self.listing.get()?.as_ref()
     }
 
     fn listed(&self, position: u32) -> (&Arc<Folder>, &OsStr) {
-        let listing = self.listing.get().and_then(Option::as_ref);
-        let listing = listing.expect("positions come from the listing, which never changes");
+        let listing = self.merged().expect("positions come from the listing, which never changes");
         (&self.parts[listing.part(position)], listing.name(position))
     }
 }

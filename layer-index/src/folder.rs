@@ -3,11 +3,12 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use crate::erofs::Record;
+use crate::erofs::{Record, Span};
 use crate::host::{Cached, Descriptors, Handle, Object};
 use crate::image_layer::{ImageFiles, ImageLayer};
 use crate::markers::{Markers, is_whiteout_device};
@@ -27,10 +28,11 @@ enum Place {
         parent: Option<Arc<Folder>>,
         name: Box<OsStr>,
         handle: Mutex<Cached>,
+        was_listed: AtomicBool,
     },
     /// Something is mounted on it. The kernel does not enter mounts, and we may not look under them.
     Covered(Box<Metadata>),
-    InImage(Arc<ImageLayer>, Box<Record>),
+    InImage(Arc<ImageLayer>, Span),
 }
 
 /// What a layer has under some name.
@@ -38,7 +40,8 @@ pub(crate) enum Found {
     Nothing,
     Whiteout,
     Dir(Arc<Folder>, Metadata, Markers),
-    Other(Metadata, Markers),
+    /// In an image, with its position in the directory.
+    Other(Metadata, Markers, Option<u32>),
 }
 
 impl Folder {
@@ -60,7 +63,7 @@ impl Folder {
     pub(crate) fn as_layer(&self, layer: usize) -> Result<Arc<Self>> {
         let place = match &self.place {
             Place::Root(handle, path) => Place::Root(handle.clone(), path.clone()),
-            Place::InImage(image, root) => Place::InImage(image.clone(), root.clone()),
+            Place::InImage(image, root) => Place::InImage(image.clone(), *root),
             _ => return Err(Errno::INVAL.into()),
         };
         Ok(Arc::new(Self { layer, place }))
@@ -68,15 +71,24 @@ impl Folder {
 
     pub(crate) fn open_image(files: &ImageFiles, layer: usize) -> Result<Arc<Self>> {
         let image = ImageLayer::open(files)?;
-        let root = image.image.root()?.into();
+        let root = image.image.root()?.entries()?;
         Ok(Arc::new(Self { layer, place: Place::InImage(image.into(), root) }))
     }
 
     /// The image and this directory's inode in it, or that of its entry `name`.
     pub(crate) fn in_image(&self, name: Option<&OsStr>) -> Result<Option<(&ImageLayer, Record)>> {
-        let Place::InImage(layer, dir) = &self.place else { return Ok(None) };
-        let record = name.map_or(Ok(Some(**dir)), |name| layer.image.lookup(dir, name))?;
-        Ok(Some((layer, record.ok_or(Errno::STALE)?)))
+        let Some((layer, dir)) = self.image_span() else { return Ok(None) };
+        let record = match name {
+            Some(name) => layer.image.locate(dir, name)?.ok_or(Errno::STALE)?.0,
+            None => layer.image.owner_of(dir)?,
+        };
+        Ok(Some((layer, record)))
+    }
+
+    /// The image, and where this directory's entries lie in it.
+    pub(crate) fn image_span(&self) -> Option<(&ImageLayer, &Span)> {
+        let Place::InImage(layer, dir) = &self.place else { return None };
+        Some((layer, dir))
     }
 
     /// Whether a name is found as fast without a listing.
@@ -87,12 +99,15 @@ impl Folder {
     pub(crate) fn list(
         &self,
         descriptors: &Descriptors,
-        mut visit: impl FnMut(&OsStr),
+        mut visit: impl FnMut(&OsStr, bool),
     ) -> Result<()> {
         match &self.place {
             Place::Covered(_) => Ok(()),
-            Place::InImage(layer, dir) => layer.image.list(dir, |name, _| visit(name)),
-            _ => Ok(self.handle(descriptors)?.list(visit)?),
+            Place::InImage(layer, dir) => layer.image.list(dir, |name, _| visit(name, false)),
+            Place::Root(handle, _) => Ok(handle.list_typed(false, visit)?),
+            Place::Below { was_listed, .. } => {
+                Ok(self.handle(descriptors)?.list_typed(!was_listed.swap(true, Relaxed), visit)?)
+            }
         }
     }
 
@@ -105,7 +120,7 @@ impl Folder {
                 Place::Root(handle, _) => break handle.clone(),
                 Place::Covered(_) => return Err(Errno::XDEV.into()),
                 Place::InImage(..) => return Err(Errno::NOTSUP.into()),
-                Place::Below { parent, name, handle } => {
+                Place::Below { parent, name, handle, .. } => {
                     if let Some(handle) = handle.lock().get() {
                         break handle;
                     }
@@ -150,15 +165,17 @@ impl Folder {
             return Ok(Found::Nothing);
         }
         if let Place::InImage(image, dir) = &self.place {
-            let Some(record) = image.image.lookup(dir, name)? else { return Ok(Found::Nothing) };
+            let Some((record, position)) = image.image.locate(dir, name)? else {
+                return Ok(Found::Nothing);
+            };
             let (layer, metadata) = (self.layer, record.metadata());
             return Ok(if metadata.is_dir() {
-                let place = Place::InImage(image.clone(), record.into());
+                let place = Place::InImage(image.clone(), record.entries()?);
                 Found::Dir(Arc::new(Self { layer, place }), metadata, Markers::default())
             } else if is_whiteout_device(&metadata) {
                 Found::Whiteout
             } else {
-                Found::Other(metadata, Markers::default())
+                Found::Other(metadata, Markers::default(), position)
             });
         }
         let dir = self.handle(descriptors)?;
@@ -168,25 +185,52 @@ impl Folder {
         if is_whiteout_device(&metadata) {
             return Ok(Found::Whiteout);
         }
-        let read_markers = |object: Object<'_>, metadata: &mut Metadata| {
-            Markers::read(object, metadata, rules).map_err(|error| self.blame(name, error))
-        };
         if !metadata.is_dir() {
-            let markers = read_markers(Object::At(&dir, name), &mut metadata)?;
-            return Ok(match markers.whiteout {
-                true => Found::Whiteout,
-                false => Found::Other(metadata, markers),
+            let markers = Markers::read(Object::At(&dir, name), &mut metadata, rules);
+            return Ok(match markers.map_err(|error| self.blame(name, error))? {
+                Markers { whiteout: true, .. } => Found::Whiteout,
+                markers => Found::Other(metadata, markers, None),
             });
         }
-        let (place, mut markers) = match dir.open_dir(name) {
-            Err(Errno::XDEV) => (Place::Covered(metadata.into()), Markers::default()),
-            opened => {
-                let handle = Arc::new(opened?);
-                let markers = read_markers(Object::Open(&handle), &mut metadata)?;
-                let handle = Mutex::new(Cached::new(descriptors, handle));
-                let (parent, name) = (Some(self.clone()), name.into());
-                (Place::Below { parent, name, handle }, markers)
+        match dir.open_dir(name) {
+            Err(Errno::XDEV) => {
+                let covered = Self { layer: self.layer, place: Place::Covered(metadata.into()) };
+                Ok(Found::Dir(covered.into(), metadata, Markers::default()))
             }
+            opened => self.enter(name, opened?, metadata, rules, descriptors),
+        }
+    }
+
+    /// Like [`find`](Self::find), for what seems to be a further part of the directory `merged`.
+    /// A part's own attributes never show, so they are not read.
+    pub(crate) fn find_part(
+        self: &Arc<Self>,
+        name: &OsStr,
+        merged: Metadata,
+        rules: &Rules,
+        descriptors: &Descriptors,
+    ) -> Result<Found> {
+        match self.handle(descriptors)?.open_dir(name) {
+            Ok(opened) => self.enter(name, opened, merged, rules, descriptors),
+            Err(_) => self.find(name, rules, descriptors),
+        }
+    }
+
+    fn enter(
+        self: &Arc<Self>,
+        name: &OsStr,
+        opened: Handle,
+        mut metadata: Metadata,
+        rules: &Rules,
+        descriptors: &Descriptors,
+    ) -> Result<Found> {
+        let mut markers = Markers::read(Object::Open(&opened), &mut metadata, rules)
+            .map_err(|error| self.blame(name, error))?;
+        let place = Place::Below {
+            parent: Some(self.clone()),
+            name: name.into(),
+            handle: Mutex::new(Cached::new(descriptors, opened.into())),
+            was_listed: AtomicBool::new(false),
         };
         let folder = Arc::new(Self { layer: self.layer, place });
         if rules.oci_whiteouts && !markers.opaque {

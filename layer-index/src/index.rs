@@ -3,16 +3,17 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLock;
 use rustix::io::Errno;
 
+use crate::ahead::Ahead;
 use crate::entry::{Data, Dir, Entry, Source};
-use crate::erofs::Record;
 use crate::folder::{Folder, Found};
 use crate::host::{Access, Contents, Descriptors, Handle, Object, is_plain_name};
-use crate::image_layer::{ImageFiles, ImageLayer};
-use crate::listing::Listing;
+use crate::image_layer::ImageFiles;
+use crate::listing::{Listing, Unsorted};
 use crate::markers::Markers;
 use crate::search::Search;
 use crate::{Error, Metadata, Result, Rules, oci_markers};
@@ -40,6 +41,7 @@ pub struct Index {
     descriptors: Descriptors,
     /// Ask each layer for a name, rather than list its directory. That suits few lookups.
     probing: bool,
+    pub(crate) ahead: Ahead,
 }
 
 impl Index {
@@ -69,7 +71,8 @@ impl Index {
             }
         }
         let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
-        Ok(Self { roots, root, data_roots, rules, descriptors, probing: false })
+        let ahead = Ahead::new(&descriptors);
+        Ok(Self { roots, root, data_roots, rules, descriptors, probing: false, ahead })
     }
 
     /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
@@ -88,7 +91,8 @@ impl Index {
         }
         let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
         let (data_roots, rules) = (self.data_roots.clone(), self.rules.clone());
-        Ok(Self { roots, root, data_roots, rules, descriptors, probing: true })
+        let ahead = Ahead::new(&descriptors);
+        Ok(Self { roots, root, data_roots, rules, descriptors, probing: true, ahead })
     }
 
     /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
@@ -99,6 +103,7 @@ impl Index {
             Dir::new(None, OsStr::new(""), self.roots.clone()),
         );
         drop(old);
+        self.drop_read_ahead();
     }
 
     /// How many of the layers are folders.
@@ -112,7 +117,7 @@ impl Index {
     pub fn names_in_top(&self, dir: &Entry, layers: usize) -> Result<Vec<OsString>> {
         let mut names = Vec::new();
         for part in as_dir(dir)?.parts.iter().take_while(|part| part.layer < layers) {
-            part.list(&self.descriptors, |name| names.push(name.into()))?;
+            part.list(&self.descriptors, |name, _| names.push(name.into()))?;
         }
         Ok(names)
     }
@@ -136,7 +141,14 @@ impl Index {
         if self.rules.oci_whiteouts && oci_markers::is_marker(name) {
             return Ok(None);
         }
-        Search::new(self, dir, name).run()
+        if let Some(found) = self.ahead.take(dir, name) {
+            return Ok(Some(found));
+        }
+        let found = Search::new(self, dir, name).run()?;
+        if let Some((Entry(Source::Dir(child)), metadata)) = &found {
+            self.ahead.note_miss(dir, child, metadata);
+        }
+        Ok(found)
     }
 
     /// The topmost layer's own attributes for `name`, even where [`lookup`](Self::lookup) refuses it.
@@ -170,8 +182,9 @@ impl Index {
         dir: &'a Entry,
         start: u32,
     ) -> Result<impl Iterator<Item = (u32, &'a OsStr)> + use<'a>> {
-        let listing = self.listing(as_dir(dir)?)?.ok_or(Errno::ACCESS)?;
-        Ok(listing.names_from(start))
+        let dir = as_dir(dir)?;
+        dir.is_enumerated.store(true, Relaxed);
+        Ok(self.listing(dir)?.ok_or(Errno::ACCESS)?.names_from(start))
     }
 
     /// Whether [`names`](Self::names) yields `name`.
@@ -185,7 +198,7 @@ impl Index {
         if let Some(metadata) = entry.place().0.covered() {
             return Ok(metadata);
         }
-        if let Some((_, record)) = in_image(entry)? {
+        if let Some((_, record)) = entry.in_image()? {
             return Ok(record.metadata());
         }
         let mut metadata = self.inspect(entry, |object| {
@@ -204,7 +217,7 @@ impl Index {
 
     /// The target of a symlink.
     pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
-        if let Some((layer, record)) = in_image(entry)? {
+        if let Some((layer, record)) = entry.in_image()? {
             return layer.image.link_target(&record);
         }
         self.inspect(entry, |object| match object {
@@ -218,7 +231,7 @@ impl Index {
         if entry.place().0.covered().is_some() {
             return Ok(Vec::new());
         }
-        match in_image(entry)? {
+        match entry.in_image()? {
             Some((layer, record)) => Ok(layer.image.xattrs(&record)?.into_keys().collect()),
             None => self.inspect(entry, |object| Ok(object.xattr_names()?)),
         }
@@ -229,7 +242,7 @@ impl Index {
         if entry.place().0.covered().is_some() {
             return Ok(None);
         }
-        match in_image(entry)? {
+        match entry.in_image()? {
             Some((layer, record)) => Ok(layer.image.xattrs(&record)?.remove(key)),
             None => self.inspect(entry, |object| Ok(object.xattr(key)?)),
         }
@@ -238,6 +251,9 @@ impl Index {
     /// Opens a regular file's contents for reading.
     #[doc(hidden)]
     pub fn open_data(&self, entry: &Entry) -> Result<Contents> {
+        if let Some((layer, record)) = entry.in_image()?.filter(|_| !entry.is_dir()) {
+            return layer.contents(&record, &self.descriptors);
+        }
         let (folder, Some(name)) = entry.place() else {
             return Err(Errno::ISDIR.into());
         };
@@ -293,7 +309,7 @@ impl Index {
     #[doc(hidden)]
     pub fn with_top<T>(&self, action: impl FnOnce(&Handle) -> T) -> Result<T> {
         let top = &self.roots[0];
-        match top.in_image(None)? {
+        match top.image_span() {
             Some((layer, _)) => Ok(action(layer.image.file())),
             None => Ok(action(&*top.handle(&self.descriptors)?)),
         }
@@ -328,9 +344,9 @@ impl Index {
         if let Some(listing) = dir.listing.get() {
             return Ok(listing.as_ref());
         }
-        let mut listing = Listing::default();
+        let mut listing = Unsorted::default();
         let listed = (dir.parts.iter().enumerate()).try_for_each(|(number, part)| {
-            part.list(&self.descriptors, |name| listing.add(name, number))
+            part.list(&self.descriptors, |name, is_dir| listing.add(name, is_dir, number))
         });
         let listing = match listed {
             Ok(()) => Some(listing.sorted()?),
@@ -348,7 +364,9 @@ fn as_dir(entry: &Entry) -> Result<&Arc<Dir>> {
     }
 }
 
-fn in_image(entry: &Entry) -> Result<Option<(&ImageLayer, Record)>> {
-    let (folder, name) = entry.place();
-    folder.in_image(name)
+#[test]
+fn too_many_layers_are_refused_before_any_is_opened() {
+    let layers = Layers { folders: vec!["missing".into(); MOST_LAYERS + 1], ..Layers::default() };
+    let error = Index::open(&layers, Rules::default(), 1).err().unwrap();
+    assert!(error.to_string().contains("1 to 65535 lower layers, not 65536"), "{error}");
 }

@@ -4,11 +4,14 @@
 //! merged for as long as its [`Entry`] is held, so a lookup costs the same at any number of layers.
 //! Nothing here ever writes to a layer, follows a symlink in one, or leaves one.
 
+mod ahead;
 mod entry;
 #[doc(hidden)]
 pub mod erofs;
 mod error;
 mod folder;
+#[cfg(test)]
+mod fuzz;
 #[doc(hidden)]
 pub mod host;
 mod image_layer;

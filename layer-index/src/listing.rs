@@ -8,8 +8,15 @@ use rustix::io::Errno;
 use crate::Result;
 
 /// A name appears once for each part of the directory that has it, topmost first.
-#[derive(Default)]
 pub(crate) struct Listing {
+    /// Each is followed by a byte that says whether it was listed as a directory.
+    names: Box<[u8]>,
+    items: Box<[Item]>,
+}
+
+/// A listing in the making.
+#[derive(Default)]
+pub(crate) struct Unsorted {
     names: Vec<u8>,
     items: Vec<Item>,
     too_large: bool,
@@ -28,34 +35,41 @@ impl Item {
     }
 }
 
-impl Listing {
-    pub(crate) fn add(&mut self, name: &OsStr, part: usize) {
+impl Unsorted {
+    pub(crate) fn add(&mut self, name: &OsStr, is_dir: bool, part: usize) {
         let fields = (self.names.len().try_into(), name.len().try_into(), part.try_into());
         let (Ok(start), Ok(length), Ok(part)) = fields else {
             self.too_large = true;
             return;
         };
         self.names.extend_from_slice(name.as_bytes());
+        self.names.push(is_dir.into());
         self.items.push(Item { start, length, part });
     }
 
-    pub(crate) fn sorted(mut self) -> Result<Self> {
+    pub(crate) fn sorted(mut self) -> Result<Listing> {
         if self.too_large {
             return Err(Errno::OVERFLOW.into());
         }
         let names = &self.names;
         self.items.sort_unstable_by_key(|item| (item.name(names), item.part));
-        self.names.shrink_to_fit();
-        self.items.shrink_to_fit();
-        Ok(self)
+        Ok(Listing { names: self.names.into(), items: self.items.into() })
     }
+}
 
+impl Listing {
     pub(crate) fn name(&self, position: u32) -> &OsStr {
         OsStr::from_bytes(self.items[position as usize].name(&self.names))
     }
 
     pub(crate) fn part(&self, position: u32) -> usize {
         self.items[position as usize].part.into()
+    }
+
+    /// Only a hint: some filesystems list no types.
+    pub(crate) fn is_dir(&self, position: u32) -> bool {
+        let item = self.items[position as usize];
+        self.names[item.start as usize + usize::from(item.length)] != 0
     }
 
     /// The positions of `name`, topmost first.

@@ -12,7 +12,12 @@ pub const OPAQUE_KEYS: [&str; 3] =
     ["user.fuseoverlayfs.opaque", "user.overlay.opaque", "trusted.overlay.opaque"];
 
 pub fn is_marker(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes())
+    hidden_by(name).is_some()
+}
+
+/// The name that `name` hides, if it is a marker.
+pub fn hidden_by(name: &OsStr) -> Option<&OsStr> {
+    name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()).map(OsStr::from_bytes)
 }
 
 pub fn whiteout_of(name: &OsStr) -> OsString {

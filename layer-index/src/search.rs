@@ -28,9 +28,15 @@ pub(crate) struct Search<'a> {
     file: Option<File>,
 }
 
+enum Position {
+    Listed(u32),
+    InImage(u32),
+}
+
 struct File {
     folder: Arc<Folder>,
-    position: Option<u32>,
+    position: Option<Position>,
+    is_bare: bool,
     /// `None` while a metacopy file's data is being looked for.
     data: Option<Data>,
 }
@@ -145,14 +151,23 @@ impl<'a> Search<'a> {
         name: &OsStr,
         position: Option<u32>,
     ) -> Result<()> {
-        match self.index.find_in(folder, name)? {
+        let listed = self.parent.merged().zip(position);
+        let seems_dir = listed.is_some_and(|(listing, at)| listing.is_dir(at));
+        let found = match self.metadata.filter(|_| seems_dir && !self.parts.is_empty()) {
+            Some(merged) => {
+                folder.find_part(name, merged, self.index.rules(), self.index.descriptors())
+            }
+            None => self.index.find_in(folder, name),
+        };
+        match found? {
             Found::Nothing => {}
             Found::Dir(part, metadata, markers) if self.file.is_none() => {
                 self.metadata.get_or_insert(metadata);
                 self.parts.push(part);
                 self.heed(folder, name, &markers, 0)?;
             }
-            Found::Other(metadata, markers) if self.parts.is_empty() => {
+            Found::Other(metadata, markers, in_image) if self.parts.is_empty() => {
+                let position = in_image.map(Position::InImage).or(position.map(Position::Listed));
                 self.take_file(folder, name, position, metadata, &markers)?;
             }
             // A whiteout, or a type that does not merge with what is above it.
@@ -165,14 +180,14 @@ impl<'a> Search<'a> {
         &mut self,
         folder: &Arc<Folder>,
         name: &OsStr,
-        position: Option<u32>,
+        position: Option<Position>,
         metadata: Metadata,
         markers: &Markers,
     ) -> Result<()> {
         match &mut self.file {
             None => {
                 let (folder, data) = (folder.clone(), (!markers.metacopy).then_some(Data::Here));
-                self.file = Some(File { folder, position, data });
+                self.file = Some(File { folder, position, is_bare: markers.bare, data });
                 self.metadata = Some(metadata);
             }
             Some(file) if metadata.kind == FileKind::File && !markers.metacopy => {
@@ -205,7 +220,7 @@ impl<'a> Search<'a> {
         height: usize,
     ) -> Result<()> {
         let follow = self.index.rules().follow_redirects;
-        let searched = if follow { self.index.layer_roots() } else { &self.parent.parts };
+        let searched = if follow { self.index.layer_roots() } else { &self.parent.parts[..] };
         if searched.last().is_some_and(|last| last.layer == folder.layer) {
             return Ok(());
         }
@@ -247,7 +262,7 @@ impl<'a> Search<'a> {
             return Ok(None);
         };
         let parent = self.parent.clone();
-        let Some(File { folder, position, data }) = self.file.take() else {
+        let Some(File { folder, position, is_bare, data }) = self.file.take() else {
             let dir = Dir::new(Some(parent), self.name, self.parts);
             return Ok(Some((Entry(Source::Dir(dir)), metadata)));
         };
@@ -259,7 +274,10 @@ impl<'a> Search<'a> {
         };
         self.index.count_data_blocks(&data, &mut metadata)?;
         let source = match (position, &data) {
-            (Some(position), Data::Here) => Source::Listed(parent, position),
+            (Some(Position::Listed(position)), Data::Here) => {
+                Source::Listed { parent, position, is_bare }
+            }
+            (Some(Position::InImage(position)), Data::Here) => Source::InImage { parent, position },
             _ => {
                 let name = self.name.into();
                 Source::Located(Arc::new(Located { parent, folder, name, data }))
@@ -285,7 +303,7 @@ impl<'a> Search<'a> {
                     _ => continue 'layers,
                 }
             }
-            if matches!(self.index.find_in(&folder, name)?, Found::Other(found, _) if found.kind == FileKind::File)
+            if matches!(self.index.find_in(&folder, name)?, Found::Other(found, ..) if found.kind == FileKind::File)
             {
                 return Ok(Some(Data::Below(folder, name.as_os_str().into())));
             }

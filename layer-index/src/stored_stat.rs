@@ -67,7 +67,8 @@ fn parse_kind(text: &str) -> Option<(FileKind, Device)> {
     };
     let (major, minor) = numbers.split_once('-')?;
     let (major, minor) = (major.parse().ok()?, minor.parse().ok()?);
-    Some((kind, Device { major, minor }))
+    let is_device = matches!(kind, FileKind::BlockDevice | FileKind::CharDevice);
+    Some((kind, if is_device { Device { major, minor } } else { Device::default() }))
 }
 
 impl fmt::Display for StoredStat {

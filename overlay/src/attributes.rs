@@ -205,7 +205,7 @@ impl Overlay {
         } else if node.is_dir() && (merged || self.policy.static_nlink) {
             // Counting the subdirectories would take a listing, and 1 tells programs so.
             real.nlink = 1;
-        } else if state.upper.parked().is_some() {
+        } else if state.parked().is_some() {
             real.nlink = real.nlink.saturating_sub(1);
         }
         let data = state.lower.clone().filter(|_| !node.is_dir() && state.storage == Storage::Both);

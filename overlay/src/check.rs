@@ -7,9 +7,8 @@ use plyfs_layer_index::markers::{REDIRECT, is_whiteout_device};
 use plyfs_layer_index::{Index, Metadata, Result};
 use rustix::io::Errno;
 
-use crate::changes::visit_layer;
-use crate::refresh::{Cause, News};
-use crate::upper::Upper;
+use crate::refresh::Cause;
+use crate::upper::{Upper, staging_folder, visit_layer};
 use crate::{ChangeSet, Config, Overlay, Side};
 
 /// One thing that is wrong.
@@ -41,7 +40,7 @@ pub enum Flaw {
 pub fn check(config: &Config) -> Result<Vec<Finding>> {
     let Some(upper) = &config.upper else { return Ok(Vec::new()) };
     let mut findings = check_layer(&Handle::open_root(upper)?, &ChangeSet::open(config)?)?;
-    if let Some(staging) = config.work.as_ref().map(|work| work.join("work")) {
+    if let Some(staging) = config.work.as_deref().map(staging_folder) {
         let blame = |error: crate::Error| error.during(format_args!("cannot read {staging:?}"));
         findings.extend(leftovers(&staging).map_err(blame)?);
     }
@@ -56,18 +55,17 @@ impl Overlay {
         if !repair {
             return check_layer(upper.root(), &self.changes()?);
         }
-        let (held, mut news) = (self.gate.hold_requests(), News::default());
-        let outcome = self.change(|upper| {
-            let mut findings = check_layer(upper.root(), &self.changes_unheld()?)?;
-            let mut needless = findings.iter_mut().filter(|it| it.flaw == Flaw::NeedlessWhiteout);
-            let removed = needless.try_for_each(|finding| {
-                remove_whiteout(upper, &finding.path).map(|()| finding.repaired = true)
-            });
-            removed.and(self.rebind(Cause::Applied, &mut news)).map(|()| findings)
-        });
-        drop(held);
-        self.tell(news);
-        outcome
+        self.with_requests_held(|news| {
+            self.change(|upper| {
+                let mut findings = check_layer(upper.root(), &self.changes_unheld()?)?;
+                let mut needless =
+                    findings.iter_mut().filter(|it| it.flaw == Flaw::NeedlessWhiteout);
+                let removed = needless.try_for_each(|finding| {
+                    remove_whiteout(upper, &finding.path).map(|()| finding.repaired = true)
+                });
+                removed.and(self.rebind(Cause::Applied, news)).map(|()| findings)
+            })
+        })
     }
 }
 
@@ -106,8 +104,7 @@ fn leftovers(staging: &Path) -> Result<Vec<Finding>> {
         Err(Errno::NOENT) => return Ok(Vec::new()),
         dir => dir?,
     };
-    let (mut names, mut findings) = (Vec::new(), Vec::new());
-    dir.list(|name| names.push(name.to_owned()))?;
+    let (mut names, mut findings) = (dir.names()?, Vec::new());
     names.sort();
     for name in names {
         // Even a clean unmount of the kernel's leaves the whiteout that all others are links to.

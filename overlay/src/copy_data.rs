@@ -1,5 +1,7 @@
 //! Copying a file's contents: by reflink where that works, and otherwise without filling its holes.
 
+use std::ops::Range;
+
 use plyfs_layer_index::Result;
 use plyfs_layer_index::host::{Contents, Handle};
 use rustix::fs;
@@ -24,7 +26,7 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
         return Ok(size.min(file.metadata()?.blocks * 512));
     }
     let (mut offset, mut copied, mut in_kernel) = (0, 0, true);
-    while let Some((start, end)) = next_data(from, offset, size)? {
+    while let Some(Range { start, end }) = from.data_within(offset..size)? {
         offset = start;
         while offset < end {
             let (file, at, length) = from.locate(offset, (end - offset).min(1 << 30) as usize);
@@ -45,24 +47,6 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
         fs::ftruncate(to, size)?;
     }
     Ok(copied)
-}
-
-/// The next stretch of data at or after `offset` and before `size`.
-fn next_data(file: &Contents, offset: u64, size: u64) -> Result<Option<(u64, u64)>> {
-    if offset >= size {
-        return Ok(None);
-    }
-    let start = match file.next_data(offset) {
-        Ok(start) => start.max(offset),
-        Err(Errno::NXIO) => return Ok(None),
-        Err(Errno::INVAL | Errno::NOTSUP) => return Ok(Some((offset, size))),
-        Err(errno) => return Err(errno.into()),
-    };
-    if start >= size {
-        return Ok(None);
-    }
-    let hole = file.next_hole(start)?;
-    Ok(Some((start, if hole > start { hole.min(size) } else { size })))
 }
 
 fn copy_through_memory(from: &Contents, to: &Handle, offset: u64, end: u64) -> Result<usize> {

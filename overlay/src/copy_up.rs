@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Access, Cached, Handle, Object, PORTABLE};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, FileKind, Result};
@@ -15,7 +15,8 @@ use rustix::io::Errno;
 use crate::copy_data::copy_data;
 use crate::handles::Anchor;
 use crate::locking::Dir;
-use crate::node::{Node, Place, Storage};
+use crate::node::{Node, Storage};
+use crate::places::Place;
 use crate::upper::{Shape, Staged, Upper};
 use crate::{Overlay, Stale, sys};
 
@@ -36,6 +37,8 @@ pub(crate) struct Copy {
     keeps_number: bool,
     stored_stat: bool,
     bare: bool,
+    /// How much data came along.
+    size: u64,
 }
 
 impl Overlay {
@@ -50,7 +53,7 @@ impl Overlay {
             self.find_all_names(node)?;
         }
         let places = node.state().places.clone();
-        for place in &places {
+        for place in places.iter() {
             let missing: Vec<_> =
                 place.parent.lineage().take_while(|dir| !dir.has_upper()).collect();
             for dir in missing.iter().rev() {
@@ -68,12 +71,13 @@ impl Overlay {
         match (storage, source) {
             (Storage::Lower, Some(source)) => {
                 let (staged, copy) = self.stage_copy(upper, node, &source, need)?;
-                let keeps_number = copy.keeps_number;
+                let (keeps_number, size) = (copy.keeps_number, copy.size);
                 match self.shares_names(node) {
                     true => self.publish_under_all_names(upper, node, staged, copy)?,
                     false => self.publish(upper, node, staged, copy)?,
                 }
                 self.copy_ups.fetch_add(1, Relaxed);
+                sys::probes::copied_up(|| node.path(), size);
                 // The client knows what it changed, but not of a new link count or inode number.
                 if node.is_dir() || !keeps_number {
                     self.report(node, Stale::Attributes);
@@ -156,7 +160,8 @@ impl Overlay {
             upper.sync(&file)?;
         }
         let storage = if defer_data || node.is_dir() { Storage::Both } else { Storage::Upper };
-        Ok((staged, Copy { handle: Arc::new(file), storage, ino, keeps_number, stored_stat, bare }))
+        let (handle, size) = (Arc::new(file), if has_data { length } else { 0 });
+        Ok((staged, Copy { handle, storage, ino, keeps_number, stored_stat, bare, size }))
     }
 
     fn publish(&self, upper: &Upper, node: &Arc<Node>, staged: Staged, copy: Copy) -> Result<()> {
@@ -195,13 +200,13 @@ impl Overlay {
     /// From here on every descriptor and mapping of the client's reaches the copy.
     pub(crate) fn take_over(&self, node: &Node, copy: Copy, anchor: Option<Anchor>) {
         let mut state = node.state();
-        state.upper.cache(self.index.descriptors(), copy.handle);
-        state.upper.anchor(anchor);
+        state.cache_upper(self.index.descriptors(), copy.handle);
+        state.set_anchor(anchor);
         (state.ino, state.copied, state.hard_linked) = (copy.ino, copy.keeps_number, false);
         (state.storage, state.stored_stat, state.bare) =
             (copy.storage, copy.stored_stat, copy.bare);
         if copy.storage == Storage::Upper {
-            (state.lower, state.lower_data) = (None, Cached::default());
+            state.leave_lower();
         }
     }
 
@@ -232,11 +237,11 @@ impl Overlay {
             Ok(guard) => guard,
             Err(error) => return upper.put_back(&file, note.at().1).and(Err(error)),
         };
-        let mut state = node.state();
-        (state.storage, state.lower, state.lower_data) = (Storage::Upper, None, Cached::default());
-        drop(state);
+        node.state().leave_lower();
         upper.remove_marker(object, REDIRECT)?;
         drop(no_lookups);
+        let size = if need == Need::DataUpTo(0) { 0 } else { before.size };
+        sys::probes::copied_up(|| node.path(), size);
         // The write to come may be synced as data only, which need not take the marker along.
         upper.sync(&file)
     }

@@ -13,7 +13,7 @@ use plyfs_layer_index::{Device, FileKind, Metadata, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use crate::caller::SETGID;
+use crate::caller::{SETGID, SETUID};
 use crate::copy_up::Need;
 use crate::handles::Anchor;
 use crate::locking::Dir;
@@ -127,7 +127,7 @@ impl Overlay {
             let (staged, handle, stored) =
                 self.reading(&parent, |dir| self.stage_new(upper, dir, &plan, false))?;
             let (node, real) = self.node_for_new(upper, handle, stored, &plan)?;
-            node.state().upper.anchor(Some(Anchor::Parked(staged)));
+            node.state().set_anchor(Some(Anchor::Parked(staged)));
             Ok((node, real))
         })?;
         self.hand_out(&node, Some(real))
@@ -251,6 +251,7 @@ impl Overlay {
         if stored {
             upper.markers(Object::Open(&handle), &mut real)?;
         }
+        state.no_setid = real.permissions & (SETUID | SETGID) == 0;
         let node = Node::new(real.kind, state);
         self.cache_upper(&node, handle);
         Ok((node, real))

@@ -78,11 +78,24 @@ impl Overlay {
             let Some(caller) = unprivileged else {
                 return self.keeping_privileges(upper, &node, &file, write);
             };
-            if self.drop_privileges(upper, &node, &file, caller)? {
+            if self.has_setid(upper, &node, &file)?
+                && self.drop_privileges(upper, &node, &file, caller)?
+            {
                 self.report(&node, Stale::Attributes);
             }
             write()
         })
+    }
+
+    fn has_setid(&self, upper: &Upper, node: &Node, file: &Handle) -> Result<bool> {
+        if node.state().no_setid {
+            return Ok(false);
+        }
+        let _copying = node.copying.lock();
+        let has_setid =
+            self.upper_metadata(upper, node, file)?.permissions & (SETUID | SETGID) != 0;
+        node.state().no_setid = !has_setid;
+        Ok(has_setid)
     }
 
     /// A mapping's pages reach the file without costing it anything, but the server's own write
@@ -95,8 +108,9 @@ impl Overlay {
         write: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let (object, bare) = (Object::Open(file), node.state().bare);
+        let loses_setid = !self.policy.real_root && self.has_setid(upper, node, file)?;
         let read = || -> Result<_> {
-            let permissions = (!self.policy.real_root).then(|| upper.metadata(file)).transpose()?;
+            let permissions = loses_setid.then(|| upper.metadata(file)).transpose()?;
             let permissions = permissions.map(|real| real.permissions);
             let capability = if bare { None } else { object.xattr(CAPABILITY.as_ref())? };
             Ok((permissions.filter(|bits| bits & (SETUID | SETGID) != 0), capability))

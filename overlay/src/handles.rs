@@ -10,15 +10,8 @@ use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
 use crate::Overlay;
-use crate::node::{Node, Storage};
+use crate::node::{Node, State, Storage};
 use crate::upper::{Staged, Upper};
-
-/// How a node's upper file is reached.
-#[derive(Default)]
-pub(crate) struct Held {
-    cached: Cached,
-    anchor: Option<Box<Anchor>>,
-}
 
 /// What keeps a file without a name within reach.
 pub(crate) enum Anchor {
@@ -28,27 +21,43 @@ pub(crate) enum Anchor {
     Parked(Staged),
 }
 
-impl Held {
-    fn handle(&self) -> Option<Arc<Handle>> {
-        self.cached.get().or_else(|| match self.anchor.as_deref() {
+impl State {
+    fn upper_handle(&self) -> Option<Arc<Handle>> {
+        self.cached_of(false).or_else(|| match self.anchor.as_deref() {
             Some(Anchor::Pinned { handle, .. }) => Some(handle.clone()),
             _ => None,
         })
     }
 
-    pub(crate) fn cache(&mut self, descriptors: &Descriptors, handle: Arc<Handle>) {
-        self.cached = Cached::new(descriptors, handle);
+    fn lower_data(&self) -> Option<Arc<Handle>> {
+        self.cached_of(true)
+    }
+
+    fn cached_of(&self, lower: bool) -> Option<Arc<Handle>> {
+        if self.caches_lower == lower { self.cached.get() } else { None }
+    }
+
+    pub(crate) fn cache_upper(&mut self, descriptors: &Descriptors, handle: Arc<Handle>) {
+        (self.cached, self.caches_lower) = (Cached::new(descriptors, handle), false);
+    }
+
+    /// Once the upper layer has all of the file.
+    pub(crate) fn leave_lower(&mut self) {
+        (self.storage, self.lower) = (Storage::Upper, None);
+        if self.caches_lower {
+            self.cached = Cached::default();
+        }
     }
 
     /// After the file has lost the name by which a portable handle may know it.
     pub(crate) fn forget_name(&mut self) {
-        if PORTABLE {
+        if PORTABLE && !self.caches_lower {
             self.cached = Cached::default();
         }
     }
 
     /// Returns the anchor from before, to be dropped outside the node's lock.
-    pub(crate) fn anchor(&mut self, anchor: Option<Anchor>) -> Option<Box<Anchor>> {
+    pub(crate) fn set_anchor(&mut self, anchor: Option<Anchor>) -> Option<Box<Anchor>> {
         std::mem::replace(&mut self.anchor, anchor.map(Box::new))
     }
 
@@ -64,7 +73,7 @@ impl Overlay {
     /// The upper file of `node`, with at least `access`. No directory may be locked.
     pub(crate) fn upper_handle(&self, node: &Arc<Node>, access: Access) -> Result<Arc<Handle>> {
         let upper = self.upper()?;
-        let open = node.state().upper.handle();
+        let open = node.state().upper_handle();
         let handle = match open {
             Some(handle) => handle,
             None => self.open_from_ancestors(upper, node, access)?,
@@ -83,7 +92,7 @@ impl Overlay {
     pub(crate) fn contents(&self, node: &Arc<Node>) -> Result<Contents> {
         require_file(node)?;
         let state = node.state();
-        let (lower, open) = (state.visible_lower(), state.lower_data.get());
+        let (lower, open) = (state.visible_lower(), state.lower_data());
         drop(state);
         let Some(lower) = lower else {
             return self.upper_handle(node, Access::Read).map(Contents::whole);
@@ -96,7 +105,7 @@ impl Overlay {
             let cached = Cached::new(self.index.descriptors(), handle.clone());
             let mut state = node.state();
             if state.storage != Storage::Upper {
-                state.lower_data = cached;
+                (state.cached, state.caches_lower) = (cached, true);
             }
         }
         Ok(contents)
@@ -104,7 +113,7 @@ impl Overlay {
 
     pub(crate) fn cache_upper(&self, node: &Node, handle: Handle) -> Arc<Handle> {
         let handle = Arc::new(handle);
-        node.state().upper.cache(self.index.descriptors(), handle.clone());
+        node.state().cache_upper(self.index.descriptors(), handle.clone());
         handle
     }
 
@@ -119,9 +128,9 @@ impl Overlay {
         let mut above: Option<(Arc<Node>, Arc<Handle>)> = None;
         while let Some(current) = waiting.last().cloned() {
             let state = current.state();
-            let (open, place) = (state.upper.handle(), state.places.first().cloned());
+            let (open, place) = (state.upper_handle(), state.places.first().cloned());
             // Under the node's lock, because a link may take the file out of the work folder.
-            let parked = state.upper.parked().filter(|_| open.is_none()).map(Staged::inspect);
+            let parked = state.parked().filter(|_| open.is_none()).map(Staged::inspect);
             drop(state);
             let handle = match (open, parked, place, &above) {
                 (Some(handle), ..) => handle,
@@ -170,7 +179,7 @@ impl Overlay {
         }
         // A portable handle may know the file by another name only, and needs one for good.
         let needs_name = PORTABLE && !node.is_dir();
-        let open = state.upper.handle().filter(|_| !needs_name);
+        let open = state.upper_handle().filter(|_| !needs_name);
         drop(state);
         let handle = match open {
             Some(handle) => handle,

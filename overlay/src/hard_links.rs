@@ -13,7 +13,8 @@ use rustix::io::Errno;
 
 use crate::Overlay;
 use crate::copy_up::Copy;
-use crate::node::{Node, Place};
+use crate::node::Node;
+use crate::places::Place;
 use crate::upper::{Staged, Upper};
 
 #[derive(Default)]
@@ -37,6 +38,13 @@ impl Links {
         };
         let kept: Vec<_> = known.into_iter().filter(|(_, node)| removed(node)).collect();
         self.by_real_file.lock().extend(kept);
+    }
+
+    /// Lets go of the nodes that are gone, whose memory a weak reference keeps.
+    pub(crate) fn shrink(&self) {
+        let mut known = self.by_real_file.lock();
+        known.retain(|_, node| node.strong_count() > 0);
+        known.shrink_to_fit();
     }
 
     /// Makes `node` the one for the file `real`, unless that has one: then it is returned instead.

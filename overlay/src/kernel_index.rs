@@ -70,14 +70,14 @@ impl Overlay {
             return Ok(());
         }
         if upper.marker(object, METACOPY)?.is_some() {
-            upper.set_marker(object, REDIRECT, lower.path().as_os_str().as_encoded_bytes())?;
+            upper.set_marker(object, REDIRECT, lower.path()?.as_os_str().as_encoded_bytes())?;
         }
         let (ino, places) = {
             let state = node.state();
             (state.ino, state.places.clone())
         };
         self.keep_number(upper, object, &real, lower, ino)?;
-        for place in &places {
+        for place in places.iter() {
             self.copy_up(upper, &place.parent, Need::Attributes)?;
             self.link_unnoticed(upper, &copy, place)?;
         }
@@ -104,4 +104,13 @@ impl Overlay {
 fn key_of_entry(name: &OsStr) -> Option<String> {
     let name = name.to_str().filter(|name| name.starts_with("00fb"))?;
     Some([name.get(TYPE)?, name.get(HANDLE_START..)?].concat())
+}
+
+#[test]
+fn fuzzed_names_in_the_index() {
+    let sound = format!("00fb1d0001{}0c00000000000000", "ab".repeat(16));
+    plyfs_fuzz::Fuzzer::text("the kernel's index", &[sound]).run(|name| {
+        let key = key_of_entry(std::os::unix::ffi::OsStrExt::from_bytes(name));
+        key.inspect(|key| assert!(name.ends_with(&key.as_bytes()[TYPE.len()..]))).is_some()
+    });
 }

@@ -1,7 +1,7 @@
 //! Holding directories still.
 //!
-//! The lock order is: the rename lock, a node's `copying`, directories' `entries`, `filling`, then
-//! the leaves. Several directories are locked together, by address, and none is added later.
+//! The lock order is: the rename lock, a node's `copying`, directories' `entries`, `identifying`,
+//! then the leaves. Several directories are locked together, by address, and none is added later.
 //! Descriptors are opened before the lock is taken, because opening one locks its ancestors.
 
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 //! its children. The mutexes here are leaves: nothing else is locked while one is held.
 
 use std::ffi::OsStr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
@@ -12,33 +12,38 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use plyfs_layer_index::host::Cached;
 use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
-use smallvec::SmallVec;
 
 use crate::NodeId;
-use crate::handles::{Anchor, Held};
+use crate::handles::Anchor;
+use crate::places::{Name, Place, Places};
 use crate::read_dir::UpperNames;
 
 pub(crate) struct Node {
     pub(crate) kind: FileKind,
     /// What the client calls this node, or 0. Written under the node table's lock.
     pub(crate) id: AtomicU64,
-    /// Counts a node that the client was given, also while only its descendants keep it.
-    pub(crate) tally: OnceLock<Arc<()>>,
+    /// How many references the client has to it. Also written under that lock.
+    pub(crate) references: AtomicU32,
     /// Held for the whole of a copy-up, which so blocks this file alone.
     pub(crate) copying: Mutex<()>,
     state: Mutex<State>,
     directory: Option<Box<Directory>>,
 }
 
+// With its counts and malloc's header, that is 128 bytes. One more word would cost 16.
+const _: () = assert!(size_of::<Node>() <= 104);
+
 pub(crate) struct State {
     pub(crate) ino: u64,
     pub(crate) storage: Storage,
     /// Kept after a copy-up only where it still matters: for a directory, and for lower data.
     pub(crate) lower: Option<Entry>,
-    pub(crate) lower_data: Cached,
-    pub(crate) upper: Held,
+    /// The descriptor that was last needed: that of the upper file, or that of the lower data.
+    pub(crate) cached: Cached,
+    pub(crate) caches_lower: bool,
+    pub(crate) anchor: Option<Box<Anchor>>,
     /// The names that are known. There are none once the last was removed.
-    pub(crate) places: SmallVec<[Place; 1]>,
+    pub(crate) places: Places,
     /// A lower file that has further names.
     pub(crate) hard_linked: bool,
     /// The inode number comes from a lower entry.
@@ -47,6 +52,8 @@ pub(crate) struct State {
     pub(crate) stored_stat: bool,
     /// Known to have no ACL and no capability, which the kernel asks about all the time.
     pub(crate) bare: bool,
+    /// Known to be neither setuid nor setgid, which each write must know. Set under `copying`.
+    pub(crate) no_setid: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,18 +64,13 @@ pub(crate) enum Storage {
     Upper,
 }
 
-/// One name of a node. It changes only under the parent's `entries` lock.
-#[derive(Clone)]
-pub(crate) struct Place {
-    pub(crate) parent: Arc<Node>,
-    pub(crate) name: Arc<OsStr>,
-}
-
 #[derive(Default)]
 pub(crate) struct Directory {
     /// Shared to look at the entries or the times, exclusive to change them. See `locking`.
     pub(crate) entries: RwLock<()>,
-    children: Mutex<HashMap<Arc<OsStr>, Weak<Node>>>,
+    children: Mutex<HashMap<Name, Weak<Node>>>,
+    /// Counts a directory that the client was given, also while only its descendants keep it.
+    pub(crate) tally: OnceLock<Arc<()>>,
     pub(crate) upper_names: Mutex<Option<Arc<UpperNames>>>,
     pub(crate) impure: AtomicBool,
     /// A copy-up into it may not have reached the disk.
@@ -81,13 +83,15 @@ impl State {
             ino,
             storage,
             lower,
-            lower_data: Cached::default(),
-            upper: Held::default(),
-            places: SmallVec::new(),
+            cached: Cached::default(),
+            caches_lower: false,
+            anchor: None,
+            places: Places::default(),
             hard_linked: false,
             copied: false,
             stored_stat: false,
             bare: false,
+            no_setid: false,
         }
     }
 
@@ -97,18 +101,12 @@ impl State {
     }
 }
 
-impl Place {
-    pub(crate) fn is(&self, parent: &Arc<Node>, name: &OsStr) -> bool {
-        Arc::ptr_eq(&self.parent, parent) && *self.name == *name
-    }
-}
-
 impl Node {
     pub(crate) fn new(kind: FileKind, state: State) -> Arc<Self> {
         Arc::new(Self {
             kind,
             id: AtomicU64::new(0),
-            tally: OnceLock::new(),
+            references: AtomicU32::new(0),
             copying: Mutex::new(()),
             state: Mutex::new(state),
             directory: (kind == FileKind::Directory).then(Box::default),
@@ -178,12 +176,12 @@ impl Node {
         if let Some(first) = children.get(name).and_then(Weak::upgrade) {
             return Ok(Some(first));
         }
-        let (parent, name) = (self.clone(), Arc::<OsStr>::from(name));
+        let (parent, name) = (self.clone(), Name::from(name));
         children.insert(name.clone(), Arc::downgrade(child));
         // Still under the lock, so that whoever finds the child also finds its place.
         let mut state = child.state();
         state.places.push(Place { parent, name });
-        let needless = state.upper.anchor(None);
+        let needless = state.set_anchor(None);
         drop((state, children));
         drop(needless);
         Ok(None)
@@ -193,11 +191,11 @@ impl Node {
     pub(crate) fn disown(self: &Arc<Self>, name: &OsStr, child: &Node, anchor: Option<Anchor>) {
         self.forget_child(name, child);
         let mut state = child.state();
-        state.places.retain(|place| !place.is(self, name));
+        state.places.remove(self, name);
         if state.places.is_empty() {
-            state.upper.anchor(anchor);
+            state.set_anchor(anchor);
         } else {
-            state.upper.forget_name();
+            state.forget_name();
         }
     }
 
@@ -207,17 +205,17 @@ impl Node {
         from: (&Arc<Node>, &OsStr),
         to: (&Arc<Node>, &OsStr),
     ) -> Result<()> {
-        let (parent, name) = (to.0.clone(), Arc::<OsStr>::from(to.1));
+        let (parent, name) = (to.0.clone(), Name::from(to.1));
         from.0.forget_child(from.1, &**self);
         parent.directory()?.children.lock().insert(name.clone(), Arc::downgrade(self));
         let mut state = self.state();
-        if let Some(place) = state.places.iter_mut().find(|place| place.is(from.0, from.1)) {
+        if let Some(place) = state.places.find(from.0, from.1) {
             *place = Place { parent, name };
         }
         Ok(())
     }
 
-    pub(crate) fn known_children(&self) -> Vec<(Arc<OsStr>, Arc<Node>)> {
+    pub(crate) fn known_children(&self) -> Vec<(Name, Arc<Node>)> {
         let children = self.directory.iter().map(|directory| directory.children.lock().clone());
         children.flatten().filter_map(|(name, child)| Some((name, child.upgrade()?))).collect()
     }
@@ -250,8 +248,7 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        let places = std::mem::take(&mut self.state.get_mut().places);
-        for Place { parent, name } in places {
+        while let Some(Place { parent, name }) = self.state.get_mut().places.pop() {
             parent.forget_child(&name, self);
             // In a loop, because a tree can be deeper than the stack.
             let mut next = Some(parent);

@@ -120,7 +120,7 @@ impl Overlay {
         source: &Entry,
         ino: u64,
     ) -> Result<()> {
-        let (path, own, number) = (source.path(), real.ino.to_le_bytes(), ino.to_le_bytes());
+        let (path, own, number) = (source.path()?, real.ino.to_le_bytes(), ino.to_le_bytes());
         let value = match path.as_os_str().as_bytes() {
             path if path.len() <= LONGEST_SOURCE => [&[SOURCE_BY_PATH][..], &own, path].concat(),
             _ => [&[SOURCE_BY_NUMBER][..], &own, &number].concat(),

@@ -152,7 +152,7 @@ impl Overlay {
         if let Some(upper) = &upper {
             stats.insert(0, upper.root().metadata()?);
         }
-        index.with_top(|any| {
+        let _last_descriptor = index.with_top(|any| {
             sys::make_room_for_descriptors(any, stats.len() + 2 * policy.most_pins)
         })?;
         let numbering =
@@ -170,13 +170,13 @@ impl Overlay {
             let mut state = root.state();
             (state.stored_stat, state.bare) = (markers.stored_stat.is_some(), markers.bare);
             let (handle, _share_of_budget) = (upper.root().clone(), Arc::default());
-            state.upper.anchor(Some(Anchor::Pinned { handle, _share_of_budget }));
+            state.set_anchor(Some(Anchor::Pinned { handle, _share_of_budget }));
         }
         let overlay = Self {
             gate: Default::default(),
             apply_target: None,
             refreshed: Timestamp::now().into(),
-            nodes: NodeTable::new(root.clone()),
+            nodes: NodeTable::new(&root),
             root,
             index,
             upper,
@@ -190,6 +190,7 @@ impl Overlay {
             copy_ups: Default::default(),
             copied_bytes: Default::default(),
             observer: OnceLock::new(),
+            _last_descriptor,
         };
         if let Some(upper) = &overlay.upper
             && overlay.has_opaque_file(upper.root())?

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::hash::RandomState;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -10,7 +11,6 @@ use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Index, Result, Timestamp};
 use rustix::io::Errno;
 
-use crate::NodeId;
 use crate::gate::Gate;
 use crate::hard_links::Links;
 use crate::lookup::NAME_MAX;
@@ -18,7 +18,8 @@ use crate::node::Node;
 use crate::node_table::NodeTable;
 use crate::numbering::Numbering;
 use crate::open::Policy;
-use crate::upper::{Upper, sync_below};
+use crate::upper::Upper;
+use crate::{NodeId, sys};
 
 /// Lower layers under an optional writable one, as a tree of nodes.
 ///
@@ -49,6 +50,8 @@ pub struct Overlay {
     pub(crate) copy_ups: AtomicU64,
     pub(crate) copied_bytes: AtomicU64,
     pub(crate) observer: OnceLock<Observer>,
+    /// Keeps the process's descriptor table at its full size.
+    pub(crate) _last_descriptor: Option<OwnedFd>,
 }
 
 type Observer = Box<dyn Fn(NodeId, Stale<'_>) + Send + Sync>;
@@ -105,12 +108,15 @@ pub struct Space {
 impl Overlay {
     /// Drops `count` of the client's references to `id`. A removed file's data goes with the last.
     pub fn forget(&self, id: NodeId, count: u64) {
-        self.nodes.forget(id, count);
+        if self.nodes.forget(id, count) {
+            self.links.shrink();
+            sys::memory::give_back();
+        }
     }
 
     /// Drops all of the client's references, as when it has unmounted. No request may be running.
     pub fn forget_all(&self) {
-        self.nodes.forget_all();
+        self.nodes.ids().into_iter().for_each(|id| self.forget(id, u64::MAX));
     }
 
     /// How many nodes the client holds, with the directories above them that it has forgotten.
@@ -164,7 +170,7 @@ impl Overlay {
 
     /// Writes the upper layer's files to the disk, and nothing else of its filesystem.
     pub fn sync_all(&self) -> Result<()> {
-        self.upper.as_ref().map_or(Ok(()), sync_below)
+        self.upper.as_ref().map_or(Ok(()), Upper::sync_all)
     }
 
     pub(crate) fn upper(&self) -> Result<&Upper> {

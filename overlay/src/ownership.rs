@@ -16,7 +16,8 @@ use plyfs_layer_index::{Device, FileKind, Result, StatOverride};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use crate::node::{Node, Place};
+use crate::node::Node;
+use crate::places::Place;
 use crate::upper::{Shape, Staged, Upper};
 use crate::{Overlay, sys};
 
@@ -129,6 +130,7 @@ impl Overlay {
         file: &Handle,
         permissions: u32,
     ) -> Result<()> {
+        node.state().no_setid = false;
         let really = || upper.set_permissions(file, permissions);
         self.set_stat(upper, node, file, |stat| stat.permissions = permissions, really)
     }
@@ -164,7 +166,7 @@ impl Overlay {
         upper.keeping_times(dir, || {
             upper.replace(staged, (dir, &name))?;
             let mut state = node.state();
-            state.upper.cache(self.index.descriptors(), Arc::new(file));
+            state.cache_upper(self.index.descriptors(), Arc::new(file));
             state.stored_stat = true;
             Ok(())
         })

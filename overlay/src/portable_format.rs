@@ -9,8 +9,7 @@ use plyfs_layer_index::{Error, Namespace, Result};
 use rustix::io::Errno;
 
 use crate::Config;
-use crate::changes::visit_layer;
-use crate::upper::Upper;
+use crate::upper::{Upper, visit_layer};
 
 const VERSION: &[u8] = b"1";
 
@@ -34,12 +33,12 @@ fn check(layer: &Path) -> Result<()> {
             version.escape_ascii()
         )),
         _ if PORTABLE => Ok(()),
-        _ => visit_layer(&root, |_, path, _| match path.file_name() {
-            Some(name) if name.as_bytes().starts_with(ESCAPED) => refuse(format!(
+        _ => visit_layer(&root, |(_, name), path, _| match name.as_bytes().starts_with(ESCAPED) {
+            true => refuse(format!(
                 "{path:?} is a name that plyfs escaped on a filesystem that ignores case; commit the \
                  layer there, or use a plyfs built with --features portable"
             )),
-            _ => Ok(()),
+            false => Ok(()),
         }),
     }
 }

@@ -13,12 +13,14 @@ use rustix::io::Errno;
 use crate::locking::Dir;
 use crate::lookup::Slot;
 use crate::node::Node;
-use crate::{Found, NodeId, Overlay};
+use crate::{Found, NodeId, Overlay, sys};
 
 const AFTER_DOT: u64 = 1;
 const AFTER_DOTS: u64 = 2;
 const FIRST_HASH: u64 = 1 << 33;
 const HASH_MASK: u64 = (1 << 62) - 1;
+/// About 2 MiB of them.
+const MANY_NAMES: usize = 32_768;
 
 /// One entry of a listing.
 #[derive(Debug)]
@@ -39,6 +41,16 @@ pub struct DirEntry<'a> {
 /// The names that only the upper layer has, by position. It may be older than the directory, but
 /// not older than any pass that reads it.
 pub(crate) struct UpperNames(Vec<(u64, OsString)>);
+
+impl Drop for UpperNames {
+    /// The names can outlast all of their nodes, as in `rm -r`, so no later ebb may follow.
+    fn drop(&mut self) {
+        if self.0.len() >= MANY_NAMES {
+            self.0 = Vec::new();
+            sys::memory::give_back();
+        }
+    }
+}
 
 impl Overlay {
     /// Offers `take` the entries after `position`, which is 0 at first, until it declines one.
@@ -104,7 +116,7 @@ impl Overlay {
         };
         let taken = take(&DirEntry { name, position, ino, kind, found });
         if let (false, Some(found)) = (taken, found) {
-            self.nodes.forget(found.id, 1);
+            self.forget(found.id, 1);
         }
         taken
     }

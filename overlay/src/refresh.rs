@@ -35,22 +35,25 @@ impl Overlay {
     /// refreshed. Its time grows with the files that the client holds, and what has not changed
     /// stays in the client's cache.
     pub fn refresh(&self) -> Result<()> {
-        let (held, mut news) = (self.gate.hold_requests(), News::default());
-        let last = std::mem::replace(&mut *self.refreshed.lock(), Timestamp::now());
-        let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
-        let outcome = self.rebind(Cause::ChangedSince(since), &mut news);
-        drop(held);
-        self.tell(news);
-        outcome
+        self.with_requests_held(|news| {
+            let last = std::mem::replace(&mut *self.refreshed.lock(), Timestamp::now());
+            let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
+            self.rebind(Cause::ChangedSince(since), news)
+        })
     }
 
-    pub(crate) fn tell(&self, news: News) {
+    /// Runs `work` alone. The client is told afterwards, since it may need a request answered first.
+    pub(crate) fn with_requests_held<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
+        let (held, mut news) = (self.gate.hold_requests(), News::default());
+        let outcome = work(&mut news);
+        drop(held);
         for (dir, name) in news.names {
             self.report(&dir, Stale::Name(&name));
         }
         for (node, stale) in news.nodes {
             self.report(&node, stale);
         }
+        outcome
     }
 
     /// No request may be running.

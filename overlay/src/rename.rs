@@ -144,7 +144,7 @@ impl Overlay {
     /// Lets a metacopy file find its data under any name.
     pub(crate) fn anchor_lower_data(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
         let Some(lower) = node.state().visible_lower() else { return Ok(()) };
-        let path = lower.path();
+        let path = lower.path()?;
         if path.as_os_str().len() > LONGEST_REDIRECT {
             return self.copy_up(upper, node, Need::Data);
         }
@@ -240,7 +240,7 @@ impl Overlay {
                 match present {
                     Some(redirect) if stays || redirect.starts_with(b"/") => Ok(()),
                     None if stays => upper.set_marker(object, REDIRECT, name.as_bytes()),
-                    _ => match lower.path().as_os_str().as_bytes() {
+                    _ => match lower.path()?.as_os_str().as_bytes() {
                         path if path.len() > LONGEST_REDIRECT => Err(Errno::XDEV.into()),
                         path => upper.set_marker(object, REDIRECT, path),
                     },

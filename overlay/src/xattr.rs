@@ -59,7 +59,7 @@ impl Overlay {
         let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let stored = match self.lower_only(&node) {
-            Some(lower) => self.index.xattr_names(&lower)?,
+            Some(lower) => self.lower_xattr_names(&lower)?,
             None => Object::Open(&*self.upper_handle(&node, Access::Inspect)?).xattr_names()?,
         };
         let shown = stored.iter().filter_map(|key| self.index.rules().shown_name(key));
@@ -162,6 +162,7 @@ impl Overlay {
 
     fn stored_xattr(&self, node: &Arc<Node>, key: &OsStr) -> Result<Option<Vec<u8>>> {
         let value = match self.lower_only(node) {
+            Some(lower) if lower.is_bare() && affects_access(key) => Ok(None),
             Some(lower) => self.index.xattr(&lower, key),
             None => {
                 let file = self.upper_handle(node, Access::Inspect)?;
@@ -176,9 +177,14 @@ impl Overlay {
         }
     }
 
+    /// The stored names, which may leave out those that programs do not see.
+    fn lower_xattr_names(&self, lower: &Entry) -> Result<Vec<OsString>> {
+        if lower.is_bare() { Ok(Vec::new()) } else { self.index.xattr_names(lower) }
+    }
+
     /// Copies all that programs see. Returns whether there was no ACL and no capability.
     pub(crate) fn copy_xattrs(&self, source: &Entry, copy: &Handle) -> Result<bool> {
-        let (rules, mut keys) = (self.index.rules(), self.index.xattr_names(source)?);
+        let (rules, mut keys) = (self.index.rules(), self.lower_xattr_names(source)?);
         keys.retain(|key| rules.shown_name(key).is_some());
         let shown = |key: &OsStr| rules.shown_name(key).unwrap_or_default();
         // An access ACL sets the mode, which may forbid the other attributes.
@@ -197,11 +203,11 @@ impl Overlay {
                 XattrFlags::empty(),
             ) {
                 Err(Errno::NOTSUP) if !vital => {
-                    tracing::warn!("the upper layer cannot hold {key:?} of {:?}", source.path())
+                    tracing::warn!("the upper layer cannot hold {key:?} of {:?}", source.path()?)
                 }
                 // Without privilege it cannot be set, and any write would clear it.
                 Err(Errno::PERM) if key == CAPABILITY => {
-                    tracing::warn!("the copy of {:?} loses its capabilities", source.path())
+                    tracing::warn!("the copy of {:?} loses its capabilities", source.path()?)
                 }
                 other => other?,
             }

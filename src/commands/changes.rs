@@ -22,7 +22,7 @@ pub(crate) struct DiffArgs {
     #[arg(short, long, conflicts_with_all = ["json", "nul"])]
     patch: bool,
     /// End each name with a NUL, and escape nothing
-    #[arg(short = 'z', conflicts_with = "json")]
+    #[arg(short = 'z', long = "null", conflicts_with = "json")]
     nul: bool,
     #[command(flatten)]
     format: Format,

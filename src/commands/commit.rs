@@ -46,6 +46,12 @@ pub(crate) struct Order {
 
 pub(crate) fn commit(args: &CommitArgs) -> Result<()> {
     let target = Target::find_any(&args.target)?;
+    if let Target::Layers(config) = &target {
+        ensure!(
+            config.upper.is_some() || config.image.is_some() || !config.lowers.is_empty(),
+            "name what to commit, a mountpoint or layers, and then the new image"
+        );
+    }
     let order = Order::new(&args.name, args.message.clone(), &args.target.layers)?;
     if let Target::Fuse(_, mountpoint) = &target {
         // Its server would wait for itself.

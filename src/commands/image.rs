@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 use std::fmt::Write;
+use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, Subcommand};
 use indicatif::HumanBytes;
 use plyfs_image_store::{Platform, Store, Summary, Transfer};
@@ -82,7 +84,10 @@ struct RegistryArgs {
     authfile: Option<PathBuf>,
 }
 
-pub(crate) fn image(args: &ImageArgs) -> Result<()> {
+/// What a shell reports for a program that SIGPIPE ended.
+const READER_LEFT: u8 = 141;
+
+pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
     let (store, format) = (Store::open(args.store.as_deref())?, Format { json: args.json });
     match &args.action {
         Action::Import { source, name, platform, registry } => {
@@ -93,8 +98,16 @@ pub(crate) fn image(args: &ImageArgs) -> Result<()> {
             output::print(format, &image, text)
         }
         Action::Export { name, destination, registry } => {
-            let image = transfer(registry, &None, |how| store.export(name, destination, how))
-                .with_context(|| format!("cannot export to {destination:?}"))?;
+            let to_stdout = destination.to_string_lossy().split(':').nth(1) == Some("/dev/stdout");
+            ensure!(!(to_stdout && args.json), "the archive goes to stdout, so leave out --json");
+            let image = match transfer(registry, &None, |how| store.export(name, destination, how))
+            {
+                // Quietly, but half an archive is no success.
+                Err(error) if to_stdout && error.kind() == ErrorKind::BrokenPipe => {
+                    return Ok(READER_LEFT.into());
+                }
+                done => done.with_context(|| format!("cannot export to {destination:?}"))?,
+            };
             // No text: the archive itself may be going to stdout.
             output::print(format, &image, "")
         }
@@ -121,7 +134,8 @@ pub(crate) fn image(args: &ImageArgs) -> Result<()> {
             };
             output::print(format, &pruned, format_args!("freed {bytes} in {layers}{kept}\n"))
         }
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn transfer<T>(

@@ -8,6 +8,7 @@ pub(crate) mod image;
 mod image_progress;
 #[cfg(target_os = "linux")]
 mod kernel_watch;
+pub(crate) mod manual;
 pub(crate) mod mount;
 pub(crate) mod program;
 mod relaunch;

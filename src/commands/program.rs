@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
 use clap::error::ContextKind;
@@ -13,18 +14,30 @@ use crate::backend::Backend;
 use crate::cli::{Cli, Format, ProgramArgs};
 use crate::{log, output};
 
+/// The name under which mount(8) looks for this program.
+const MOUNT_HELPER: &str = "mount.fuse.plyfs";
+
 /// The arguments, if they have one of these forms.
 pub(crate) fn recognise() -> Option<ProgramArgs> {
     let words: Vec<OsString> = env::args_os().collect();
     let is_flag = |word: &OsString| word.as_encoded_bytes().starts_with(b"-");
+    if Path::new(words.first()?).ends_with(MOUNT_HELPER) {
+        // Here the source may be named as a subcommand is, and `-f` is mount(8)'s `--fake`.
+        let args = ProgramArgs::parse_from(&words);
+        return if args.foreground { std::process::exit(0) } else { Some(args) };
+    }
     let first = words.get(1)?;
-    if first == "help" || Cli::command().find_subcommand(first).is_some() {
+    let is_subcommand =
+        |word: &OsString| word == "help" || Cli::command().find_subcommand(word).is_some();
+    if is_subcommand(first) {
         return None;
     }
     let parsed = ProgramArgs::try_parse_from(&words);
     if is_flag(first) {
         let is_general = ["-h", "--help", "-V", "--version"].iter().any(|flag| first == flag);
-        return (!is_general).then(|| parsed.unwrap_or_else(|error| error.exit()));
+        // Such as `plyfs -v` and `plyfs --json status`, for which this form's usage is no help.
+        let is_astray = parsed.is_err() && (words.len() == 2 || words.iter().any(is_subcommand));
+        return (!is_general && !is_astray).then(|| parsed.unwrap_or_else(|error| error.exit()));
     }
     let args = parsed.ok()?;
     // mount(8) puts the target right after the source, and `plyfs mout -o ... DIR` does not.

@@ -1,6 +1,6 @@
 //! The calls of Linux.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
@@ -59,6 +59,19 @@ pub(crate) fn unshare_mounts(user: bool) -> io::Result<()> {
     flags.set(UnshareFlags::NEWUSER, user);
     // SAFETY: only unsharing the descriptor table is unsafe, and these flags do not.
     Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+/// Maps the ids that this process had outside its new user namespace, unless a table is filled.
+pub(crate) fn map_own_ids(uid: u32, gid: u32, to_root: bool) -> io::Result<()> {
+    if fs::read("/proc/self/gid_map")?.is_empty() {
+        fs::write("/proc/self/setgroups", "deny")?;
+    }
+    for (table, id) in [("/proc/self/uid_map", uid), ("/proc/self/gid_map", gid)] {
+        if fs::read(table)?.is_empty() {
+            fs::write(table, format!("{} {id} 1", if to_root { 0 } else { id }))?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn unmount(mountpoint: &Path, detach: bool) -> rustix::io::Result<()> {

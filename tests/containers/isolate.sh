@@ -36,16 +36,11 @@ install -m 644 "$here"/{store.sh,Containerfile} "$scratch/tests"
 # The images are of this machine's release, so its programs run in them.
 install "$here"/inside/* /usr/bin/{get,set}fattr /usr/sbin/setcap "$scratch/inside"
 mount --bind -o ro "$fixtures" "$scratch/fixtures"
-mount --rbind "$scratch" /tmp
-for folder in /var/tmp /dev/shm /run; do
-    mount -t tmpfs tmpfs "$folder"
-done
-
-mknod -m 666 /run/fuse c 10 229
-mount --bind /run/fuse /dev/fuse
-{ cat /etc/passwd && echo "tester:x:$user:$user::/tmp:/bin/sh"; } >/run/passwd
+# shellcheck source=tests/commands/harness/machine.sh
+. "$here/../commands/harness/machine.sh"
+own_machine "$scratch" "$user" /tmp
 echo tester:100000:65536 | tee /run/subuid >/run/subgid
-for file in passwd subuid subgid; do
+for file in subuid subgid; do
     mount --bind "/run/$file" "/etc/$file"
 done
 # It changes this namespace alone; podman warns without it.

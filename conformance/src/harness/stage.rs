@@ -26,6 +26,8 @@ pub(super) struct Job {
     pub(super) privilege: Privilege,
     /// An empty folder for the layers and the mount points.
     pub(super) folder: PathBuf,
+    /// No tmpfs is to cover that folder.
+    pub(super) on_disk: bool,
 }
 
 /// The arguments of `mount [by=kernel] [at=FOLDER] [OPTIONS]`.
@@ -62,6 +64,13 @@ pub(super) fn mount_tmpfs(at: &Path) -> Result<()> {
 impl Job {
     fn has_user_attributes(&self) -> bool {
         self.script.userxattr || self.privilege == Privilege::Rootless
+    }
+
+    /// The outermost first.
+    fn tmpfs_folders(&self) -> Vec<PathBuf> {
+        let lowers = if self.script.backing == Backing::Split { &LOWERS[..] } else { &[] };
+        let whole = (!self.on_disk).then(|| self.folder.clone());
+        whole.into_iter().chain(lowers.iter().map(|name| self.folder.join(name))).collect()
     }
 }
 
@@ -100,23 +109,23 @@ pub(super) fn run(
     stage.executor.prepare("as 0")?;
     stage.executor.enter(Path::new("/"))?;
     // After an abort, the worker is replaced and takes its mounts with it.
-    if aborted.is_none() && job.script.backing != Backing::Disk {
-        rustix::mount::unmount(&job.folder, UnmountFlags::DETACH)?;
+    if aborted.is_none() {
+        for tmpfs in job.tmpfs_folders().iter().rev() {
+            rustix::mount::unmount(tmpfs, UnmountFlags::DETACH)?;
+        }
     }
     Ok(Transcript { records: stage.executor.records, aborted })
 }
 
 impl Stage<'_> {
     fn make_folders(&mut self) -> Result<()> {
-        let Job { folder, script, .. } = self.job;
-        if script.backing != Backing::Disk {
-            mount_tmpfs(folder)?;
+        let folder = &self.job.folder;
+        for tmpfs in self.job.tmpfs_folders() {
+            std::fs::create_dir_all(&tmpfs)?;
+            mount_tmpfs(&tmpfs)?;
         }
         for name in LOWERS.iter().chain(&["upper", "work", "merged"]) {
-            std::fs::create_dir(folder.join(name))?;
-            if script.backing == Backing::Split && LOWERS.contains(name) {
-                mount_tmpfs(&folder.join(name))?;
-            }
+            std::fs::create_dir_all(folder.join(name))?;
         }
         self.executor.enter(folder)
     }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use rustix::mount::{self, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 use tempfile::{NamedTempFile, TempDir};
@@ -27,6 +27,8 @@ const FIRST_SUBORDINATE_ID: u32 = 200_000;
 pub(crate) struct Scratch {
     disk: TempDir,
     memory: PathBuf,
+    /// Before Linux 6.6 it does not, and the disk takes its place.
+    tmpfs_holds_user_attributes: bool,
     own_program: PathBuf,
     time_limit: Duration,
 }
@@ -50,8 +52,14 @@ impl Scratch {
         let memory = disk.path().join("memory");
         fs::create_dir(&memory)?;
         stage::mount_tmpfs(&memory)?;
-        let scratch =
-            Self { own_program: memory.join("plyfs-conformance"), disk, memory, time_limit };
+        let probe = rustix::fs::setxattr(&memory, "user.probe", b"", XattrFlags::empty());
+        let scratch = Self {
+            own_program: memory.join("plyfs-conformance"),
+            tmpfs_holds_user_attributes: probe.is_ok(),
+            disk,
+            memory,
+            time_limit,
+        };
         copy_program(Path::new("/proc/self/exe"), &scratch.own_program)?;
         for (index, target) in targets.iter_mut().enumerate() {
             let programs = match &mut target.mounter {
@@ -180,10 +188,9 @@ impl<'a> Runner<'a> {
         mounter: &Mounter,
         privilege: Privilege,
     ) -> Result<Transcript> {
-        let folder = TempDir::new_in(match script.backing {
-            Backing::Disk => self.scratch.disk.path(),
-            Backing::Tmpfs | Backing::Split => &self.scratch.memory,
-        })?;
+        let Scratch { disk, memory, tmpfs_holds_user_attributes, .. } = self.scratch;
+        let on_disk = script.backing == Backing::Disk || !tmpfs_holds_user_attributes;
+        let folder = TempDir::new_in(if on_disk { disk.path() } else { memory })?;
         set_mode(folder.path(), 0o755)?;
         if privilege == Privilege::Rootless {
             let owner = Some(FIRST_SUBORDINATE_ID);
@@ -194,6 +201,7 @@ impl<'a> Runner<'a> {
             mounter: mounter.clone(),
             privilege,
             folder: folder.path().into(),
+            on_disk,
         };
         let slot = &mut self.workers[privilege as usize];
         let mut worker = match slot.take() {

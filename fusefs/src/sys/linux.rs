@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
@@ -30,12 +31,14 @@ const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_ASYNC_DIO);
 
-pub(crate) fn negotiate(config: &mut KernelConfig, acls: bool) -> io::Result<()> {
+pub(crate) fn negotiate(config: &mut KernelConfig, acls: bool, writeback: bool) -> io::Result<()> {
     if PORTABLE {
         return Ok(());
     }
-    let acls = if acls { InitFlags::FUSE_POSIX_ACL } else { InitFlags::empty() };
-    config.add_capabilities(REQUIRED | acls | WELCOME & config.capabilities()).map_err(|missing| {
+    let mut wanted = REQUIRED | WELCOME & config.capabilities();
+    wanted.set(InitFlags::FUSE_POSIX_ACL, acls);
+    wanted.set(InitFlags::FUSE_WRITEBACK_CACHE, writeback);
+    config.add_capabilities(wanted).map_err(|missing| {
         io::Error::other(format!(
             "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
         ))
@@ -67,6 +70,10 @@ pub(crate) fn shown_ino(_: NodeId, metadata: &Metadata) -> u64 {
 pub(crate) fn opens_to_execute(flags: i32) -> bool {
     const FMODE_EXEC: i32 = 0x20;
     flags & FMODE_EXEC != 0
+}
+
+pub(crate) fn reads_through_cache(flags: i32) -> bool {
+    flags & libc::O_DIRECT == 0
 }
 
 pub(crate) fn xattr_flags(flags: i32) -> u32 {
@@ -147,9 +154,32 @@ impl Cores {
     pub(crate) fn pin(&self, thread: Option<ThreadId>, core: Option<usize>) {
         let mut one = CpuSet::new();
         core.inspect(|&core| one.set(core));
-        let cores = if core.is_some() { &one } else { &self.0 };
-        if let Err(error) = sched_setaffinity(thread.map(|thread| thread.0), cores) {
-            tracing::debug!("cannot choose a thread's core: {error}");
-        }
+        confine(thread, if core.is_some() { &one } else { &self.0 });
+    }
+
+    /// Keeps this thread on any of these but `core`.
+    pub(crate) fn keep_off(&self, core: usize) {
+        let mut others = self.0;
+        others.unset(core);
+        confine(None, &others);
+    }
+}
+
+/// Whether more threads want to run, this one included, than the machine has cores.
+pub(crate) fn is_machine_busy() -> bool {
+    static CORES: OnceLock<i64> = OnceLock::new();
+    // SAFETY: the call takes no pointer.
+    let cores = CORES.get_or_init(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as _);
+    let runnable = || {
+        let mut buffer = [0; 128];
+        let length = File::open("/proc/loadavg").ok()?.read(&mut buffer).ok()?;
+        str::from_utf8(&buffer[..length]).ok()?.split([' ', '/']).nth(3)?.parse::<i64>().ok()
+    };
+    runnable().is_some_and(|runnable| runnable > *cores)
+}
+
+fn confine(thread: Option<ThreadId>, cores: &CpuSet) {
+    if let Err(error) = sched_setaffinity(thread.map(|thread| thread.0), cores) {
+        tracing::debug!("cannot choose a thread's core: {error}");
     }
 }

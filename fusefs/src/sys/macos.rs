@@ -28,7 +28,7 @@ pub(crate) fn may_mount() -> bool {
 
 pub(crate) fn keep_large_buffers_lazy() {}
 
-pub(crate) fn negotiate(_: &mut KernelConfig, _acls: bool) -> io::Result<()> {
+pub(crate) fn negotiate(_: &mut KernelConfig, _acls: bool, _writeback: bool) -> io::Result<()> {
     Ok(())
 }
 
@@ -44,6 +44,11 @@ pub(crate) fn shown_ino(id: NodeId, _: &Metadata) -> u64 {
 }
 
 /// `XATTR_CREATE` and `XATTR_REPLACE`, as Linux numbers them.
+/// The NFS backend copies a reply itself, so it must not be given a mapping.
+pub(crate) fn reads_through_cache(_flags: i32) -> bool {
+    false
+}
+
 pub(crate) fn xattr_flags(flags: i32) -> u32 {
     u32::from(flags & libc::XATTR_CREATE != 0) | u32::from(flags & libc::XATTR_REPLACE != 0) << 1
 }

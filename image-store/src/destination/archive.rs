@@ -7,20 +7,21 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde_json::json;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::{Destination, LAYOUT_MARK, index_with};
 use crate::config::Config;
 use crate::digest::Digest;
+use crate::disk::{private_folder_in, replace, temporary_in};
+use crate::error::{Context, refuse};
 use crate::location::split_tag;
 use crate::manifest::{Descriptor, MANIFEST};
-use crate::support::{Context, refuse, replace, temporary_in};
 
 pub(crate) struct Archive<'a> {
     tar: Mutex<tar::Builder<File>>,
     /// The file, and the name that it gets once it is whole. A pipe or a device has neither.
     staged: Option<(NamedTempFile, PathBuf)>,
-    scratch: PathBuf,
+    scratch: TempDir,
     tag: &'a str,
 }
 
@@ -37,6 +38,7 @@ impl<'a> Archive<'a> {
                 (staged.as_file().try_clone()?, Some((staged, path)), folder)
             }
         };
+        let scratch = private_folder_in(&scratch)?;
         Ok(Self { tar: Mutex::new(tar::Builder::new(file)), staged, scratch, tag })
     }
 
@@ -84,7 +86,7 @@ fn saved_layer(diff_id: &Digest) -> String {
 
 impl Destination for Archive<'_> {
     fn scratch(&self) -> &Path {
-        &self.scratch
+        self.scratch.path()
     }
 
     fn add_blob(

@@ -7,8 +7,9 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 use super::{Destination, LAYOUT_MARK, index_with};
+use crate::disk::{is_vacant, replace, replace_with, sync_folder};
+use crate::error::{Context, refuse};
 use crate::manifest::{Descriptor, MANIFEST};
-use crate::support::{Context, is_vacant, refuse, replace, replace_with, sync_folder};
 
 pub(crate) struct Layout<'a> {
     folder: &'a Path,

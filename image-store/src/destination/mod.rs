@@ -11,8 +11,8 @@ use tempfile::NamedTempFile;
 
 pub(crate) use self::archive::Archive;
 pub(crate) use self::layout::Layout;
+use crate::error::refuse;
 use crate::manifest::{self, Descriptor};
-use crate::support::refuse;
 
 const LAYOUT_MARK: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
 
@@ -47,4 +47,19 @@ fn index_with(old: Option<&[u8]>, mut image: Descriptor, tag: &str) -> io::Resul
     images.push(serde_json::to_value(image)?);
     *list = images.into();
     Ok(index.to_string().into())
+}
+
+#[test]
+fn fuzzed_indexes_gain_a_tag_once() {
+    let image = || Descriptor::of(manifest::MANIFEST, b"");
+    let sound = ["old", "new"].map(|tag| index_with(None, image(), tag).unwrap());
+    plyfs_fuzz::Fuzzer::text("a layout's index", &sound).rounds(1000).run(move |old| {
+        let Ok(new) = index_with(Some(old), image(), "new") else { return false };
+        let count = |index| {
+            serde_json::from_slice::<Value>(index).unwrap()["manifests"].as_array().unwrap().len()
+        };
+        let again = index_with(Some(&new), image(), "new").unwrap();
+        assert_eq!(count(&again), count(&new));
+        true
+    });
 }

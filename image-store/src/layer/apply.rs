@@ -11,7 +11,8 @@ use plyfs_layer_index::oci_markers::{OPAQUE_FILE, WHITEOUT_PREFIX};
 use plyfs_layer_index::{Device, Namespace, markers};
 
 use super::tar_reader::{Content, TarEntry, TarReader};
-use super::{in_entry, invalid, limits};
+use super::{in_entry, limits};
+use crate::error::refuse;
 
 const NAME_MAX: usize = 255;
 const WHITEOUT: Body = Body::CharDevice(Device { major: 0, minor: 0 });
@@ -58,7 +59,7 @@ impl<'a> Applier<'a> {
         let Some((&name, ancestors)) = names.split_last() else {
             return match content {
                 Content::Inode(inode) if is_dir(&inode) => self.update_directory(Tree::ROOT, inode),
-                _ => Err(invalid("the root must be a directory")),
+                _ => Err(refuse("the root must be a directory")),
             };
         };
         if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()) {
@@ -110,10 +111,10 @@ impl<'a> Applier<'a> {
             Some(file) if !is_dir(&self.tree[file]) => file,
             _ if self.onto == Onto::Nothing => return Ok(()),
             Some(_) => {
-                return Err(invalid(format_args!("it is a hard link to the directory {shown:?}")));
+                return Err(refuse(format_args!("it is a hard link to the directory {shown:?}")));
             }
             None => {
-                return Err(invalid(format_args!(
+                return Err(refuse(format_args!(
                     "it is a hard link to {shown:?}, which is missing"
                 )));
             }
@@ -129,7 +130,7 @@ impl<'a> Applier<'a> {
     /// Deletes what the earlier layers have under `name`, or else in the whole directory.
     fn delete(&mut self, ancestors: &[&OsStr], name: Option<&OsStr>) -> io::Result<()> {
         if name.is_some_and(|name| !is_plain_name(name)) {
-            return Err(invalid("it is a whiteout that names no entry"));
+            return Err(refuse("it is a whiteout that names no entry"));
         }
         if self.onto == Onto::Nothing {
             return self.mark_deleted(ancestors, name);
@@ -179,7 +180,7 @@ impl<'a> Applier<'a> {
 
     /// The directory at `names`, made if it is missing.
     fn enter(&mut self, names: &[&OsStr]) -> io::Result<InodeId> {
-        self.walk(names, true)?.ok_or_else(|| invalid("its directory cannot be made"))
+        self.walk(names, true)?.ok_or_else(|| refuse("its directory cannot be made"))
     }
 
     /// Follows symlinks as a process would whose root is the tree's, so none leads out of it.
@@ -276,10 +277,10 @@ fn clean(path: &[u8]) -> io::Result<Vec<&OsStr>> {
         match name.as_bytes() {
             b"" | b"." => {}
             b".." => drop(
-                names.pop().ok_or_else(|| invalid("its path or link leaves the image's root"))?,
+                names.pop().ok_or_else(|| refuse("its path or link leaves the image's root"))?,
             ),
             bytes if bytes.contains(&0) => {
-                return Err(invalid("its path or link holds a NUL byte"));
+                return Err(refuse("its path or link holds a NUL byte"));
             }
             _ => names.push(name),
         }
@@ -289,5 +290,5 @@ fn clean(path: &[u8]) -> io::Result<Vec<&OsStr>> {
 }
 
 fn too_long() -> io::Error {
-    invalid(format_args!("Linux takes no name of more than {NAME_MAX} bytes"))
+    refuse(format_args!("Linux takes no name of more than {NAME_MAX} bytes"))
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use super::invalid;
+use crate::error::refuse;
 
 pub(super) const BLOCK: usize = 512;
 
@@ -65,7 +65,7 @@ pub(super) fn number<T: TryFrom<i128>>(field: &[u8]) -> io::Result<T> {
     };
     let value = value.and_then(|value| value.try_into().ok());
     value.ok_or_else(|| {
-        invalid(format_args!("its header has the bad number \"{}\"", field.escape_ascii()))
+        refuse(format_args!("its header has the bad number \"{}\"", field.escape_ascii()))
     })
 }
 

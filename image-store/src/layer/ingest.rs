@@ -1,28 +1,22 @@
 //! Storing a tar as it streams by, in memory that does not grow with its files' data.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 
 use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Tree};
-use sha2::{Digest, Sha256};
 
 use super::apply::{Applier, Onto};
 use super::sparse::Layout;
 use super::tar_reader::{Source, TarReader, cut_short};
 use super::{limits, recipe};
+use crate::digest::{Digest, Hashing};
 
 const CHUNK: usize = 1 << 18;
 
-pub(crate) struct Ingested {
-    /// The SHA-256 of the tar.
-    pub(crate) diff_id: [u8; 32],
-}
-
 struct Ingest<'a> {
     tar: BufReader<&'a mut dyn Read>,
-    hash: Sha256,
-    tar_size: u64,
+    seen: Hashing<io::Sink>,
     recipe: recipe::Writer<'a>,
     blob: &'a File,
     next_block: u64,
@@ -31,12 +25,12 @@ struct Ingest<'a> {
     pending_at: u64,
 }
 
-/// Reads `tar` to its end into the empty files `blob` and `recipe`, and syncs neither.
-pub(crate) fn ingest(tar: &mut dyn Read, blob: &File, recipe: &File) -> io::Result<Ingested> {
+/// Reads `tar` to its end into the empty files `blob` and `recipe`, and syncs neither. Gives
+/// its diff ID.
+pub(crate) fn ingest(tar: &mut dyn Read, blob: &File, recipe: &File) -> io::Result<Digest> {
     let mut ingest = Ingest {
         tar: BufReader::with_capacity(1 << 16, tar),
-        hash: Sha256::new(),
-        tar_size: 0,
+        seen: Hashing::new(io::sink()),
         recipe: recipe::Writer::new(recipe)?,
         blob,
         next_block: 1,
@@ -45,14 +39,15 @@ pub(crate) fn ingest(tar: &mut dyn Read, blob: &File, recipe: &File) -> io::Resu
     };
     let mut tree = Tree::default();
     Applier::new(&mut tree, Onto::Nothing, 0).run(&mut TarReader::new(&mut ingest))?;
-    let (end, mut trailer) = (ingest.tar_size, [0; 1 << 14]);
-    while ingest.read(&mut trailer)? > 0 {
-        limits::TRAILER.check(ingest.tar_size - end)?;
+    let (mut trailer, mut length) = ([0; 1 << 14], 0);
+    while let count @ 1.. = ingest.read(&mut trailer)? {
+        length += count as u64;
+        limits::TRAILER.check(length)?;
     }
     ingest.flush()?;
     ingest.recipe.finish()?;
     erofs::write(&tree, &[], blob, ingest.next_block as u32)?;
-    Ok(Ingested { diff_id: ingest.hash.finalize().into() })
+    Ok(ingest.seen.result().0)
 }
 
 impl Ingest<'_> {
@@ -66,8 +61,7 @@ impl Ingest<'_> {
                 Err(error) => return Err(error),
             }
         }
-        self.hash.update(&buffer[..filled]);
-        self.tar_size += filled as u64;
+        self.seen.write_all(&buffer[..filled])?;
         Ok(filled)
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::invalid;
+use crate::error::refuse;
 
 pub(crate) struct Limit {
     pub(crate) most: u64,
@@ -25,7 +25,7 @@ impl Limit {
     pub(super) fn check(&self, count: u64) -> io::Result<()> {
         match count <= self.most {
             true => Ok(()),
-            false => Err(invalid(format_args!("plyfs takes at most {} {}", self.most, self.what))),
+            false => Err(refuse(format_args!("plyfs takes at most {} {}", self.most, self.what))),
         }
     }
 }

@@ -15,9 +15,8 @@ mod tar_reader;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 
 use plyfs_layer_index::erofs::Tree;
 
@@ -34,10 +33,6 @@ pub(crate) fn apply(tree: &mut Tree, recipe: &File, device: u16) -> io::Result<(
         Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut source));
     // Damage comes first, as it can look like any fault of the layer.
     source.finish().and(applied)
-}
-
-fn invalid(cause: impl Display) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, cause.to_string())
 }
 
 /// Names the entry that `error` is about.

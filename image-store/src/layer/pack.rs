@@ -12,7 +12,9 @@ use plyfs_layer_index::{
 use tar::{EntryType, Header};
 
 use super::header::BLOCK;
-use super::{in_entry, invalid, pax};
+use super::{in_entry, pax};
+use crate::carried::xattrs_of;
+use crate::error::refuse;
 
 pub(crate) struct Packer<'a> {
     index: &'a Index,
@@ -68,7 +70,7 @@ impl<'a> Packer<'a> {
         if path.file_name().is_some_and(is_marker) {
             return Err(in_entry(
                 &name,
-                invalid("in a layer, such a name marks a deletion; rename it"),
+                refuse("in a layer, such a name marks a deletion; rename it"),
             ));
         }
         self.add_named(&name, entry, metadata).map_err(|error| in_entry(&name, error))
@@ -97,7 +99,7 @@ impl<'a> Packer<'a> {
             FileKind::Socket => {
                 tracing::warn!(
                     "a layer cannot hold the socket {:?}, so it is left out",
-                    entry.path()
+                    entry.path()?
                 );
                 return Ok(());
             }
@@ -130,20 +132,12 @@ impl<'a> Packer<'a> {
     }
 
     fn xattr_records(&self, entry: &Entry) -> io::Result<Vec<u8>> {
-        let (mut keys, mut records) = (self.index.xattr_names(entry)?, Vec::new());
-        keys.sort_unstable();
-        for key in keys {
-            let Some(name) =
-                self.index.rules().shown_name(&key).filter(|name| name != "security.selinux")
-            else {
-                continue;
-            };
+        let mut records = Vec::new();
+        for (name, value) in xattrs_of(self.index, entry)? {
             if name.as_bytes().contains(&b'=') {
-                return Err(invalid(format_args!("a tar cannot hold its attribute {name:?}")));
+                return Err(refuse(format_args!("a tar cannot hold its attribute {name:?}")));
             }
-            if let Some(value) = self.index.xattr(entry, &key)? {
-                records.extend(pax::encode(&[pax::XATTR_PREFIX, name.as_bytes()].concat(), &value));
-            }
+            records.extend(pax::encode(&[pax::XATTR_PREFIX, name.as_bytes()].concat(), &value));
         }
         Ok(records)
     }
@@ -184,7 +178,7 @@ impl<'a> Packer<'a> {
         for offset in (0..size).step_by(CHUNK as usize) {
             let chunk = &mut buffer[..(size - offset).min(CHUNK) as usize];
             if contents.read_at(chunk, offset)? < chunk.len() {
-                return Err(invalid("it shrank while it was read"));
+                return Err(refuse("it shrank while it was read"));
             }
             self.out.write_all(chunk)?;
         }

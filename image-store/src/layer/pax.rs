@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use plyfs_layer_index::Timestamp;
 
-use super::invalid;
+use crate::error::refuse;
 
 pub(super) const XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
 const BILLION: i128 = 1_000_000_000;
@@ -17,7 +17,7 @@ impl Records {
     pub(super) fn extend(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while bytes.first().is_some_and(|&byte| byte != 0) {
             let record = take_record(&mut bytes);
-            self.0.push(record.ok_or_else(|| invalid("it has a malformed PAX record"))?);
+            self.0.push(record.ok_or_else(|| refuse("it has a malformed PAX record"))?);
         }
         Ok(())
     }
@@ -78,5 +78,5 @@ fn parse_time(value: &[u8]) -> Option<Timestamp> {
 
 fn bad_number(value: &[u8]) -> io::Error {
     let shown = value[..value.len().min(64)].escape_ascii();
-    invalid(format_args!("it has the bad number \"{shown}\""))
+    refuse(format_args!("it has the bad number \"{shown}\""))
 }

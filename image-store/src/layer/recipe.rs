@@ -10,9 +10,10 @@ use std::os::unix::fs::FileExt;
 
 use plyfs_layer_index::erofs::BLOCK_SIZE;
 
+use super::limits;
 use super::sparse::Layout;
 use super::tar_reader::Source;
-use super::{invalid, limits};
+use crate::error::refuse;
 
 const SIGNATURE: &[u8; 13] = b"plyfs recipe ";
 const VERSION: u8 = b'1';
@@ -75,7 +76,7 @@ impl<'a> Reader<'a> {
         match reader.take()? {
             [VERSION] => Ok(reader),
             [b'2'..=b'9'] => {
-                reader.finish().and(Err(invalid("a newer plyfs stored the layer; use that one")))
+                reader.finish().and(Err(refuse("a newer plyfs stored the layer; use that one")))
             }
             _ => Err(damaged()),
         }
@@ -176,5 +177,5 @@ fn or_damaged(error: io::Error) -> io::Error {
 }
 
 fn damaged() -> io::Error {
-    invalid("the stored layer is damaged; import it again")
+    refuse("the stored layer is damaged; import it again")
 }

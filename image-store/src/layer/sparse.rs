@@ -3,9 +3,10 @@
 use std::io;
 
 use super::header::{self, BLOCK, Header};
+use super::limits;
 use super::pax::{Records, decimal};
 use super::tar_reader::{Source, read_exactly};
-use super::{invalid, limits};
+use crate::error::refuse;
 
 /// The pieces come in order, and the tar holds them back to back.
 pub(super) struct Layout {
@@ -39,7 +40,7 @@ impl Layout {
             offset.checked_add(length).filter(|&next| offset >= end && next <= size)
         });
         if end.is_none() || pieces.iter().map(|(_, length)| length).sum::<u64>() != stored {
-            return Err(invalid("its sparse map does not fit its size"));
+            return Err(refuse("its sparse map does not fit its size"));
         }
         Ok(Self { size, pieces })
     }
@@ -75,7 +76,7 @@ fn map_in_data(source: &mut dyn Source, stored: &mut u64) -> io::Result<Vec<u64>
     let (mut numbers, mut line, mut block) = (Vec::<u64>::new(), Vec::new(), [0; BLOCK]);
     loop {
         let rest = stored.checked_sub(BLOCK as u64);
-        *stored = rest.ok_or_else(|| invalid("its sparse map has no end"))?;
+        *stored = rest.ok_or_else(|| refuse("its sparse map has no end"))?;
         read_exactly(source, &mut block)?;
         for byte in block {
             if byte != b'\n' && line.len() < LONGEST_LINE {

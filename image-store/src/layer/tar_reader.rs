@@ -6,12 +6,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use plyfs_layer_index::erofs::{Body, Extent, Inode, can_hold_xattr};
-use plyfs_layer_index::{Device, FileKind, Timestamp};
+use plyfs_layer_index::{Device, FileKind, Namespace, Rules, Timestamp};
 
 use super::header::{self, BLOCK, Header, until_nul};
 use super::pax::{Records, XATTR_PREFIX};
 use super::sparse::Layout;
-use super::{acl_text, in_entry, invalid, limits};
+use super::{acl_text, in_entry, limits};
+use crate::carried::HOST_LABEL;
+use crate::error::refuse;
 
 const ACCESS_ACL: &str = "system.posix_acl_access";
 const LONGEST_TARGET: usize = 4095;
@@ -74,7 +76,7 @@ impl<'a> TarReader<'a> {
                 return Err(cut_short());
             }
             if length < BLOCK || !header.is_sound() {
-                return Err(invalid("it is not a tar, or a header is damaged"));
+                return Err(refuse("it is not a tar, or a header is damaged"));
             }
             if !b"xXgLKV".contains(&header.kind()) {
                 return Ok(Some((header, pax)));
@@ -103,12 +105,12 @@ impl<'a> TarReader<'a> {
                 minor: header.number(header::MINOR)?,
             };
             let fits = Device::from_packed(device.packed()) == device;
-            fits.then_some(device).ok_or_else(|| invalid("Linux has no such device number"))
+            fits.then_some(device).ok_or_else(|| refuse("Linux has no such device number"))
         };
         let body = match header.kind() {
             b'1' => return Ok(Content::HardLink(link.into())),
             b'2' if link.is_empty() || link.len() > LONGEST_TARGET || link.contains(&0) => {
-                return Err(invalid("Linux cannot hold a symlink with its target"));
+                return Err(refuse("Linux cannot hold a symlink with its target"));
             }
             b'2' => Body::Symlink(OsString::from_vec(link.into())),
             b'3' => Body::CharDevice(device()?),
@@ -124,14 +126,11 @@ impl<'a> TarReader<'a> {
                 Body::File(Extent { device: 0, block, size: layout.size })
             }
             other => {
-                return Err(invalid(format_args!(
-                    "its type '{}' is unknown",
-                    other.escape_ascii()
-                )));
+                return Err(refuse(format_args!("its type '{}' is unknown", other.escape_ascii())));
             }
         };
         let id = |key, field| match pax.number(key)?.map_or_else(|| header.number(field), Ok)? {
-            u32::MAX => Err(invalid(format_args!("Linux has no such owner as its {key}"))),
+            u32::MAX => Err(refuse(format_args!("Linux has no such owner as its {key}"))),
             id => Ok(id),
         };
         let whole_seconds =
@@ -174,18 +173,20 @@ fn xattrs(pax: &Records, kind: FileKind) -> io::Result<BTreeMap<OsString, Vec<u8
     for (key, value) in &pax.0 {
         let Some(name) = key.strip_prefix(XATTR_PREFIX) else { continue };
         // As an overlay stores them for one that is stacked on it, so that they are no markers.
-        let mut prefixes = [&b"trusted.overlay."[..], b"user.overlay."].into_iter();
-        let escaped = prefixes
-            .find_map(|prefix| Some([prefix, b"overlay.", name.strip_prefix(prefix)?].concat()));
-        xattrs.insert(OsString::from_vec(escaped.unwrap_or_else(|| name.into())), value.clone());
+        let escape = |name: OsString, namespace| {
+            let mut rules = Rules::default();
+            rules.namespace = namespace;
+            rules.stored_name(&name)
+        };
+        let namespaces = [Namespace::Trusted, Namespace::User].into_iter();
+        xattrs.insert(namespaces.fold(OsString::from_vec(name.into()), escape), value.clone());
     }
     let takes_user_xattrs = matches!(kind, FileKind::File | FileKind::Directory);
     xattrs.retain(|name: &OsString, value| {
         can_hold_xattr(name, b"")
             && (takes_user_xattrs || !name.as_bytes().starts_with(b"user."))
             && !(name == ACCESS_ACL && acl_text::is_trivial(value))
-            // The label of the machine that built the layer.
-            && name != "security.selinux"
+            && name != HOST_LABEL
     });
     let mut total = 0;
     for (name, value) in &xattrs {

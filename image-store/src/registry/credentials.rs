@@ -7,16 +7,21 @@ use std::process::{Command, Stdio};
 use std::{env, fs, iter};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use oci_client::Reference;
-use oci_client::client::{Certificate, CertificateEncoding};
-use oci_client::secrets::RegistryAuth;
+use oci_spec::distribution::Reference;
+use reqwest::Certificate;
 use serde::Deserialize;
 
 use crate::config::or_empty;
-use crate::support::{Context, paths_in, refuse, variable};
+use crate::disk::{paths_in, variable};
+use crate::error::{Context, refuse};
 
 /// What Docker calls its own registry in these files.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+
+pub(super) struct Login {
+    pub(super) user: String,
+    pub(super) password: String,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -39,7 +44,7 @@ struct Entry {
 }
 
 /// The first file that knows the image's registry decides.
-pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<RegistryAuth> {
+pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<Option<Login>> {
     if let Some(path) = given {
         path.metadata().at(path)?;
     }
@@ -51,10 +56,10 @@ pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<Regist
             refuse(format_args!("{path:?} is not an auth file: see line {}", error.line()))
         })?;
         if let Some(auth) = file.find(image).at(&path)? {
-            return Ok(auth);
+            return Ok(Some(auth));
         }
     }
-    Ok(RegistryAuth::Anonymous)
+    Ok(None)
 }
 
 fn usual_files() -> Vec<PathBuf> {
@@ -74,7 +79,7 @@ fn usual_files() -> Vec<PathBuf> {
 }
 
 impl AuthFile {
-    fn find(&self, image: &Reference) -> io::Result<Option<RegistryAuth>> {
+    fn find(&self, image: &Reference) -> io::Result<Option<Login>> {
         let host = scope_of(image.registry());
         if let Some((_, helper)) = self.cred_helpers.iter().find(|(key, _)| scope_of(key) == host) {
             return ask(helper, host);
@@ -100,8 +105,9 @@ fn scope_of(key: &str) -> &str {
 }
 
 impl Entry {
-    fn auth(&self) -> io::Result<Option<RegistryAuth>> {
-        let basic = |user: &str, password: &str| RegistryAuth::Basic(user.into(), password.into());
+    fn auth(&self) -> io::Result<Option<Login>> {
+        let basic =
+            |user: &str, password: &str| Login { user: user.into(), password: password.into() };
         if self.auth.is_empty() {
             return Ok((!self.password.is_empty()).then(|| basic(&self.username, &self.password)));
         }
@@ -115,7 +121,7 @@ impl Entry {
 }
 
 /// Asks a credential helper, which fails if it has no password for `host`.
-fn ask(helper: &str, host: &str) -> io::Result<Option<RegistryAuth>> {
+fn ask(helper: &str, host: &str) -> io::Result<Option<Login>> {
     let program = format!("docker-credential-{helper}");
     let mut command = Command::new(&program);
     command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -140,9 +146,26 @@ pub(super) fn authorities(host: &str) -> io::Result<Vec<Certificate>> {
         for path in if folder.is_dir() { paths_in(&folder)? } else { Vec::new() } {
             if path.extension() == Some("crt".as_ref()) {
                 let data = fs::read(&path).at(&path)?;
-                certificates.push(Certificate { encoding: CertificateEncoding::Pem, data });
+                let bundle = Certificate::from_pem_bundle(&data);
+                certificates.extend(bundle.map_err(|_| refuse("it is not PEM")).at(&path)?);
             }
         }
     }
     Ok(certificates)
+}
+
+#[test]
+fn fuzzed_auth_files_give_no_password_of_another_host() {
+    let sound = r#"{"auths": {"https://mine.test/v1/": {"auth": "bWU6c2VjcmV0"}, "mine.test/team":
+        {"Username": "me", "Secret": "secret"}, "mine.test.other": {"password": "x"}}, "credHelpers": null}"#;
+    let [mine, other] =
+        ["mine.test/team/app", "mine.test:1/team/app"].map(|it| it.parse().unwrap());
+    plyfs_fuzz::Fuzzer::text("auth files", &[sound]).run(move |bytes| {
+        let Ok(AuthFile { auths, .. }) = serde_json::from_slice(bytes) else { return false };
+        // Without its helpers, which are programs.
+        let file = AuthFile { auths, ..AuthFile::default() };
+        let is_named = String::from_utf8_lossy(bytes).contains("mine.test:1");
+        assert!(is_named || file.find(&other).unwrap().is_none());
+        file.find(&mine).is_ok_and(|auth| auth.is_some())
+    });
 }

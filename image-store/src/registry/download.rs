@@ -2,49 +2,48 @@
 
 use std::io::{self, Cursor, ErrorKind, Read};
 
-use futures_util::StreamExt;
-use oci_client::client::{BlobResponse, SizedStream};
-use oci_client::errors::Result as Answer;
+use reqwest::header::RANGE;
+use reqwest::{Method, Response, StatusCode, Url};
 
 use super::Registry;
-use super::retry::retrying;
+use super::failure::{Answer, retrying};
 use crate::manifest::Descriptor;
 
 pub(super) struct Download<'a> {
     registry: &'a Registry,
-    digest: String,
+    url: Url,
     size: u64,
     /// The answer, and where in the blob its next chunk lies.
-    body: Option<(SizedStream, u64)>,
+    body: Option<(Response, u64)>,
     received: u64,
     chunk: Cursor<Vec<u8>>,
 }
 
 impl<'a> Download<'a> {
     pub(super) fn new(registry: &'a Registry, blob: &Descriptor) -> Self {
-        let (digest, size) = (blob.digest.into(), blob.size);
-        Self { registry, digest, size, body: None, received: 0, chunk: Cursor::default() }
+        let (url, size) = (registry.blob_url(blob), blob.size);
+        Self { registry, url, size, body: None, received: 0, chunk: Cursor::default() }
     }
 
-    fn request(&self) -> Answer<(SizedStream, u64)> {
-        let (Registry { client, image, .. }, digest) = (self.registry, self.digest.as_str());
-        if self.received == 0 {
-            return Ok((self.registry.wait(client.pull_blob_stream(image, digest))?, 0));
-        }
-        let rest = client.pull_blob_stream_partial(image, digest, self.received, None);
-        Ok(match self.registry.wait(rest)? {
-            BlobResponse::Partial(body) => (body, self.received),
-            BlobResponse::Full(body) => (body, 0),
-        })
+    fn request(&self) -> Answer<(Response, u64)> {
+        let Self { registry, url, received, .. } = self;
+        let body = registry.wait(registry.client.send(Method::GET, url, &|request| {
+            Ok(if *received > 0 {
+                request.header(RANGE, format!("bytes={received}-"))
+            } else {
+                request
+            })
+        }))?;
+        let start = if body.status() == StatusCode::PARTIAL_CONTENT { *received } else { 0 };
+        Ok((body, start))
     }
 
     /// After a failure there is no body, so the next call asks anew.
     fn next_chunk(&mut self) -> Answer<Vec<u8>> {
         let (mut body, mut at) = self.body.take().map_or_else(|| self.request(), Ok)?;
         loop {
-            let chunk = self.registry.wait(async { Ok(body.stream.next().await) })?;
-            let chunk = (chunk.unwrap_or_else(|| Err(ErrorKind::UnexpectedEof.into())))
-                .map_err(|error| io::Error::new(ErrorKind::ConnectionAborted, error))?;
+            let chunk = self.registry.wait(async { Ok(body.chunk().await?) })?;
+            let chunk = chunk.ok_or(io::Error::from(ErrorKind::UnexpectedEof))?;
             let known = (self.received - at) as usize;
             at += chunk.len() as u64;
             if at > self.received {

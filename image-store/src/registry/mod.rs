@@ -1,10 +1,11 @@
-//! Pulling from and pushing to registries, behind blocking calls.
+//! Pulling and pushing by the OCI distribution specification, behind blocking calls.
 
+mod client;
 mod credentials;
 mod download;
-mod retry;
+mod failure;
+mod sign_in;
 
-use std::fs::File;
 use std::io::{self, Cursor, Read, Write};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -13,21 +14,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::stream;
-use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError as Failure, Result as Answer};
-use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference, RegistryOperation};
-use reqwest::header::HeaderValue;
+use oci_spec::distribution::Reference;
+use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
+use reqwest::{Body, Method, RequestBuilder, Url};
 use tempfile::NamedTempFile;
 use tokio::runtime::{self, Runtime};
 use tokio::time::timeout;
 
+use self::client::{Client, location, start_of};
 use self::download::Download;
-use self::retry::{PATIENCE, explain, retrying, silent};
+use self::failure::{Answer, Failure, PATIENCE, retrying};
 use crate::Transfer;
 use crate::destination::Destination;
-use crate::manifest::{self, Blobs, Descriptor, Document};
-use crate::support::{Context, refuse};
+use crate::digest::Digest;
+use crate::error::{Context, refuse};
+use crate::manifest::{self, Blobs, Descriptor, Document, LARGEST_DOCUMENT, read_document};
 
 const ACCEPTED: [&str; 4] = [
     manifest::INDEX,
@@ -39,7 +40,6 @@ const ACCEPTED: [&str; 4] = [
 pub(crate) struct Registry {
     client: Client,
     image: Reference,
-    auth: RegistryAuth,
     scratch: PathBuf,
     runtime: Runtime,
 }
@@ -47,9 +47,14 @@ pub(crate) struct Registry {
 impl Registry {
     /// Also gives the manifest or index that `reference` names.
     pub(crate) fn to_pull(reference: &Path, how: &Transfer<'_>) -> io::Result<(Self, Document)> {
-        let registry = Self::connect(reference, RegistryOperation::Pull, PathBuf::new(), how)?;
-        let top = serde_json::from_slice(&registry.pull_manifest(&registry.image)?);
-        Ok((registry, top.about("its manifest")?))
+        let registry = Self::connect(reference, "pull", PathBuf::new(), how)?;
+        let stated = registry.image.digest();
+        let top = registry.pull_manifest(stated.unwrap_or(registry.tag()))?;
+        if let Some(stated) = stated {
+            let stated = Digest::try_from(stated.to_owned())?;
+            Digest::of(&top).expect(stated, "digest").about("its manifest")?;
+        }
+        Ok((registry, serde_json::from_slice(&top).about("its manifest")?))
     }
 
     pub(crate) fn to_push(
@@ -60,81 +65,94 @@ impl Registry {
         if reference.to_string_lossy().contains('@') {
             return Err(refuse("push to a tag, not to a digest"));
         }
-        Self::connect(reference, RegistryOperation::Push, scratch.into(), how)
+        Self::connect(reference, "pull,push", scratch.into(), how)
     }
 
     fn connect(
         reference: &Path,
-        purpose: RegistryOperation,
+        actions: &str,
         scratch: PathBuf,
         how: &Transfer<'_>,
     ) -> io::Result<Self> {
-        let image: Reference = reference.to_string_lossy().parse().map_err(|error| {
+        let misspelt = |error: &dyn std::error::Error| {
             refuse(format_args!("{error}; write it as docker://[HOST[:PORT]/]name[:TAG|@DIGEST]"))
-        })?;
-        // It fails only if the program has chosen a provider, which then serves.
-        #[allow(deprecated, reason = "ring has no post-quantum exchange, but builds anywhere")]
-        drop(rustls::crypto::ring::default_provider().install_default());
-        // oci-client would panic over this.
-        reqwest::Client::builder().build().map_err(|error| explain(error.into())).about(
-            "cannot set up TLS; install ca-certificates, or point SSL_CERT_FILE at a certificate",
+        };
+        let image: Reference = reference.to_string_lossy().parse().map_err(|it| misspelt(&it))?;
+        let home = |scheme| {
+            let url = format!("{scheme}://{}/v2/", image.resolve_registry());
+            Url::parse(&url).map_err(|error| misspelt(&error))
+        };
+        let (secure, plain) = (home("https")?, home("http")?);
+        let client = Client::new(
+            secure,
+            format!("repository:{}:{actions}", image.repository()),
+            credentials::find(&image, how.auth_file.as_deref())?,
+            credentials::authorities(image.registry())?,
+            how.insecure,
         )?;
-        let client = |protocol| {
-            let config = ClientConfig {
-                protocol,
-                accept_invalid_certificates: how.insecure,
-                extra_root_certificates: credentials::authorities(image.registry())?,
-                // Registries disagree about chunks.
-                use_monolithic_push: true,
-                connect_timeout: Some(PATIENCE / 4),
-                user_agent: concat!("plyfs/", env!("CARGO_PKG_VERSION")),
-                ..ClientConfig::default()
-            };
-            Client::try_from(config).map_err(explain)
-        };
-        let mut registry = Self {
-            client: client(ClientProtocol::Https)?,
-            auth: credentials::find(&image, how.auth_file.as_deref())?,
-            image: image.clone(),
-            scratch,
-            runtime: runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?,
-        };
-        let sign_in = |to: &Self| to.wait(to.client.auth(&to.image, &to.auth, purpose));
-        if how.insecure && matches!(sign_in(&registry), Err(Failure::RequestError(_))) {
-            registry.client = client(ClientProtocol::Http)?;
+        let runtime =
+            runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let mut registry = Self { client, image, scratch, runtime };
+        let greet = |registry: &Self| registry.wait(registry.client.greet());
+        match how.insecure.then(|| greet(&registry)) {
+            Some(Ok(())) => return Ok(registry),
+            Some(Err(Failure::Request(_))) => registry.client.home = plain,
+            _ => {}
         }
-        retrying(|| sign_in(&registry)).map(|_| registry)
+        retrying(|| greet(&registry)).map(|()| registry)
+    }
+
+    fn tag(&self) -> &str {
+        self.image.tag().unwrap_or("latest")
+    }
+
+    fn url(&self, kind: &str, name: &str) -> Url {
+        let mut url = self.client.home.clone();
+        url.set_path(&format!("/v2/{}/{kind}/{name}", self.image.repository()));
+        url
+    }
+
+    fn blob_url(&self, blob: &Descriptor) -> Url {
+        self.url("blobs", &blob.digest.to_string())
     }
 
     fn wait<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
-        self.runtime.block_on(async { timeout(PATIENCE, request).await.map_err(|_| silent())? })
+        let limited = async { timeout(PATIENCE, request).await.map_err(|_| Failure::silence())? };
+        self.runtime.block_on(limited)
     }
 
-    /// oci-client checks the digest, if `image` has one.
-    fn pull_manifest(&self, image: &Reference) -> io::Result<Vec<u8>> {
-        let pull = || self.wait(self.client.pull_manifest_raw(image, &self.auth, &ACCEPTED));
-        Ok(retrying(pull)?.0.into())
+    fn pull_manifest(&self, name: &str) -> io::Result<Vec<u8>> {
+        let url = self.url("manifests", name);
+        let fill = |request: RequestBuilder| Ok(request.header(ACCEPT, ACCEPTED.join(", ")));
+        let pull = async || {
+            start_of(self.client.send(Method::GET, &url, &fill).await?, LARGEST_DOCUMENT).await
+        };
+        read_document(&retrying(|| self.wait(pull()))?[..])
     }
 
-    /// Takes as long as it needs, while bytes keep going.
-    fn upload(&self, blob: &Descriptor, file: File, progress: &mut dyn Write) -> Answer<()> {
-        const CHUNK: u64 = 1 << 18;
+    /// In one piece, since registries disagree about chunks. It takes as long as it needs, while
+    /// bytes keep going.
+    fn upload(
+        &self,
+        blob: &Descriptor,
+        file: &NamedTempFile,
+        progress: &mut dyn Write,
+    ) -> Answer<()> {
         const TICK: Duration = Duration::from_millis(100);
+        let empty = |request: RequestBuilder| Ok(request.header(CONTENT_LENGTH, 0));
+        let begun =
+            self.wait(self.client.send(Method::POST, &self.url("blobs", "uploads/"), &empty))?;
+        let mut url = location(&begun)?;
+        url.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
         let unreported = Arc::new(AtomicU64::new(0));
-        let (sent, digest) = (unreported.clone(), blob.digest.to_string());
-        let chunks = stream::iter(std::iter::from_fn(move || {
-            let mut chunk = Vec::new();
-            match (&file).take(CHUNK).read_to_end(&mut chunk) {
-                Ok(0) => None,
-                Ok(count) => {
-                    Some(Ok(chunk.into())).inspect(|_| _ = sent.fetch_add(count as u64, Relaxed))
-                }
-                Err(error) => Some(Err(error.into())),
-            }
-        }));
+        let fill = |request: RequestBuilder| {
+            let request = request.header(CONTENT_TYPE, "application/octet-stream");
+            let body = counted_body(file.reopen()?, unreported.clone());
+            Ok(request.header(CONTENT_LENGTH, blob.size).body(body))
+        };
         self.runtime.block_on(async {
-            let push = self.client.push_blob_stream(&self.image, chunks, &digest, Some(blob.size));
-            let (mut push, mut last_sent) = (pin!(push), Instant::now());
+            let mut push = pin!(self.client.send(Method::PUT, &url, &fill));
+            let mut last_sent = Instant::now();
             // A registry may check a large blob for minutes before it answers.
             while last_sent.elapsed() < 5 * PATIENCE {
                 if let Ok(answer) = timeout(TICK, &mut push).await {
@@ -144,9 +162,19 @@ impl Registry {
                     last_sent = Instant::now();
                 }
             }
-            Err(silent())
+            Err(Failure::silence())
         })
     }
+}
+
+fn counted_body(mut data: impl Read + Send + 'static, sent: Arc<AtomicU64>) -> Body {
+    const CHUNK: u64 = 1 << 18;
+    Body::wrap_stream(stream::iter(std::iter::from_fn(move || {
+        let mut chunk = Vec::new();
+        let read = data.by_ref().take(CHUNK).read_to_end(&mut chunk);
+        sent.fetch_add(chunk.len() as u64, Relaxed);
+        read.map(|count| (count > 0).then_some(chunk)).transpose()
+    })))
 }
 
 impl Blobs for Registry {
@@ -155,8 +183,7 @@ impl Blobs for Registry {
     }
 
     fn manifest(&self, manifest: &Descriptor) -> io::Result<Box<dyn Read + '_>> {
-        let image = self.image.clone_with_digest(manifest.digest.into());
-        Ok(Box::new(Cursor::new(self.pull_manifest(&image)?)))
+        Ok(Box::new(Cursor::new(self.pull_manifest(&manifest.digest.to_string())?)))
     }
 }
 
@@ -171,17 +198,19 @@ impl Destination for Registry {
         file: NamedTempFile,
         progress: &mut dyn Write,
     ) -> io::Result<()> {
-        let digest = blob.digest.to_string();
+        let url = self.blob_url(blob);
         // Some refuse the question about a new repository. The upload tells what is wrong.
-        retrying(|| match self.wait(self.client.blob_exists(&self.image, &digest)) {
-            Ok(true) => Ok(()),
-            _ => self.upload(blob, file.reopen()?, progress),
+        retrying(|| match self.wait(self.client.send(Method::HEAD, &url, &Ok)) {
+            Ok(_) => Ok(()),
+            Err(_) => self.upload(blob, &file, progress),
         })
     }
 
     fn add_manifest(&self, bytes: &[u8]) -> io::Result<()> {
-        let kind = || HeaderValue::from_static(manifest::MANIFEST);
-        retrying(|| self.wait(self.client.push_manifest_raw(&self.image, bytes.to_vec(), kind())))
-            .map(drop)
+        let url = self.url("manifests", self.tag());
+        let fill = |request: RequestBuilder| {
+            Ok(request.header(CONTENT_TYPE, manifest::MANIFEST).body(bytes.to_vec()))
+        };
+        retrying(|| self.wait(self.client.send(Method::PUT, &url, &fill))).map(drop)
     }
 }

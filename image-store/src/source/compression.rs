@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Cursor, Read};
 
 use flate2::bufread::MultiGzDecoder;
 
-use crate::support::refuse;
+use crate::error::refuse;
 
 pub(super) const MAGIC_BYTES: usize = 10;
 

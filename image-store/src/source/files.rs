@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 use tar::EntryType;
 
 use super::compression::{Compression, MAGIC_BYTES, decompress};
+use crate::error::{Context, refuse};
 use crate::layer::limits;
 use crate::manifest::{Blobs, Descriptor, read_document};
-use crate::support::{Context, refuse};
 
 pub(crate) enum Files {
     Folder(PathBuf),
@@ -79,6 +79,10 @@ impl Files {
         match self {
             Self::Folder(folder) => {
                 let path = folder.join(path);
+                // Opening a pipe would wait for ever.
+                if !path.metadata().at(&path)?.is_file() {
+                    return Err(refuse(format_args!("{path:?} is no regular file")));
+                }
                 let file = File::open(&path).at(&path)?;
                 let size = file.metadata()?.len();
                 return Ok((Box::new(file), size));

@@ -16,9 +16,9 @@ use self::files::{Files, seekable};
 use crate::Transfer;
 use crate::config::{Config, or_empty};
 use crate::digest::Digest;
+use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
 use crate::manifest::{self, Blobs, Descriptor, Document, read_document};
-use crate::support::{Context, refuse};
 
 pub(crate) enum Source {
     Image(Box<Config>, Layers),
@@ -120,7 +120,7 @@ fn from_saved(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result
         refuse(format_args!("it holds {} such images; choose one with :@0, :@1...", images.len()))
     })?;
     let bytes = read_document(files.open(&image.config)?.0)?;
-    if let Some(stated) = crate::catalog::digest_in_name(image.config.as_ref()) {
+    if let Some(stated) = Digest::in_name(image.config.as_ref()) {
         Digest::of(&bytes).expect(stated, "digest").about("the configuration")?;
     }
     let config = Config::parse(bytes)?;

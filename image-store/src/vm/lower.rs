@@ -10,7 +10,7 @@ use plyfs_layer_index::erofs::{BLOCK_SIZE, Image};
 use plyfs_layer_index::host::{Contents, Handle};
 
 use super::data_ranges;
-use crate::support::{Context, refuse};
+use crate::error::{Context, refuse};
 
 const SECTOR: u64 = 512;
 /// The descriptor's type promises extents below 2 GiB.

@@ -12,10 +12,9 @@ use std::path::{Path, PathBuf};
 use plyfs_layer_index::erofs;
 use plyfs_layer_index::host::Contents;
 use plyfs_overlay::ChangeSet;
-use rustix::io::Errno;
-use tempfile::NamedTempFile;
 
-use crate::support::{Context, TEMPORARY_PREFIX, replace, sync_parent};
+use crate::disk::{private_file_in, replace, sync_parent};
+use crate::error::Context;
 use crate::{Image, Store};
 
 /// How the read-only disk is stored.
@@ -120,24 +119,12 @@ impl Store {
     }
 }
 
-/// Its mode is 0600: whoever can read a disk can read each file on it, whatever that file's mode.
-fn private_file_in(folder: &Path) -> io::Result<NamedTempFile> {
-    NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder).at(folder)
-}
-
 /// The stretches of a file that are not holes, widened to whole blocks.
 fn data_ranges(contents: &Contents, size: u64) -> io::Result<Vec<Range<u64>>> {
     let (mut ranges, mut offset) = (Vec::new(), 0);
-    while offset < size {
-        let (start, end) = match contents.next_data(offset) {
-            Ok(start) => (start, contents.next_hole(start)?),
-            Err(Errno::NXIO) => break,
-            Err(Errno::INVAL | Errno::NOTSUP) => (offset, size),
-            Err(errno) => return Err(errno.into()),
-        };
-        let start = (start - start % erofs::BLOCK_SIZE).clamp(offset, size);
-        offset = end.max(start + 1).next_multiple_of(erofs::BLOCK_SIZE).min(size);
-        ranges.extend((start < offset).then_some(start..offset));
+    while let Some(data) = contents.data_within(offset..size)? {
+        offset = data.end.next_multiple_of(erofs::BLOCK_SIZE).min(size);
+        ranges.push(data.start - data.start % erofs::BLOCK_SIZE..offset);
     }
     Ok(ranges)
 }

@@ -14,8 +14,8 @@ use plyfs_layer_index::{Device, Entry, FileKind, Index, Metadata, Namespace, Rul
 use plyfs_overlay::{ChangeSet, Side, Step};
 
 use super::data_ranges;
-use crate::owners::with_image_owner;
-use crate::support::{Context, refuse};
+use crate::carried::{with_image_owner, xattrs_of};
+use crate::error::{Context, refuse};
 
 pub(super) struct Seeder<'a, 'b> {
     builder: &'b mut FsBuilder,
@@ -103,13 +103,8 @@ impl<'a, 'b> Seeder<'a, 'b> {
         } else if metadata.is_hard_linked() {
             self.linked.insert(identity, inode);
         }
-        for key in index.xattr_names(&entry)? {
-            let name = index.rules().shown_name(&key).filter(|name| name != "security.selinux");
-            if let Some(name) = name
-                && let Some(value) = index.xattr(&entry, &key)?
-            {
-                set_xattr(self.builder, inode, &self.guest.stored_name(&name), &value)?;
-            }
+        for (name, value) in xattrs_of(index, &entry)? {
+            set_xattr(self.builder, inode, &self.guest.stored_name(&name), &value)?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use plyfs_layer_index::erofs::{BLOCK_SIZE, Image};
 
 use super::DiskOptions;
 use super::seed::{Data, Seeder};
-use crate::support::refuse;
+use crate::error::refuse;
 
 /// The blocks of a group.
 const GROUP: u64 = 32768;

@@ -10,6 +10,7 @@ mod tree;
 mod writer;
 
 pub use format::BLOCK_SIZE;
+pub(crate) use reader::Span;
 pub use reader::{Image, Record};
 pub use tree::{Blob, Body, Extent, Inode, InodeId, Tree};
 pub use writer::{MOST_BLOBS, can_hold_xattr, write};

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroU32;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,9 @@ use crate::{Device, Error, FileKind, Metadata, Result, Timestamp};
 
 /// No real filesystem has this number.
 const FILESYSTEM: Device = Device { major: u32::MAX, minor: 0 };
+
+/// No block has room for more.
+const ENTRIES_PER_BLOCK: u64 = BLOCK_SIZE / size_of::<Dirent>() as u64;
 
 pub struct Image {
     file: Handle,
@@ -33,7 +37,35 @@ pub struct Record {
     raw: RawInode,
 }
 
+/// Where a directory's or a symlink's data lies. That is all that an open directory keeps.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    inode: u64,
+    size: u64,
+    block: u32,
+    /// How far behind the inode's start a last, partial block lies, if it is stored there.
+    inline_at: Option<NonZeroU32>,
+}
+
 impl Record {
+    pub(crate) fn entries(&self) -> Result<Span> {
+        match self.kind {
+            FileKind::Directory => Ok(self.span()),
+            _ => Err(Errno::NOTDIR.into()),
+        }
+    }
+
+    fn span(&self) -> Span {
+        let Self { number: inode, raw, .. } = *self;
+        let inline_at = NonZeroU32::new(self.length()).filter(|_| raw.format.get() == INLINE);
+        Span { inode, size: raw.size.get(), block: raw.data.get(), inline_at }
+    }
+
+    /// With its attributes.
+    fn length(&self) -> u32 {
+        (size_of::<RawInode>() + self.raw.xattr_bytes()) as u32
+    }
+
     pub fn metadata(&self) -> Metadata {
         let Self { number, kind, raw } = *self;
         let nanoseconds = raw.nanoseconds.get().min(999_999_999);
@@ -67,11 +99,12 @@ impl Image {
         let mut image =
             Self { file, path: path.into(), size, superblock: zerocopy::FromZeros::new_zeroed() };
         let superblock: Superblock = image.read(SUPERBLOCK_AT)?;
-        if superblock.magic.get() != MAGIC
-            || superblock.block_bits != BLOCK_BITS
-            || superblock.required_features.get() & !(FEATURE_CHUNKS | FEATURE_DEVICES) != 0
-        {
+        if superblock.magic.get() != MAGIC || superblock.block_bits != BLOCK_BITS {
             return Err(image.damaged("its superblock is not one that plyfs writes"));
+        }
+        if superblock.required_features.get() & !(FEATURE_CHUNKS | FEATURE_DEVICES) != 0 {
+            let cause = "has an unknown EROFS feature; use a newer plyfs, or import it again";
+            return Err(Error::because(Errno::IO, format!("the image {path:?} {cause}")));
         }
         if u64::from(superblock.blocks.get()) * BLOCK_SIZE > size {
             return Err(image.damaged("it is cut short"));
@@ -120,8 +153,17 @@ impl Image {
     }
 
     pub fn lookup(&self, dir: &Record, name: &OsStr) -> Result<Option<Record>> {
+        Ok(self.locate(&dir.entries()?, name)?.map(|(record, _)| record))
+    }
+
+    pub(crate) fn owner_of(&self, span: &Span) -> Result<Record> {
+        self.record(span.inode)
+    }
+
+    /// Also says where the entry stands in `dir`, unless that takes more than 32 bits.
+    pub(crate) fn locate(&self, dir: &Span, name: &OsStr) -> Result<Option<(Record, Option<u32>)>> {
         let damaged = || self.damaged("a directory is malformed");
-        let (mut blocks, mut buffer) = (0..self.own_blocks(dir)?, [0; BLOCK]);
+        let (mut blocks, mut buffer) = (0..dir.size.div_ceil(BLOCK_SIZE), [0; BLOCK]);
         while !blocks.is_empty() {
             let middle = blocks.start.midpoint(blocks.end);
             let block =
@@ -131,7 +173,10 @@ impl Image {
                 let probe = entries.start.midpoint(entries.end);
                 let (other, number) = block.entry(probe).ok_or_else(damaged)?;
                 match name.as_bytes().cmp(other) {
-                    Ordering::Equal => return self.child(dir, number).map(Some),
+                    Ordering::Equal => {
+                        let position = (middle * ENTRIES_PER_BLOCK + probe as u64).try_into().ok();
+                        return Ok(Some((self.child(dir, number)?, position)));
+                    }
                     Ordering::Less => entries.end = probe,
                     Ordering::Greater => entries.start = probe + 1,
                 }
@@ -145,11 +190,25 @@ impl Image {
         Ok(None)
     }
 
+    /// Runs `action` on the name and inode at a position that [`locate`](Self::locate) gave.
+    pub(crate) fn at<T>(
+        &self,
+        dir: &Span,
+        position: u32,
+        action: impl FnOnce(&OsStr, Record) -> T,
+    ) -> Result<T> {
+        let (position, mut buffer) = (u64::from(position), [0; BLOCK]);
+        let block = Block::parse(self.own_block(dir, position / ENTRIES_PER_BLOCK, &mut buffer)?);
+        let entry = block.and_then(|block| block.entry((position % ENTRIES_PER_BLOCK) as usize));
+        let (name, number) = entry.ok_or_else(|| self.damaged("a directory is malformed"))?;
+        Ok(action(OsStr::from_bytes(name), self.child(dir, number)?))
+    }
+
     /// Calls `visit` with each name and its inode's number.
-    pub fn list(&self, dir: &Record, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
+    pub(crate) fn list(&self, dir: &Span, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
         let damaged = || self.damaged("a directory is malformed");
         let mut buffer = [0; BLOCK];
-        for number in 0..self.own_blocks(dir)? {
+        for number in 0..dir.size.div_ceil(BLOCK_SIZE) {
             let block =
                 Block::parse(self.own_block(dir, number, &mut buffer)?).ok_or_else(damaged)?;
             for entry in 0..block.len() {
@@ -174,7 +233,7 @@ impl Image {
         if !(1..BLOCK_SIZE).contains(&link.raw.size.get()) {
             return Err(self.damaged("a symlink has an impossible length"));
         }
-        Ok(OsString::from_vec(self.own_block(link, 0, &mut [0; BLOCK])?.into()))
+        Ok(OsString::from_vec(self.own_block(&link.span(), 0, &mut [0; BLOCK])?.into()))
     }
 
     pub fn xattrs(&self, record: &Record) -> Result<BTreeMap<OsString, Vec<u8>>> {
@@ -196,8 +255,8 @@ impl Image {
         match (file.kind, file.raw.format.get()) {
             (FileKind::File, PLAIN) => Ok(Extent { device: 0, block: data, size }),
             (FileKind::File, CHUNKED) if data & !CHUNK_BITS_MASK == CHUNKS_NAME_DEVICES => {
-                let first: Chunk =
-                    self.read(self.tail(file).next_multiple_of(size_of::<Chunk>() as u64))?;
+                let tail = self.position(file.number) + u64::from(file.length());
+                let first: Chunk = self.read(tail.next_multiple_of(size_of::<Chunk>() as u64))?;
                 Ok(Extent { device: first.device.get(), block: first.block.get(), size })
             }
             (FileKind::File, _) => Err(self.damaged("a file has an unknown layout")),
@@ -210,7 +269,7 @@ impl Image {
         let (mut tree, root) = (Tree::default(), self.root()?);
         tree[Tree::ROOT] = self.inode(&root)?;
         let mut known: HashMap<u64, InodeId> = HashMap::new();
-        let mut pending = vec![(root, Tree::ROOT)];
+        let mut pending = vec![(root.entries()?, Tree::ROOT)];
         while let Some((dir, dir_id)) = pending.pop() {
             let (mut listed, mut entries) = (Vec::new(), BTreeMap::new());
             self.list(&dir, |name, number| listed.push((name.to_owned(), number)))?;
@@ -221,8 +280,7 @@ impl Image {
                     None => {
                         let record = self.child(&dir, number)?;
                         let id = tree.add(self.inode(&record)?);
-                        pending
-                            .extend((record.kind == FileKind::Directory).then_some((record, id)));
+                        pending.extend(record.entries().map(|span| (span, id)));
                         *known.entry(number).or_insert(id)
                     }
                 };
@@ -253,9 +311,9 @@ impl Image {
     }
 
     /// The writer puts each directory after its parent, so a damaged image cannot lead in a circle.
-    fn child(&self, dir: &Record, number: u64) -> Result<Record> {
+    fn child(&self, dir: &Span, number: u64) -> Result<Record> {
         let record = self.record(number)?;
-        match record.kind == FileKind::Directory && number <= dir.number {
+        match record.kind == FileKind::Directory && number <= dir.inode {
             true => Err(self.damaged("a directory lies inside itself")),
             false => Ok(record),
         }
@@ -277,29 +335,16 @@ impl Image {
         u64::from(self.superblock.metadata_block.get()) * BLOCK_SIZE + number * SLOT
     }
 
-    /// Where the inode and its attributes end.
-    fn tail(&self, record: &Record) -> u64 {
-        self.position(record.number) + (size_of::<RawInode>() + record.raw.xattr_bytes()) as u64
-    }
-
-    fn own_blocks(&self, dir: &Record) -> Result<u64> {
-        match dir.kind {
-            FileKind::Directory => Ok(dir.raw.size.get().div_ceil(BLOCK_SIZE)),
-            _ => Err(Errno::NOTDIR.into()),
-        }
-    }
-
-    /// A block of a directory's or symlink's data.
     fn own_block<'a>(
         &self,
-        record: &Record,
+        span: &Span,
         number: u64,
         buffer: &'a mut [u8; BLOCK],
     ) -> Result<&'a [u8]> {
-        let length = (record.raw.size.get() - number * BLOCK_SIZE).min(BLOCK_SIZE) as usize;
-        let at = match record.raw.format.get() {
-            INLINE if length < BLOCK => self.tail(record),
-            _ => (u64::from(record.raw.data.get()) + number) * BLOCK_SIZE,
+        let length = span.size.saturating_sub(number * BLOCK_SIZE).min(BLOCK_SIZE) as usize;
+        let at = match span.inline_at {
+            Some(at) if length < BLOCK => self.position(span.inode) + u64::from(at.get()),
+            _ => (u64::from(span.block) + number) * BLOCK_SIZE,
         };
         self.fill(&mut buffer[..length], at)?;
         Ok(&buffer[..length])

@@ -83,6 +83,21 @@ impl Contents {
         self.seek(offset, SeekFrom::Hole)
     }
 
+    /// The first stretch of data within `range`. Where the filesystem knows no holes, all is data.
+    pub fn data_within(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let start = match self.next_data(range.start) {
+            Ok(start) if start < range.end => start.max(range.start),
+            Ok(_) | Err(Errno::NXIO) => return Ok(None),
+            Err(Errno::INVAL | Errno::NOTSUP) => return Ok(Some(range)),
+            Err(errno) => return Err(errno),
+        };
+        let hole = self.next_hole(start)?;
+        Ok(Some(start..if hole > start { hole.min(range.end) } else { range.end }))
+    }
+
     fn seek(&self, offset: u64, what: fn(u64) -> SeekFrom) -> Result<u64> {
         let Some(stretch) = &self.stretch else { return fs::seek(&*self.file, what(offset)) };
         let start = stretch.start.checked_add(offset).filter(|start| stretch.contains(start));

@@ -1,87 +1,90 @@
 //! A budget of open descriptors. Whoever caches one can reopen it, so any may be closed at any time.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Handle;
 
+/// Room for one descriptor. It passes from holder to holder, so a closed one costs no memory.
+#[derive(Default)]
 struct Slot {
-    handle: Mutex<Option<Arc<Handle>>>,
-    used_again: AtomicBool,
+    handle: Option<Arc<Handle>>,
+    /// Where the hand stood when the present holder came, which tells it from those before.
+    ticket: u64,
+    used_again: bool,
+}
+
+struct Clock {
+    slots: Box<[Mutex<Slot>]>,
+    /// Counts every step, so that no ticket comes twice. An empty slot has the ticket 0.
+    hand: AtomicU64,
+}
+
+impl Clock {
+    fn slot(&self, ticket: u64) -> MutexGuard<'_, Slot> {
+        self.slots[(ticket % self.slots.len() as u64) as usize].lock()
+    }
 }
 
 /// Closes the descriptors that were used least lately (the clock algorithm).
-pub struct Descriptors {
-    capacity: usize,
-    clock: Mutex<Clock>,
-}
-
-#[derive(Default)]
-struct Clock {
-    slots: Vec<Weak<Slot>>,
-    hand: usize,
-}
+pub struct Descriptors(Arc<Clock>);
 
 impl Descriptors {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity: capacity.max(1), clock: Mutex::default() }
+        let slots = (0..capacity.max(1)).map(|_| Mutex::default()).collect();
+        Self(Arc::new(Clock { slots, hand: AtomicU64::new(1) }))
     }
 
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.0.slots.len()
     }
 
     /// How many cached descriptors are open.
     pub fn open(&self) -> usize {
-        let clock = self.clock.lock();
-        let slots = clock.slots.iter();
-        slots.filter(|slot| slot.strong_count() > 0).count()
-    }
-
-    /// Returns the slot whose place `slot` took.
-    fn admit(&self, slot: &Arc<Slot>) -> Option<Arc<Slot>> {
-        let mut clock = self.clock.lock();
-        if clock.slots.len() < self.capacity {
-            clock.slots.push(Arc::downgrade(slot));
-            return None;
-        }
-        let mut second_chances = self.capacity;
-        loop {
-            let hand = (clock.hand + 1) % self.capacity;
-            clock.hand = hand;
-            let holder = clock.slots[hand].upgrade();
-            let in_use = |holder: &Arc<Slot>| holder.used_again.swap(false, Relaxed);
-            if second_chances > 0 && holder.as_ref().is_some_and(in_use) {
-                second_chances -= 1;
-                continue;
-            }
-            clock.slots[hand] = Arc::downgrade(slot);
-            return holder;
-        }
+        self.0.slots.iter().filter(|slot| slot.lock().handle.is_some()).count()
     }
 }
 
 /// One descriptor within the budget. Dropping this closes it.
 #[derive(Default)]
-pub struct Cached(Option<Arc<Slot>>);
+pub struct Cached {
+    clock: Option<Arc<Clock>>,
+    ticket: u64,
+}
 
 impl Cached {
     pub fn new(descriptors: &Descriptors, handle: Arc<Handle>) -> Self {
-        let slot =
-            Arc::new(Slot { handle: Mutex::new(Some(handle)), used_again: AtomicBool::new(false) });
-        if let Some(evicted) = descriptors.admit(&slot) {
-            let handle = evicted.handle.lock().take();
-            drop(handle);
+        let (clock, mut second_chances) = (&descriptors.0, descriptors.capacity());
+        loop {
+            let ticket = clock.hand.fetch_add(1, Relaxed);
+            let mut slot = clock.slot(ticket);
+            if second_chances > 0 && std::mem::take(&mut slot.used_again) {
+                second_chances -= 1;
+                continue;
+            }
+            let ours = Slot { handle: Some(handle), ticket, used_again: false };
+            let _closed_after_unlocking = std::mem::replace(&mut *slot, ours);
+            drop(slot);
+            return Self { clock: Some(clock.clone()), ticket };
         }
-        Self(Some(slot))
     }
 
     pub fn get(&self) -> Option<Arc<Handle>> {
-        let slot = self.0.as_ref()?;
-        slot.used_again.store(true, Relaxed);
-        slot.handle.lock().clone()
+        let mut slot = self.slot()?;
+        slot.used_again = true;
+        slot.handle.clone()
+    }
+
+    fn slot(&self) -> Option<MutexGuard<'_, Slot>> {
+        Some(self.clock.as_ref()?.slot(self.ticket)).filter(|slot| slot.ticket == self.ticket)
+    }
+}
+
+impl Drop for Cached {
+    fn drop(&mut self) {
+        let _closed_after_unlocking = self.slot().map(|mut slot| std::mem::take(&mut *slot));
     }
 }
 
@@ -105,6 +108,9 @@ mod tests {
         }
         let open = others.iter().filter(|cached| cached.get().is_some());
         assert_eq!(open.count(), 3);
+        // Their slots have passed on, and must stay open for their new holders.
+        others.retain(|cached| cached.get().is_some());
+        assert_eq!(descriptors.open(), 4);
         drop(others);
         assert_eq!(descriptors.open(), 1);
     }

@@ -51,6 +51,18 @@ pub fn is_plain_name(name: &OsStr) -> bool {
 }
 
 impl Handle {
+    /// Calls `visit` with each name in this directory.
+    pub fn list(&self, mut visit: impl FnMut(&OsStr)) -> Result<()> {
+        self.list_typed(false, |name, _| visit(name))
+    }
+
+    /// The names in this directory.
+    pub fn names(&self) -> Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        self.list(|name| names.push(name.to_owned()))?;
+        Ok(names)
+    }
+
     /// The target of a symlink, or of a regular file that stands in for one.
     pub fn link_target(&self) -> Result<OsString> {
         const LONGEST: usize = 4095;

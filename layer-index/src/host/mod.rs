@@ -4,6 +4,8 @@
 
 mod contents;
 mod descriptors;
+#[cfg(any(test, feature = "portable", not(target_os = "linux")))]
+mod escaped;
 mod handle;
 #[cfg(all(target_os = "linux", not(feature = "portable")))]
 #[path = "linux/mod.rs"]

@@ -1,12 +1,11 @@
 //! Making the upper layer need nothing of the lower entries that it hides, which are about to go.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use plyfs_layer_index::host::{Access, Object};
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
-use plyfs_layer_index::oci_markers::WHITEOUT_PREFIX;
+use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
@@ -71,7 +70,7 @@ impl Overlay {
     }
 
     fn retire_marker_file(&self, upper: &Upper, node: &Arc<Node>, marker: &OsStr) -> Result<()> {
-        let hidden = OsStr::from_bytes(&marker.as_bytes()[WHITEOUT_PREFIX.len()..]);
+        let hidden = hidden_by(marker).unwrap_or_default();
         let locked = self.lock([node])?;
         let dir = locked.dir(node)?;
         upper.keeping_times(dir.writable()?, || {

@@ -17,6 +17,7 @@ use rustix::io::Errno;
 
 use self::fold::Fold;
 use crate::refresh::{Cause, News};
+use crate::upper::Upper;
 use crate::{Change, Overlay, Step};
 
 impl Overlay {
@@ -24,29 +25,25 @@ impl Overlay {
     /// they were. Lower files are replaced, never written, since they may be links into a cache.
     /// All requests wait meanwhile, and the files that the client holds stay valid.
     pub fn apply(&self) -> Result<Vec<Change>> {
-        let (held, mut news) = (self.gate.hold_requests(), News::default());
-        let outcome = self.change(|upper| {
-            let no_folder =
-                "there is no lower folder to apply to, and an image cannot change; use commit";
-            let target = self
-                .apply_target
-                .as_ref()
-                .ok_or_else(|| Error::because(Errno::INVAL, no_folder))?;
-            let changes = self.changes_unheld()?.list()?;
-            self.detach_upper(upper)?;
-            let steps = self.changes_unheld()?.steps(None)?.into_iter();
-            let changed: HashSet<_> = steps
-                .filter_map(|step| if let Step::Put(path, ..) = step { Some(path) } else { None })
-                .collect();
-            let fold = Fold::new(upper, self.index.restacked(None, 0)?, target, changed);
-            fold.check_names()?;
-            let folded = fold.run();
-            // Also after a failure, since some files have moved.
-            folded.and(self.rebind(Cause::Applied, &mut news))?;
-            Ok(changes)
-        });
-        drop(held);
-        self.tell(news);
-        outcome
+        self.with_requests_held(|news| self.change(|upper| self.fold_upper(upper, news)))
+    }
+
+    fn fold_upper(&self, upper: &Upper, news: &mut News) -> Result<Vec<Change>> {
+        let no_folder =
+            "there is no lower folder to apply to, and an image cannot change; use commit";
+        let target =
+            self.apply_target.as_ref().ok_or_else(|| Error::because(Errno::INVAL, no_folder))?;
+        let changes = self.changes_unheld()?.list()?;
+        self.detach_upper(upper)?;
+        let steps = self.changes_unheld()?.steps(None)?.into_iter();
+        let changed: HashSet<_> = steps
+            .filter_map(|step| if let Step::Put(path, ..) = step { Some(path) } else { None })
+            .collect();
+        let fold = Fold::new(upper, self.index.restacked(None, 0)?, target, changed);
+        fold.check_names()?;
+        let folded = fold.run();
+        // Also after a failure, since some files have moved.
+        folded.and(self.rebind(Cause::Applied, news))?;
+        Ok(changes)
     }
 }

@@ -133,9 +133,9 @@ pub(super) fn clear((dir, name): At<'_>) -> Result<()> {
         if let Some(name) = next.take() {
             match parent.metadata_of(&name)? {
                 Some(found) if found.is_dir() => {
-                    let (below, mut names) = (parent.open_dir(&name)?, Vec::new());
+                    let below = parent.open_dir(&name)?;
                     make_writable(&below)?;
-                    below.list(|name| names.push(name.to_owned()))?;
+                    let names = below.names()?;
                     open.push((below, name, names));
                 }
                 Some(_) => parent.unlink(&name)?,

@@ -4,13 +4,14 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use plyfs_layer_index::host::{Handle, Object};
 use plyfs_layer_index::markers::{METACOPY, OWNER, REDIRECT};
-use plyfs_layer_index::{Error, Metadata, Namespace, Result};
+use plyfs_layer_index::{Error, Namespace, Result};
 use rustix::io::Errno;
 
+use crate::upper::{staging_folder, visit_layer};
 use crate::{Config, RedirectDir, is_real_root};
 
 impl Config {
@@ -54,9 +55,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Each mount makes `work/work` anew.
     fn was_mounted_by_another(&self, upper: &Path) -> bool {
-        let staging = self.work.as_ref().and_then(|work| work.join("work").metadata().ok());
+        let staging = self.work.as_ref().and_then(|work| staging_folder(work).metadata().ok());
         let owner = staging.or_else(|| upper.metadata().ok()).map(|found| found.uid());
         owner.is_some_and(|owner| owner != rustix::process::geteuid().as_raw())
     }
@@ -66,44 +66,9 @@ impl Config {
 fn attribute_names(layer: &Path) -> Result<HashSet<OsString>> {
     let root = Handle::open_root(layer)?;
     let mut keys: HashSet<_> = Object::Open(&root).xattr_names()?.into_iter().collect();
-    visit_layer(&root, |dir, path, _| {
-        keys.extend(Object::At(dir, path.file_name().unwrap_or_default()).xattr_names()?);
+    visit_layer(&root, |(dir, name), _, _| {
+        keys.extend(Object::At(dir, name).xattr_names()?);
         Ok(())
     })?;
     Ok(keys)
-}
-
-/// Calls `visit` with the directory, path and attributes of each entry of a layer, parents first.
-/// It changes nothing, not even a mode that is in its way, and skips what goes away meanwhile.
-pub(crate) fn visit_layer(
-    root: &Handle,
-    mut visit: impl FnMut(&Handle, &Path, &Metadata) -> Result<()>,
-) -> Result<()> {
-    let mut pending = vec![PathBuf::new()];
-    while let Some(folder) = pending.pop() {
-        let mut visit_entries = || -> Result<()> {
-            let top = root.open_dir(".".as_ref())?;
-            let dir = folder.iter().try_fold(top, |dir, name| dir.open_dir(name))?;
-            let mut names = Vec::new();
-            dir.list(|name| names.push(name.to_owned()))?;
-            for name in names {
-                let Some(metadata) = dir.metadata_of(&name)? else { continue };
-                let path = folder.join(name);
-                unless_gone(visit(&dir, &path, &metadata))?;
-                pending.extend(metadata.is_dir().then_some(path));
-            }
-            Ok(())
-        };
-        unless_gone(visit_entries()).map_err(|error| {
-            error.during(format_args!("cannot read {:?}", Path::new(".").join(&folder)))
-        })?;
-    }
-    Ok(())
-}
-
-fn unless_gone(outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Err(error) if error.is(Errno::NOENT) || error.is(Errno::XDEV) => Ok(()),
-        other => other,
-    }
 }

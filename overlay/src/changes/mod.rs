@@ -17,7 +17,6 @@ use plyfs_layer_index::host::{Contents, Handle};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
 use rustix::io::Errno;
 
-pub(crate) use self::dialect::visit_layer;
 pub use self::layer::Step;
 use self::walk::Pair;
 use crate::gate::Shut;

@@ -1,11 +1,10 @@
 //! Finding the entries that may differ between the two trees.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use plyfs_layer_index::oci_markers::WHITEOUT_PREFIX;
+use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Entry, Error, Index, Result};
 
 use super::{ChangeSet, Seen, is_same_file};
@@ -82,9 +81,8 @@ impl ChangeSet<'_> {
         if let Some(old) = old.filter(|_| !continues) {
             names.extend(self.before.names_in_top(old, usize::MAX)?);
         }
-        let meant = |name: OsString| match name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes())
-        {
-            Some(hidden) if self.after.rules().oci_whiteouts => OsStr::from_bytes(hidden).into(),
+        let meant = |name: OsString| match hidden_by(&name) {
+            Some(hidden) if self.after.rules().oci_whiteouts => hidden.into(),
             _ => name,
         };
         Ok(names

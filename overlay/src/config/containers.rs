@@ -22,9 +22,10 @@ pub(super) const VALUES: &[(&str, SetValue)] = &[
     ("gidmapping", |c, item| ranges(item).map(|ranges| c.groups.ranges = ranges)),
     ("squash_to_uid", |c, item| id(item).map(|id| c.users.squash = Some(id))),
     ("squash_to_gid", |c, item| id(item).map(|id| c.groups.squash = Some(id))),
-    ("noxattrs", |c, item| {
-        let number = item.value.map_or(Some(1), |_| item.parsed::<u32>());
-        c.no_xattrs = number.ok_or_else(|| item.bad("its value must be 0 or 1"))? != 0;
+    ("noxattrs", |c, item| numeric_switch(item).map(|on| c.no_xattrs = on)),
+    // Any other value has always been accepted, and leaves it off.
+    ("writeback", |c, item| {
+        c.writeback = numeric_switch(item).or_else(|_| item.switch()).unwrap_or(false);
         Ok(())
     }),
     ("xattr_permissions", |c, item| {
@@ -50,7 +51,7 @@ pub(super) const VALUES: &[(&str, SetValue)] = &[
 /// Taken with any value or none. They tune another server, or are for mount(8) to apply.
 #[rustfmt::skip]
 pub(super) const WITHOUT_EFFECT: &[&str] = &[
-    "threaded", "fast_ino", "fast_ino_check", "writeback", "kernel_cache", "clone_fd",
+    "threaded", "fast_ino", "fast_ino_check", "kernel_cache", "clone_fd",
     "splice_read", "splice_write", "splice_move", "no_splice_read", "no_splice_write",
     "no_splice_move", "max_write", "max_idle_threads", "max_threads",
     "private", "rprivate", "shared", "rshared", "slave", "rslave", "unbindable", "runbindable",
@@ -65,6 +66,11 @@ pub(super) fn continues(item: &Item, next: &[u8]) -> bool {
         }
         _ => false,
     }
+}
+
+fn numeric_switch(item: &Item) -> Result<bool> {
+    let number = item.value.map_or(Some(1), |_| item.parsed::<u32>());
+    Ok(number.ok_or_else(|| item.bad("its value must be 0 or 1"))? != 0)
 }
 
 fn id(item: &Item) -> Result<u32> {

@@ -54,6 +54,8 @@ pub struct Config {
     pub volatile: bool,
     /// Never sync, and leave no mark (`fsync=0`).
     pub no_sync: bool,
+    /// Let the kernel gather writes to a FUSE mount, until the file is closed or synced.
+    pub writeback: bool,
     /// Honour `.wh.` files and fuse-overlayfs's attributes in the layers.
     pub oci_whiteouts: bool,
     /// Keep owners, modes and types that the server cannot set in this attribute. With

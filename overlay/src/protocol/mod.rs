@@ -3,6 +3,7 @@
 
 mod permissions;
 mod privileges;
+mod read_ahead;
 mod report;
 mod requests;
 mod retention;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::{Error, FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
-pub use permissions::{EXECUTE, READ, WRITE};
+pub use permissions::{EXECUTE, READ, WRITE, granted_to_root};
 pub use privileges::Privileges;
 pub use report::Report;
 pub use requests::{Kind, Requests};

@@ -27,8 +27,7 @@ impl Rights<'_> {
 
     pub(super) fn access(&self, file: &Metadata, wanted: u32) -> Result<()> {
         let granted = if self.is_root {
-            let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
-            READ | WRITE | u32::from(runs)
+            granted_to_root(file)
         } else if self.caller.uid == file.uid {
             file.permissions >> 6
         } else if self.is_in(file.gid) {
@@ -90,6 +89,12 @@ impl Rights<'_> {
             _ => self.own(file),
         }
     }
+}
+
+/// Root may do anything but run a file that nobody may.
+pub fn granted_to_root(file: &Metadata) -> u32 {
+    let runs = file.kind == FileKind::Directory || file.permissions & 0o111 != 0;
+    READ | WRITE | u32::from(runs)
 }
 
 fn require(holds: bool, otherwise: Errno) -> Result<()> {

@@ -3,7 +3,6 @@
 //! The least used are let go, and only their names are kept. A node's id is its inode number, so
 //! a lookup of that name brings it back under the same id. One for which that is not sure stays.
 
-use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use crate::{NodeId, Overlay, Result};
+use crate::{NodeId, Overlay, Result, places};
 
 const MOST_NODES: usize = 1 << 13;
 /// Of this many files the names are kept for sure, and of twice as many at most.
@@ -45,7 +44,7 @@ struct Held {
 #[derive(Clone)]
 struct Name {
     parent: NodeId,
-    name: Arc<OsStr>,
+    name: places::Name,
     generation: u64,
 }
 

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, OsStr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use plyfs_layer_index::host::Handle;
@@ -29,9 +29,10 @@ pub(crate) fn allocate(file: &Handle, mode: u32, offset: u64, length: u64) -> Re
 }
 
 /// Growing the descriptor table stalls for milliseconds once a process has threads, so do it now.
-pub(crate) fn make_room_for_descriptors(any: &Handle, count: usize) {
+/// A `fork` shrinks the table again unless the returned descriptor, its last, stays open.
+pub(crate) fn make_room_for_descriptors(any: &Handle, count: usize) -> Option<OwnedFd> {
     // Failing costs speed alone.
-    drop(rustix::io::fcntl_dupfd_cloexec(any, count.try_into().unwrap_or(0)));
+    rustix::io::fcntl_dupfd_cloexec(any, count.try_into().ok()?).ok()
 }
 
 /// Whether the kernel follows redirects under `redirect_dir=off`.

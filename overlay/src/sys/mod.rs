@@ -1,11 +1,13 @@
 //! The engine's system calls that differ between platforms.
 
+pub(crate) mod memory;
 #[cfg(all(target_os = "linux", not(feature = "portable")))]
 #[path = "linux.rs"]
 mod platform;
 #[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
 #[path = "portable.rs"]
 mod platform;
+pub(crate) mod probes;
 
 use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Metadata, Timestamp};

@@ -18,7 +18,12 @@ pub(crate) fn allocate(_file: &Handle, _mode: u32, _: u64, _: u64) -> Result<()>
     Err(Errno::NOTSUP)
 }
 
-pub(crate) fn make_room_for_descriptors(_any: &Handle, _count: usize) {}
+pub(crate) fn make_room_for_descriptors(
+    _any: &Handle,
+    _count: usize,
+) -> Option<std::os::fd::OwnedFd> {
+    None
+}
 
 pub(crate) fn kernel_always_follows_redirects() -> bool {
     false

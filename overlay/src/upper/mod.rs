@@ -3,6 +3,7 @@
 mod owner_access;
 mod portable_rename;
 mod prepare;
+mod sync;
 mod undo;
 mod walk;
 mod work;
@@ -18,9 +19,9 @@ use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
 use self::owner_access::OwnerAccess;
-pub(crate) use self::prepare::volatile_marker;
-pub(crate) use self::walk::sync_below;
-pub use self::walk::sync_tree;
+pub(crate) use self::prepare::{staging_folder, volatile_marker};
+pub use self::sync::sync_tree;
+pub(crate) use self::walk::visit_layer;
 pub(crate) use self::work::{Shape, Staged, Work, make, make_whiteout};
 use crate::sys;
 
@@ -95,7 +96,7 @@ impl Upper {
     }
 
     pub(crate) fn list(&self, dir: &Handle) -> Result<Vec<OsString>> {
-        self.as_owner(&[Object::Open(dir)], || work::names_in(dir))
+        self.as_owner(&[Object::Open(dir)], || Ok(dir.names()?))
     }
 
     pub(crate) fn markers(&self, object: Object<'_>, real: &mut Metadata) -> Result<Markers> {

@@ -12,9 +12,10 @@ use plyfs_layer_index::{Error, FileKind, Result, Rules};
 use rustix::fs::{self, FlockOperation};
 use rustix::io::Errno;
 
+use super::Upper;
 use super::owner_access::OwnerAccess;
+use super::walk::Walk;
 use super::work::{LINKING, Shape, Work, make};
-use super::{Upper, walk};
 use crate::acl;
 use crate::open::OpenError;
 
@@ -25,9 +26,14 @@ const WORK: &str = "work";
 const INCOMPATIBLE: &str = "incompat";
 const VOLATILE: &str = "volatile";
 
+/// The folder in `workdir` that files are made ready in. Each mount makes it anew.
+pub(crate) fn staging_folder(workdir: &Path) -> PathBuf {
+    workdir.join(WORK)
+}
+
 /// The folder in `workdir` by which a mount says that it used `feature`.
 fn feature_marker(workdir: &Path, feature: &OsStr) -> PathBuf {
-    workdir.join(WORK).join(INCOMPATIBLE).join(feature)
+    staging_folder(workdir).join(INCOMPATIBLE).join(feature)
 }
 
 pub(crate) fn volatile_marker(workdir: &Path) -> PathBuf {
@@ -89,13 +95,17 @@ impl Upper {
         Ok(())
     }
 
+    pub(super) fn recovering(&self) -> Walk<'_> {
+        Walk { access: Some(&self.access), verb: "recover" }
+    }
+
     /// A copy that did not get all of its names loses those it got, and the lower file shows again.
     fn undo_links(&self, name: &OsStr) -> Result<()> {
         let Some(copy) = self.work.dir().metadata_of(name)?.filter(|copy| copy.is_hard_linked())
         else {
             return Ok(());
         };
-        walk::walk(&self.access, &self.root, |dir, name, found| {
+        self.recovering().run(&self.root, |(dir, name), _, found| {
             if (found.filesystem, found.ino) == (copy.filesystem, copy.ino) {
                 self.keeping_times(dir, || self.remove((dir, name), found.kind))?;
                 self.sync(dir)?;

@@ -10,10 +10,10 @@ use plyfs_layer_index::markers::METACOPY;
 use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::fs::{self, XattrFlags};
 
+use super::Upper;
 use super::owner_access::{self, LIFTED};
 use super::portable_rename::REPLACED;
 use super::work::{Shape, Staged};
-use super::{Upper, walk};
 use crate::sys;
 use crate::xattr::CAPABILITY;
 
@@ -67,7 +67,7 @@ impl Upper {
         }
         let notes_on = |ino| notes.iter().filter(move |note| note.0 == ino).map(|note| note.1);
         notes_on(self.root.metadata()?.ino).try_for_each(|note| self.undo(&self.root, note))?;
-        walk::walk(&self.access, &self.root, |dir, name, found| {
+        self.recovering().run(&self.root, |(dir, name), _, found| {
             notes_on(found.ino).try_for_each(|note| {
                 self.undo(&self.open(dir, name, found.kind, Access::Inspect)?, note)
             })

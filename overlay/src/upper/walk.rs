@@ -1,76 +1,77 @@
-//! Visiting every file of an upper layer, at any depth and with a handful of descriptors.
+//! Visiting every file of a layer, at any depth and with a handful of descriptors.
 
-use std::ffi::{OsStr, OsString};
-use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Handle, Object};
-use plyfs_layer_index::{FileKind, Metadata, Result};
+use plyfs_layer_index::host::{Access, At, Handle, Object};
+use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
 use super::owner_access::OwnerAccess;
-use super::{Upper, work};
 
-/// Writes the files of the upper layer at `upper` to the disk, and nothing else of its filesystem.
-pub fn sync_tree(upper: &Path) -> io::Result<()> {
-    Ok(sync_all(&OwnerAccess::default(), &Handle::open_root(upper)?)?)
+/// A walk, by what it does about a mode that is in its way.
+#[derive(Clone, Copy)]
+pub(super) struct Walk<'a> {
+    /// Without it, the walk changes nothing and fails instead.
+    pub(super) access: Option<&'a OwnerAccess>,
+    /// What an error says could not be done.
+    pub(super) verb: &'static str,
 }
 
-pub(crate) fn sync_below(upper: &Upper) -> Result<()> {
-    sync_all(&upper.access, &upper.root)
-}
-
-fn sync_all(access: &OwnerAccess, root: &Handle) -> Result<()> {
-    let sync = |file: &Handle| {
-        let readable = access.run(&[Object::Open(file)], || Ok(file.reopen(Access::Read)?))?;
-        Ok(readable.sync(false)?)
-    };
-    walk(access, root, |dir, name, metadata| match metadata.kind {
-        FileKind::File | FileKind::Directory => {
-            sync(&access.run(&[Object::Open(dir)], || Ok(dir.open(name, Access::Inspect)?))?)
-        }
-        _ => Ok(()),
-    })?;
-    sync(root)
-}
-
-/// Calls `visit` for each entry below `root`. One that goes away meanwhile is skipped.
-pub(super) fn walk(
-    access: &OwnerAccess,
+/// Visits a layer as [`Walk::run`] does, and changes nothing in it.
+pub(crate) fn visit_layer(
     root: &Handle,
-    mut visit: impl FnMut(&Handle, &OsStr, &Metadata) -> Result<()>,
+    visit: impl FnMut(At<'_>, &Path, &Metadata) -> Result<()>,
 ) -> Result<()> {
-    let mut pending: Vec<Vec<OsString>> = vec![Vec::new()];
-    while let Some(path) = pending.pop() {
-        let listed = open_path(access, root, &path).and_then(|dir| {
-            let names = access.run(&[Object::Open(&dir)], || work::names_in(&dir))?;
-            Ok((dir, names))
-        });
-        let Some((dir, names)) = unless_gone(listed)? else { continue };
-        for name in names {
-            let Some(metadata) =
-                access.run(&[Object::Open(&dir)], || Ok(dir.metadata_of(&name)?))?
-            else {
-                continue;
+    Walk { access: None, verb: "read" }.run(root, visit)
+}
+
+impl Walk<'_> {
+    /// Calls `visit` with the place, path and attributes of each entry below `root`, parents first.
+    /// One that goes away meanwhile is skipped.
+    pub(super) fn run(
+        self,
+        root: &Handle,
+        mut visit: impl FnMut(At<'_>, &Path, &Metadata) -> Result<()>,
+    ) -> Result<()> {
+        let mut pending = vec![PathBuf::new()];
+        while let Some(folder) = pending.pop() {
+            let mut visit_entries = || -> Result<()> {
+                let dir = folder.iter().try_fold(root.reopen(Access::Inspect)?, |dir, name| {
+                    self.within(&dir, || dir.open_dir(name))
+                })?;
+                for name in self.within(&dir, || dir.names())? {
+                    let Some(real) = self.within(&dir, || dir.metadata_of(&name))? else {
+                        continue;
+                    };
+                    let path = folder.join(&name);
+                    unless_gone(visit((&dir, &name), &path, &real))?;
+                    pending.extend(real.is_dir().then_some(path));
+                }
+                Ok(())
             };
-            unless_gone(visit(&dir, &name, &metadata))?;
-            if metadata.is_dir() {
-                pending.push([&path[..], &[name]].concat());
-            }
+            unless_gone(visit_entries()).map_err(|error| {
+                let folder = Path::new(".").join(&folder);
+                error.during(format_args!("cannot {} {folder:?}", self.verb))
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn within<T>(
+        self,
+        file: &Handle,
+        mut step: impl FnMut() -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        match self.access {
+            Some(access) => access.run(&[Object::Open(file)], || Ok(step()?)),
+            None => Ok(step()?),
         }
     }
-    Ok(())
 }
 
-fn open_path(access: &OwnerAccess, root: &Handle, path: &[OsString]) -> Result<Handle> {
-    path.iter().try_fold(root.reopen(Access::Inspect)?, |dir, name| {
-        access.run(&[Object::Open(&dir)], || Ok(dir.open_dir(name)?))
-    })
-}
-
-fn unless_gone<T>(outcome: Result<T>) -> Result<Option<T>> {
+fn unless_gone(outcome: Result<()>) -> Result<()> {
     match outcome {
-        Err(error) if error.is(Errno::NOENT) || error.is(Errno::XDEV) => Ok(None),
-        other => other.map(Some),
+        Err(error) if error.is(Errno::NOENT) || error.is(Errno::XDEV) => Ok(()),
+        other => other,
     }
 }

@@ -63,12 +63,6 @@ pub(crate) fn make_whiteout(at: At<'_>, namespace: Namespace) -> Result<()> {
     Ok(Object::Open(&file).set_xattr(&namespace.key(WHITEOUT), b"y", XattrFlags::empty())?)
 }
 
-pub(super) fn names_in(dir: &Handle) -> Result<Vec<OsString>> {
-    let mut names = Vec::new();
-    dir.list(|name| names.push(name.into()))?;
-    Ok(names)
-}
-
 impl Work {
     pub(super) fn new(dir: Handle, access: Arc<OwnerAccess>, namespace: Namespace) -> Arc<Self> {
         let (next, whiteout) = Default::default();
@@ -145,7 +139,7 @@ impl Work {
             }
             self.dir.open_dir(&name)?.set_permissions(0o700)?;
             let dir = self.dir.open_dir(&name)?;
-            for child in names_in(&dir)? {
+            for child in dir.names()? {
                 // Moved to the top rather than entered, which needs no stack of descriptors.
                 if !self.unlink_unless_dir(&dir, &child)? {
                     let moved = self.free_name("#nested");

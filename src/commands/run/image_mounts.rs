@@ -31,7 +31,7 @@ pub(super) fn furnish(root: &Path, scratch: &Path, config: &Config) -> Result<()
     for name in KERNEL_FOLDERS.map(Path::new) {
         let (outside, inside) = (Path::new("/").join(name), root.join(name));
         if shows(name, fs::Metadata::is_dir) && outside.is_dir() {
-            match name == "dev" {
+            match name == Path::new("dev") {
                 true => fill_dev(&inside),
                 false => mount_bind_recursive(outside, &inside).map_err(Into::into),
             }

@@ -6,11 +6,13 @@ use std::fs::{self, File, FileTimes};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use plyfs_image_store::Image;
 use plyfs_layer_index::Index;
 use plyfs_overlay::{Config, FileKind};
 
+use super::child::Start;
+use super::scratch::Scratch;
 use crate::image_layer;
 
 pub(super) const KERNEL_FOLDERS: [&str; 3] = ["dev", "proc", "sys"];
@@ -29,21 +31,34 @@ pub(super) fn command(image: &Image, given: &[OsString]) -> Result<Vec<OsString>
     Ok(words)
 }
 
+/// Makes `config` keep the image's owners, and gives it a layer with the missing mount points.
+pub(super) fn prepare(image: &Image, scratch: &Scratch, config: &mut Config) -> Result<()> {
+    image_layer::keep_owners(config);
+    let layer = scratch.folder("mount-points")?;
+    add_mount_points(&layer, image, config).context("cannot add mount points to the image")?;
+    config.lowers.push(layer);
+    Ok(())
+}
+
+pub(super) fn start(image: &Image, root: Option<PathBuf>) -> Start {
+    Start { root, folder: working_folder(image), environment: Some(environment(image)) }
+}
+
 /// A later value replaces an earlier one.
-pub(super) fn environment(image: &Image) -> Vec<(OsString, OsString)> {
+fn environment(image: &Image) -> Vec<(OsString, OsString)> {
     let own = image.process.env.iter().filter_map(|item| item.split_once('='));
     let all = [("PATH", DEFAULT_PATH), ("HOME", "/root")].into_iter().chain(own);
     let all = all.map(|(name, value)| (name.into(), value.into()));
     all.chain(env::var_os("TERM").map(|value| ("TERM".into(), value))).collect()
 }
 
-pub(super) fn working_folder(image: &Image) -> PathBuf {
+fn working_folder(image: &Image) -> PathBuf {
     Path::new("/").join(&image.process.working_dir)
 }
 
 /// Fills the empty `layer` with the mount points that `image` lacks. As a lower layer, it keeps
 /// them out of the changes.
-pub(super) fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> {
+fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> {
     let tree = image_layer::open(&image.files)?;
     let mut wanted = vec![(working_folder(image), FileKind::Directory)];
     wanted.extend(KERNEL_FOLDERS.map(|path| (path.into(), FileKind::Directory)));

@@ -34,7 +34,7 @@ use plyfs_overlay::{ChangeSet, Config, PORTABLE, is_real_root};
 use crate::backend::{self, Backend, Mounted};
 use crate::cli::RunArgs;
 use crate::mounts::{self, IfBusy};
-use crate::{image_layer, layers, output, server};
+use crate::{layers, output, server};
 use child::{Inheritance, Start};
 pub(crate) use memory::Memory;
 pub(crate) use namespace::enter as enter_namespace;
@@ -50,15 +50,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let here = env::current_dir().context("cannot find the current folder")?;
     let mut asked = layers::configure(&args.overlay)?;
-    ensure!(
-        !PORTABLE || asked.image_name.is_none(),
-        "run --image needs Linux; `plyfs mount --image` shows an image's files, and \
-         `plyfs vm-disk` gives it to a VM"
-    );
-    ensure!(
-        !PORTABLE || args.memory.memory.is_none(),
-        "--memory needs Linux; give --upper a folder on a RAM disk instead"
-    );
+    refuse_linux_features(args, &asked)?;
     let image = layers::find_image(&mut asked)?;
     if asked.lowers.is_empty() && image.is_none() {
         asked.lowers.push(here.clone());
@@ -86,8 +78,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
         namespace::enter(image.is_some())?;
     }
     // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
-    let is_aside =
-        PORTABLE || image.is_some() || config.lowers.first().is_some_and(|top| top == "/");
+    let is_aside = PORTABLE
+        || image.is_some()
+        || config.lowers.first().is_some_and(|top| top == Path::new("/"));
     let discard = config.upper.is_none();
     let scratch = (discard || is_aside).then(|| Scratch::outside(&config, args.memory));
     let mut scratch = scratch.transpose()?;
@@ -98,25 +91,12 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let root = scratch.as_ref().filter(|_| is_aside).map(|scratch| scratch.folder(scratch::VIEW));
     let root = root.transpose()?;
     let mountpoint = root.clone().unwrap_or_else(|| config.lowers[0].clone());
-    let mut network_files = None;
-    let start = match image.as_ref().zip(scratch.as_ref()) {
+    let (start, network_files) = match image.as_ref().zip(scratch.as_ref()) {
         Some((image, scratch)) => {
-            image_layer::keep_owners(&mut config);
-            let layer = scratch.folder("mount-points")?;
-            image_root::add_mount_points(&layer, image, &config)
-                .context("cannot add mount points to the image")?;
-            config.lowers.push(layer);
-            network_files = Some(scratch.folder("network")?);
-            let environment = Some(image_root::environment(image));
-            Start { root, folder: image_root::working_folder(image), environment }
+            image_root::prepare(image, scratch, &mut config)?;
+            (image_root::start(image, root), Some(scratch.folder("network")?))
         }
-        None if PORTABLE => {
-            let folder = start_folder(here, &config);
-            let inside = folder.strip_prefix(&config.lowers[0])?;
-            let folder = mountpoint.components().chain(inside.components()).collect();
-            Start { root: None, folder, environment: None }
-        }
-        None => Start { root, folder: start_folder(here, &config), environment: None },
+        None => (start_in_folders(here, &config, root)?, None),
     };
     let furnish = |root: &Path| match &network_files {
         #[cfg(target_os = "linux")]
@@ -147,14 +127,33 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     Ok(child::pass_on(status))
 }
 
-/// The current folder if the view covers it, or else the view's root.
-fn start_folder(here: PathBuf, config: &Config) -> PathBuf {
+fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {
+    ensure!(
+        !PORTABLE || asked.image_name.is_none(),
+        "run --image needs Linux; `plyfs mount --image` shows an image's files, and \
+         `plyfs vm-disk` gives it to a VM"
+    );
+    ensure!(
+        !PORTABLE || args.memory.memory.is_none(),
+        "--memory needs Linux; give --upper a folder on a RAM disk instead"
+    );
+    Ok(())
+}
+
+/// In the current folder if the view covers it, or else in the view's root. `aside` is where the
+/// view is mounted, if not on its top lower.
+fn start_in_folders(here: PathBuf, config: &Config, aside: Option<PathBuf>) -> Result<Start> {
     let top = &config.lowers[0];
     let device = |path| plyfs_kernel_overlay::MountEntry::device_of(path).ok();
-    match here.starts_with(top) && device(&here) == device(top) {
-        true => here,
-        false => top.clone(),
-    }
+    let is_covered = here.starts_with(top) && device(&here) == device(top);
+    let folder = if is_covered { here } else { top.clone() };
+    Ok(match aside {
+        Some(view) if PORTABLE => {
+            let folder = view.components().chain(folder.strip_prefix(top)?.components()).collect();
+            Start { root: None, folder, environment: None }
+        }
+        root => Start { root, folder, environment: None },
+    })
 }
 
 fn run_in_view(

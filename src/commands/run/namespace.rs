@@ -1,7 +1,6 @@
 //! The private mount namespace that a view lives in.
 
 use std::ffi::CStr;
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -11,6 +10,7 @@ use rustix::mount::{
 use rustix::process::{chdir, chroot, getegid, geteuid, pivot_root};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use super::image_root::KERNEL_FOLDERS;
 use super::subordinate::Mapper;
 use crate::sys;
 
@@ -36,15 +36,7 @@ fn enter_user_namespace(as_root: bool) -> std::io::Result<()> {
     let mapper = as_root.then(|| Mapper::start(uid, gid)).flatten();
     sys::unshare_mounts(true)?;
     mapper.map_or(Ok(()), Mapper::finish)?;
-    if fs::read("/proc/self/gid_map")?.is_empty() {
-        fs::write("/proc/self/setgroups", "deny")?;
-    }
-    for (table, id) in [("/proc/self/uid_map", uid), ("/proc/self/gid_map", gid)] {
-        if fs::read(table)?.is_empty() {
-            fs::write(table, format!("{} {id} 1", if as_root { 0 } else { id }))?;
-        }
-    }
-    Ok(())
+    sys::map_own_ids(uid, gid, as_root)
 }
 
 /// Makes `root` the root of a child that is about to execute. It allocates nothing.
@@ -69,7 +61,7 @@ pub(super) fn give_up_chown() -> std::io::Result<()> {
 
 /// Gives a view of the whole system the kernel's own filesystems, which no layer can hold.
 pub(super) fn share_kernel_folders(root: &Path) -> Result<()> {
-    for name in ["dev", "proc", "sys"] {
+    for name in KERNEL_FOLDERS {
         let (outside, inside) = (Path::new("/").join(name), root.join(name));
         if outside.is_dir() {
             mount_bind_recursive(&outside, inside)

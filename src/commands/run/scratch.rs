@@ -51,6 +51,12 @@ impl Scratch {
             }
         }
         reasons.dedup();
+        ensure!(
+            kinds.iter().any(Option::is_none),
+            "found no place for a tmpfs that can hold the changes; --memory needs Linux 6.6 or \
+             later, and TMPDIR outside the layers{}",
+            reasons.concat()
+        );
         bail!(
             "found no temporary place for the changes; set TMPDIR to a folder outside the layers \
              on ext4, xfs, btrfs or tmpfs, or give --upper{}",

@@ -48,7 +48,8 @@ fn ranges(table: &str, owners: &[String], own_id: u32) -> Option<String> {
             && owners.iter().any(|name| name == owner)
             && let (Ok(first), Ok(count @ 1..)) = (first.parse::<u32>(), count.parse::<u32>())
             && let (first, count) = (u64::from(first), u64::from(count))
-            // The kernel refuses a map that overlaps itself.
+            // The kernel refuses a map that overlaps itself, or reaches the last id.
+            && first.max(next) + count <= u32::MAX.into()
             && taken.iter().all(|&(start, length)| first + count <= start || start + length <= first)
         {
             triples += &format!(" {next} {first} {count}");
@@ -57,4 +58,31 @@ fn ranges(table: &str, owners: &[String], own_id: u32) -> Option<String> {
         }
     }
     (next > 1).then_some(triples)
+}
+
+#[test]
+fn fuzzed_tables_give_maps_that_the_kernel_takes() {
+    let sound = "other:100000:65536\nme:165536:65536\n# note\n1000:300000:10\nme:165540:9\n";
+    plyfs_fuzz::Fuzzer::text("subordinate ids", &[sound]).run(|table| {
+        let owners = ["me".into(), "1000".into()];
+        let Some(map) = ranges(&String::from_utf8_lossy(table), &owners, 1000) else {
+            return false;
+        };
+        // It goes to a shell, so it must be numbers alone.
+        let numbers: Vec<u64> = map.split(' ').map(|word| word.parse().unwrap()).collect();
+        for side in [0, 1] {
+            let mut runs: Vec<_> =
+                numbers.chunks(3).map(|it| (it[side], it[side] + it[2])).collect();
+            runs.sort_unstable();
+            assert!(runs.windows(2).all(|pair| pair[0].1 <= pair[1].0), "{map}");
+            assert!(runs.iter().all(|run| run.1 <= u32::MAX.into()), "{map}");
+        }
+        true
+    });
+}
+
+#[test]
+fn a_range_past_the_last_id_is_left_out() {
+    let map = ranges("me:4294967294:9\nme:2000:5", &["me".into()], 1000);
+    assert_eq!(map.unwrap(), "0 1000 1 1 2000 5");
 }

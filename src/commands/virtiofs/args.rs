@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 use plyfs_virtiofs::Options;
-use plyfs_virtiofs::device::{LONGEST_TAG, Settings};
+use plyfs_virtiofs::device::{Settings, Tag};
 
+use crate::amount::amount;
 use crate::cli::{Format, OverlayArgs};
 
 #[derive(Args)]
@@ -22,12 +23,12 @@ pub(crate) struct VirtiofsArgs {
     #[arg(long, conflicts_with = "socket", value_parser = value_parser!(i32).range(3..))]
     pub fd: Option<i32>,
     /// The name to mount, for a VMM that asks the device; QEMU has a tag= of its own
-    #[arg(long, value_parser = tag)]
-    pub tag: Option<String>,
+    #[arg(long)]
+    pub tag: Option<Tag>,
     #[command(flatten)]
     pub overlay: OverlayArgs,
     /// What the guest may cache
-    #[arg(long, default_value = "always")]
+    #[arg(long, ignore_case = true, default_value = "always")]
     pub cache: Cache,
     /// Threads for requests that may take long; 0 serves each queue in order
     #[arg(long, value_name = "N", default_value_t = Settings::default().threads as u16)]
@@ -35,10 +36,10 @@ pub(crate) struct VirtiofsArgs {
     pub thread_pool_size: u16,
     /// How many files the guest may hold at once
     #[arg(long, value_name = "N", default_value_t = Options::default().max_nodes)]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
+    #[arg(value_parser = amount)]
     pub max_nodes: u64,
     /// How the server confines itself
-    #[arg(long, default_value = "auto")]
+    #[arg(long, ignore_case = true, default_value = "auto")]
     pub sandbox: Sandbox,
     /// Always on.
     #[arg(long = "xattr", hide = true)]
@@ -89,12 +90,5 @@ impl VirtiofsArgs {
         let mut settings = Settings::default();
         (settings.tag, settings.threads) = (self.tag.clone(), self.thread_pool_size.into());
         settings
-    }
-}
-
-fn tag(text: &str) -> Result<String, String> {
-    match text.len() {
-        1..=LONGEST_TAG => Ok(text.into()),
-        _ => Err(format!("a tag has 1 to {LONGEST_TAG} bytes")),
     }
 }

@@ -5,27 +5,25 @@
 
 mod args;
 mod kernel;
+mod report;
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use plyfs_overlay::{Config, Overlay, StatOverride, is_real_root};
+use plyfs_overlay::{Config, StatOverride, is_real_root};
+use plyfs_virtiofs::Adapter;
 use plyfs_virtiofs::device::{self, Socket};
-use plyfs_virtiofs::{Adapter, Requests};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use serde::Serialize;
 
 use args::Sandbox;
 pub(crate) use args::VirtiofsArgs;
+use report::Reporter;
 
 use super::mount::stop_signals;
 use crate::backend::Backend;
-use crate::cli::Format;
 use crate::layers::{self, Created};
 use crate::{output, server, sys};
 
@@ -125,9 +123,7 @@ fn become_root() -> std::io::Result<()> {
         return Ok(());
     }
     sys::unshare_mounts(true)?;
-    std::fs::write("/proc/self/setgroups", "deny")?;
-    std::fs::write("/proc/self/uid_map", format!("0 {} 1", uid.as_raw()))?;
-    std::fs::write("/proc/self/gid_map", format!("0 {} 1", gid.as_raw()))
+    sys::map_own_ids(uid.as_raw(), gid.as_raw(), true)
 }
 
 /// Whether the options say `xattr_permissions=0`, which a [`Config`] cannot tell from silence.
@@ -146,42 +142,5 @@ fn confine(config: &Config) {
     }
     if let Err(error) = device::restrict_system_calls() {
         output::note(format_args!("system calls are not confined, which needs seccomp: {error}"));
-    }
-}
-
-#[derive(Clone)]
-struct Reporter {
-    overlay: Arc<Overlay>,
-    requests: Requests,
-    format: Format,
-}
-
-#[derive(Serialize)]
-struct Served {
-    requests: BTreeMap<&'static str, u64>,
-    copy_ups: u64,
-    copied_bytes: u64,
-    nodes: u64,
-    descriptors: u64,
-}
-
-impl Reporter {
-    fn print(&self) -> Result<()> {
-        let counters = self.overlay.counters();
-        let served = Served {
-            requests: self.requests.snapshot(),
-            copy_ups: counters.copy_ups,
-            copied_bytes: counters.copied_bytes,
-            nodes: counters.nodes,
-            descriptors: counters.descriptors,
-        };
-        output::print(self.format, &served, &served)
-    }
-}
-
-impl fmt::Display for Served {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let requests: u64 = self.requests.values().sum();
-        writeln!(f, "requests: {requests}, copy-ups: {}, nodes: {}", self.copy_ups, self.nodes)
     }
 }

@@ -27,16 +27,9 @@ fixtures=${PLYFS_FIXTURES:-$(dirname "$0")/../../../target/fixtures}
 [[ ! -d $fixtures ]] || mount --bind -o ro --mkdir "$fixtures" "$scratch/fixtures"
 mkdir "$scratch/examples"
 mount --bind -o ro "$(dirname "$0")/../../../examples" "$scratch/examples"
-mount --rbind "$scratch" /tmp
-for folder in /var/tmp /dev/shm /run; do
-    mount -t tmpfs tmpfs "$folder"
-done
-
-# A FUSE device that anyone may open, as on most desktops, and a name that fusermount3 can look up.
-mknod -m 666 /run/fuse c 10 229
-mount --bind /run/fuse /dev/fuse
-{ cat /etc/passwd && echo "tester:x:$user:$user::/tmp/home:/bin/sh"; } >/run/passwd
-mount --bind /run/passwd /etc/passwd
+# shellcheck source=tests/commands/harness/machine.sh
+. "$(dirname "$0")/machine.sh"
+own_machine "$scratch" "$user" /tmp/home
 
 become=()
 if [[ $identity != root ]]; then

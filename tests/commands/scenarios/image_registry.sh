@@ -20,6 +20,11 @@ serve() {
     eventually is_listening
 }
 
+certify() {
+    openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -out cert 2>/dev/null
+}
+
 requests() {
     grep -c "\"$1 /v2/.*/blobs/" registry.log || true
 }
@@ -68,8 +73,7 @@ test_platforms() { # as root
 }
 
 test_passwords_and_certificates() { # as root
-    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -out cert 2>/dev/null
+    certify
     perl -e 'print "me:", crypt("se:cret", q($2b$04$) . "." x 22), "\n"' >passwords
     serve REGISTRY_HTTP_TLS_{KEY=key,CERTIFICATE=cert} REGISTRY_AUTH_HTPASSWD_{PATH=passwords,REALM=test}
     local image=docker://$HOST/app
@@ -93,6 +97,35 @@ test_passwords_and_certificates() { # as root
         >/tmp/bin/docker-credential-test
     chmod +x /tmp/bin/docker-credential-test
     plyfs image import "$image" pulled
+}
+
+# openssl plays the token server: it serves the file that is named as the request.
+test_tokens() { # as root
+    certify
+    install -D cert "$HOME/.config/containers/certs.d/$HOST/ca.crt"
+    encode() { basenc --base64url --wrap 0 | tr -d =; }
+    local actions token image=docker://$HOST/app
+    for actions in pull pull,push; do
+        token=$(jq -nj --arg cert "$(sed '1d;$d' cert | tr -d '\n')" '{alg: "RS256", x5c: [$cert]}' | encode)
+        token+=.$(jq -nj --arg actions "$actions" '{iss: "test", aud: "test", exp: 4e9,
+            access: [{type: "repository", name: "app", actions: ($actions | split(","))}]}' | encode)
+        token+=.$(printf %s "$token" | openssl dgst -sha256 -sign key | encode)
+        echo "{\"token\": \"$token\"}" >"token?scope=repository%3Aapp%3A${actions/,/%2C}&service=test"
+    done
+    local settings=(REGISTRY_HTTP_TLS_{KEY=key,CERTIFICATE=cert}
+        REGISTRY_AUTH_TOKEN_{SERVICE=test,ISSUER=test,ROOTCERTBUNDLE=cert})
+    serve "${settings[@]}" REGISTRY_AUTH_TOKEN_REALM=https://127.0.0.1:5001/token
+    openssl s_server -accept 127.0.0.1:5001 -cert cert -key key -WWW >/dev/null 2>&1 &
+    HOST=:5001 eventually is_listening
+    plyfs image import base app
+    plyfs image export app "$image"
+    plyfs image import --store other "$image" pulled
+    same "$(PLYFS_STORE=other listed pulled .id)" "$(listed app .id)"
+
+    kill -KILL "$server" && { wait "$server" || true; }
+    serve "${settings[@]}" REGISTRY_AUTH_TOKEN_REALM=http://127.0.0.1:5001/token
+    echo "{\"auths\": {\"$HOST\": {\"auth\": \"$(printf me:secret | base64)\"}}}" >auth.json
+    exits 1 plyfs image import --authfile auth.json "$image" pulled && said "token server has no TLS"
 }
 
 test_a_pull_outlives_a_restart_of_the_registry() { # as root

@@ -85,6 +85,18 @@ test_upper_left_by_a_volatile_mount() { # as root
     refused "volatile|$PWD/upper.work" --lower base --upper upper merged
 }
 
+test_work_folder_of_a_newer_program() { # as user
+    mkdir -p upper upper.work/work/incompat/future
+    exits 1 plyfs mount --backend fuse --lower base --upper upper merged
+    said incompat/future "does not know"
+}
+
+test_layer_in_a_newer_portable_format() { # as user
+    setfattr -n user.overlay.plyfs.portable -v 2 base
+    exits 1 plyfs mount --backend fuse --lower base merged
+    said "version 2" "newer plyfs"
+}
+
 test_bad_options() { # as user
     refused '"lowerdri"|did you mean "lowerdir"' -o lowerdri=base merged
     refused 'did you mean "redirect_dir"' --lower base -o redirect-dir=on merged

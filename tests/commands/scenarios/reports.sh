@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# status, doctor and help.
+# status and doctor.
 
 test_status_shows_layers_and_counts() { # as root userns user
     plyfs mount --lower top --lower base --upper upper merged
@@ -55,22 +55,4 @@ test_doctor_names_the_way_out() { # as root
     contains "$(as_user plyfs doctor)" "chmod 666 /dev/fuse" "unshare" "kernel  plyfs run    works"
     chmod 666 /dev/fuse
     contains "$(as_user env PATH=/tmp/bin plyfs doctor)" "install the fuse3 package"
-}
-
-test_every_help_has_an_example() { # as user
-    local command
-    contains "$(plyfs --help)" Example
-    for command in mount unmount run status doctor; do
-        contains "$(plyfs "$command" --help)" Example "  plyfs $command" --json
-    done
-}
-
-test_closed_pipe_ends_quietly() { # as user
-    local command
-    exec 3> >(true)
-    wait $!
-    for command in status doctor --help; do
-        exits 0 plyfs "$command" >&3
-        same "$(</tmp/home/stderr)" ""
-    done
 }

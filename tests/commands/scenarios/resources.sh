@@ -97,3 +97,52 @@ test_frees_what_the_kernel_forgets() { # as root
     eventually few_nodes
     (($(status_of merged .descriptors) < 10))
 }
+
+test_writeback_gathers_small_writes_until_close() { # as userns
+    plyfs mount --lower base --upper upper -o writeback merged
+    head -c 4M /dev/urandom >data
+    dd if=data of=merged/copy bs=4k status=none
+    cmp data upper/copy
+    (($(status_of merged .requests.write) < 100))
+    echo more >>merged/both
+    same "$(<upper/both)" $'base\nmore'
+}
+
+test_large_reads_fill_no_hole() { # as userns
+    mkdir memory
+    mount -t tmpfs tmpfs memory
+    head -c 9000000 /dev/urandom >memory/dense
+    truncate -s 9M memory/sparse
+    plyfs mount --lower memory merged
+    for file in dense sparse; do
+        dd if="merged/$file" bs=1M status=none | cmp - "memory/$file"
+    done
+    same "$(stat -c %b memory/sparse)" 0
+}
+
+test_descriptor_table_never_grows_while_serving() { # as userns
+    local pid before
+    mkdir -p base/many/{1..500}
+    plyfs mount --lower base merged
+    pid=$(status_of merged .pid)
+    before=$(grep FDSize "/proc/$pid/status")
+    find merged >/dev/null
+    (($(status_of merged .descriptors) > 256))
+    same "$(grep FDSize "/proc/$pid/status")" "$before"
+}
+
+# Such a thread would be starved, and the process cannot end without it.
+test_no_thread_takes_idle_priority_beside_busy_cores() { # as userns
+    local spinners=() server
+    for _ in $(seq 0 "$(getconf _NPROCESSORS_ONLN)"); do
+        sh -c 'while :; do :; done' &
+        spinners+=($!)
+    done
+    plyfs mount --backend fuse --lower base --upper upper merged
+    server=$(status_of merged .pid)
+    perl -e '-e "merged/missing$_" and die for 1..300'
+    kill "${spinners[@]}"
+    (($(status_of merged .requests.lookup) >= 300)) || fail "the lookups did not reach the server"
+    # The 41st field is the scheduling policy, and 5 is SCHED_IDLE.
+    [[ ! $(awk '$41 == 5' /proc/"$server"/task/*/stat) ]] || fail "a thread has idle priority"
+}

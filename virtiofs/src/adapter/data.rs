@@ -45,7 +45,13 @@ impl Adapter {
         let WriteIn { offset, size, fuse_flags, .. } = request.take()?;
         request.require_room(size_of::<WriteOut>())?;
         let data = request.data(size as usize)?;
-        let unprivileged = (fuse_flags & WRITE_KILL_PRIV != 0).then(|| request.caller());
+        // Only the guest knows its caller's further groups. Where they cost a file its setgid bit, it
+        // has said so with a `SETATTR` already, unless it was told to write directly.
+        let caller = match self.options.cache {
+            Cache::Always | Cache::Auto => request.caller_in_every_group(),
+            Cache::Metadata | Cache::Never => request.caller(),
+        };
+        let unprivileged = (fuse_flags & WRITE_KILL_PRIV != 0).then_some(caller);
         let count = self.overlay.write_with(request.node(), unprivileged.as_ref(), |file| {
             sys::write(file, &data.0, offset)
         });

@@ -76,6 +76,11 @@ impl<'a> Request<'a> {
         Caller::new(self.header.uid, self.header.gid)
     }
 
+    /// For where the guest has judged its caller's groups itself.
+    pub(super) fn caller_in_every_group(&self) -> Caller {
+        Caller::new(0, self.header.gid)
+    }
+
     pub(super) fn data(&mut self, length: usize) -> Result<Buffers<'a>> {
         let data = self.rest.range(0, length);
         self.rest = self.rest.range(length, usize::MAX);

@@ -7,7 +7,7 @@ use fuse_backend_rs::abi::fuse_abi::{
     Kstatfs, Rename2In, RenameIn, SetattrIn, SetattrValid, SetxattrIn,
 };
 use plyfs_overlay::protocol::{rename_mode, xattr_list, xattr_mode};
-use plyfs_overlay::{AttributeChange, Caller, Metadata, NewTime, NodeId, Result, Timestamp};
+use plyfs_overlay::{AttributeChange, Metadata, NewTime, NodeId, Result, Timestamp};
 use rustix::io::Errno;
 
 use super::message::{Reply, Request, op};
@@ -138,7 +138,7 @@ impl Adapter {
         let mut caller = request.caller();
         // Only the guest knows its caller's further groups.
         if session.extended_setxattr && request.take::<[u32; 2]>()?[0] & ACL_KILL_SGID == 0 {
-            caller = Caller::new(0, caller.gid);
+            caller = request.caller_in_every_group();
         }
         if size as usize > LARGEST_XATTR {
             return Err(Errno::TOOBIG.into());

@@ -18,7 +18,7 @@ use vmm_sys_util::event::{
 };
 
 use super::ring::{Memory, Ring, Taken};
-use super::{LONGEST_TAG, Settings};
+use super::{Settings, Tag};
 use crate::Adapter;
 use crate::adapter::is_quick;
 
@@ -44,7 +44,7 @@ impl Backend {
         memory: Memory,
         settings: &Settings,
     ) -> io::Result<(Self, Vec<JoinHandle<()>>)> {
-        let config = settings.tag.as_deref().map(config_space).transpose()?;
+        let config = settings.tag.as_ref().map(Tag::config_space);
         let (pool, waiting) = sync_channel(MOST_WAITING);
         let waiting = Arc::new(Mutex::new(waiting));
         let workers = (0..settings.threads).map(|_| {
@@ -78,17 +78,6 @@ impl Backend {
             }
         }
     }
-}
-
-fn config_space(tag: &str) -> io::Result<Vec<u8>> {
-    if !(1..=LONGEST_TAG).contains(&tag.len()) {
-        return Err(io::Error::other(format!("a tag has 1 to {LONGEST_TAG} bytes")));
-    }
-    let mut config = tag.as_bytes().to_vec();
-    config.resize(LONGEST_TAG, 0);
-    // The number of request queues, for a VMM that has no setting of its own.
-    config.extend(1u32.to_le_bytes());
-    Ok(config)
 }
 
 /// Only a guess: the guest can still change the request.

@@ -4,6 +4,7 @@ mod backend;
 mod confine;
 mod ring;
 mod socket;
+mod tag;
 
 use std::io;
 use std::os::unix::net::UnixListener;
@@ -17,16 +18,14 @@ use crate::Adapter;
 use backend::Backend;
 pub use confine::{restrict_files, restrict_system_calls};
 pub use socket::Socket;
-
-/// The most bytes in a tag.
-pub const LONGEST_TAG: usize = 36;
+pub use tag::Tag;
 
 /// How the device presents itself and works.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
     /// The name to mount, for a VMM that asks the device. QEMU has a `tag=` of its own.
-    pub tag: Option<String>,
+    pub tag: Option<Tag>,
     /// How many threads serve the requests that may take long. With 0, a queue's own thread does.
     pub threads: usize,
 }

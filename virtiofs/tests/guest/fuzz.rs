@@ -1,6 +1,4 @@
 //! Sound requests with random damage, served under the system call filter.
-//!
-//! `PLYFS_FUZZ_SEEDS=FIRST..END` runs other or more seeds.
 
 use fuse_backend_rs::abi::fuse_abi::*;
 use plyfs_virtiofs::device::restrict_system_calls;
@@ -129,10 +127,9 @@ fn run(guest: &Guest, seed: u64) -> usize {
 }
 
 #[test]
-fn damaged_requests_are_answered_and_stay_inside_the_upper() {
-    let seeds = std::env::var("PLYFS_FUZZ_SEEDS").unwrap_or("0..12".into());
-    let (first, end) = seeds.split_once("..").expect("PLYFS_FUZZ_SEEDS is FIRST..END");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+fn fuzzed_requests_are_answered_and_stay_inside_the_upper() {
+    let mut requests = 0;
+    for seed in plyfs_fuzz::seeds(12) {
         let guest = Guest::new();
         let before = guest.protected();
         let succeeded = crate::confinement::on_own_thread(|| {
@@ -143,5 +140,7 @@ fn damaged_requests_are_answered_and_stay_inside_the_upper() {
         guest.send(&init()).unwrap();
         assert_eq!(guest.overlay.nodes_held(), 1, "seed {seed}");
         assert_eq!(guest.protected(), before, "seed {seed}");
+        requests += REQUESTS_PER_SEED;
     }
+    println!("fuzzed virtiofs requests: {requests} inputs");
 }

@@ -109,6 +109,19 @@ fn forgotten_directories_above_a_node_count_towards_the_limit() {
 }
 
 #[test]
+fn a_panic_fails_its_request_alone() {
+    let guest = Guest::new();
+    // It is called in the middle of a directory's copy-up, with locks held.
+    guest.overlay.observe(|_, _| panic!("planted"));
+    let file = guest.lookup(guest.node("dir"), "inner").unwrap().nodeid;
+    assert_eq!(guest.write(file, 0, b"lost!"), Err(Errno::IO));
+    assert_eq!(guest.read(file, 0, 9).unwrap(), b"inner");
+    assert_eq!(guest.write(file, 0, b"kept!"), Ok(5));
+    assert_eq!(fs::read(guest.path("upper/dir/inner")).unwrap(), b"kept!");
+    assert_eq!(guest.call(Opcode::Destroy, 0, &[]), Ok(vec![]));
+}
+
+#[test]
 fn setuid_is_not_cached_where_others_can_write() {
     let guest = Guest::new();
     assert_eq!(guest.make("open", libc::S_IFREG | 0o4777).unwrap().attr_valid, 0);

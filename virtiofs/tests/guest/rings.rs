@@ -43,7 +43,7 @@ impl Vmm {
         let socket = Socket::bind(&guest.path("socket")).unwrap();
         let (adapter, listener) = (guest.adapter.clone(), socket.listener().try_clone().unwrap());
         let mut settings = Settings::default();
-        settings.tag = Some("share".into());
+        settings.tag = Some("share".parse().unwrap());
         let server = thread::spawn(move || {
             device::restrict_system_calls()?;
             device::serve(adapter, listener, &settings)

@@ -49,6 +49,12 @@ pub(crate) fn prepare(path: &Path, seed: u64) -> std::io::Result<()> {
     extents.into_iter().try_for_each(|at| file.write_all_at(&contents[at.clone()], at.start as u64))
 }
 
+/// Checks, past the page cache, that `path` is as [`prepare`] left it.
+pub(crate) fn verify(path: &Path, seed: u64) -> Result<()> {
+    drop_cache(&File::open(path)?)?;
+    compare(&std::fs::read(path)?, &lower_file(seed).0, 0).with_context(|| format!("{path:?}"))
+}
+
 struct Exercise<'a> {
     path: &'a Path,
     rng: Rng,

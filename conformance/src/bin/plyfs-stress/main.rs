@@ -1,9 +1,12 @@
 //! Races and data checks on any mounted overlay. `conformance/stress` runs it on each target.
 
+mod churn;
 mod data;
+mod growth;
 mod mounted;
 #[path = "../../../../overlay/tests/races/race.rs"]
 mod race;
+mod soak;
 mod sys;
 
 use std::fs::File;
@@ -35,6 +38,12 @@ struct Arguments {
     /// Demand that a mapping follows a copy-up, which on kernel overlayfs it does not
     #[arg(long)]
     mappings_follow: bool,
+    /// How long to soak. Time in which this process is stopped does not count
+    #[arg(long, default_value_t = 60)]
+    seconds: u64,
+    /// After how many seconds one step of the soak counts as hung
+    #[arg(long, default_value_t = 60)]
+    patience: u64,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -45,10 +54,13 @@ enum Action {
     Races,
     /// Compare files that start in the lower layer with a model
     Data,
+    /// Mix these with other work on a plyfs mount, and watch its server. Needs root
+    Soak,
 }
 
 fn main() -> Result<()> {
-    let Arguments { action, folder, rounds, index, mappings_follow } = Arguments::parse();
+    let Arguments { action, folder, rounds, index, mappings_follow, seconds, patience } =
+        Arguments::parse();
     let (races, files) = (folder.join("races"), folder.join("data"));
     let open = |name: &str| {
         let path = races.join(name);
@@ -58,6 +70,7 @@ fn main() -> Result<()> {
         Action::Prepare => {
             race::prepare(&races.join("untouched"), index)?;
             std::fs::create_dir(&files)?;
+            soak::prepare(&folder)?;
             for round in 0..rounds {
                 race::prepare(&races.join(round.to_string()), index)?;
                 data::prepare(&files.join(round.to_string()), round)?;
@@ -69,6 +82,7 @@ fn main() -> Result<()> {
                 race::run(&Mounted, &open(&round.to_string())?, &lower, round);
             }
         }
+        Action::Soak => soak::run(&folder, rounds, seconds, patience)?,
         Action::Data => {
             for round in 0..rounds {
                 let path = files.join(round.to_string());

@@ -1,78 +1,15 @@
-//! Damaged files give errors, never a panic or a hang. `PLYFS_FUZZ_ROUNDS` makes a longer run, and
-//! `PLYFS_FUZZ_SEED` starts it elsewhere.
+//! Damaged files give errors, never a panic or a hang.
 
 use std::fs::{self, File};
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::channel;
-use std::time::Duration;
 
-use fastrand::Rng;
+use plyfs_fuzz::Fuzzer;
 use plyfs_layer_index::erofs::{self, Blob, Image, Tree};
 use plyfs_layer_index::{FileKind, Index, Layers, Rules};
 
-use super::super::{apply, rebuild};
+use super::super::{acl_text, apply, pax, rebuild};
 use super::{Built, entry, layer, plain_recipe, shell};
-
-/// A round takes milliseconds.
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// Has `try_out` read mutants of `sound`, of which it must take some and refuse some.
-fn fuzz(
-    sound: Vec<u8>,
-    mut try_out: impl FnMut(Vec<u8>, &mut Rng) -> io::Result<()> + Send + 'static,
-) {
-    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
-    let (first, rounds) = (setting("PLYFS_FUZZ_SEED", 0), setting("PLYFS_FUZZ_ROUNDS", 1000));
-    let (seeds, (sender, outcomes)) = (first..first + rounds, channel());
-    let used: Vec<_> = (0..sound.len()).filter(|&at| sound[at] != 0).collect();
-    let mut round = move |seed| {
-        let random = &mut Rng::with_seed(seed);
-        try_out(mutant(&sound, &used, random), random).is_ok()
-    };
-    std::thread::spawn(move || {
-        (first..first + rounds)
-            .try_for_each(|seed| sender.send(catch_unwind(AssertUnwindSafe(|| round(seed))).ok()))
-    });
-    let taken = seeds.filter(|seed| match outcomes.recv_timeout(PATIENCE) {
-        Ok(outcome) => outcome.unwrap_or_else(|| panic!("seed {seed} panics")),
-        Err(_) => panic!("seed {seed} hangs"),
-    });
-    let taken = taken.count() as u64;
-    assert!(rounds < 100 || (1..rounds).contains(&taken), "{taken} of {rounds} were taken");
-}
-
-/// Changes fall near the `used` bytes, since most of each format is padding.
-fn mutant(sound: &[u8], used: &[usize], random: &mut Rng) -> Vec<u8> {
-    const PATCHES: [&[u8]; 10] = [
-        &[0; 8],
-        &[0xff; 8],
-        &[0xff, 0xff, 0xff, 0x7f],
-        &[0x80],
-        b"77777777777",
-        b"9999999999",
-        b"/../",
-        b".wh.",
-        b"\n",
-        b"-",
-    ];
-    let mut bytes = sound.to_vec();
-    for _ in 0..random.usize(1..=4) {
-        let mut place = || (used[random.usize(..used.len())] + random.usize(..4)) % sound.len();
-        let (at, other) = (place(), place());
-        let patch = match random.usize(..4) {
-            0 => vec![sound[at] ^ 1 << random.u8(..8)],
-            1 => vec![random.u8(..)],
-            2 => sound[other..].iter().take(random.usize(1..32)).copied().collect(),
-            _ => PATCHES[random.usize(..PATCHES.len())].into(),
-        };
-        bytes[at..].iter_mut().zip(patch).for_each(|(byte, new)| *byte = new);
-    }
-    if random.usize(..20) == 0 {
-        bytes.truncate(random.usize(..sound.len()));
-    }
-    bytes
-}
+use crate::fuzz::mend_checksums;
 
 fn sample() -> Vec<u8> {
     let records: [(_, &[u8]); 3] = [
@@ -93,6 +30,7 @@ fn sample() -> Vec<u8> {
         entry("attributes=text", &records, |_| {}),
         sparse("old", "gnu"),
         sparse("records", &format!("{pax}=0.0")),
+        sparse("list", &format!("{pax}=0.1")),
         sparse("data", &format!("{pax}=1.0")),
         layer(&format!("d/ d/e/f=1 l->d l/g=2 h=>d/g .wh.x d/.wh..wh..opq {many}")),
     ]
@@ -139,41 +77,55 @@ fn read_image(built: &Built) -> io::Result<()> {
 
 #[test]
 fn fuzzed_tars_are_refused_or_come_back_exactly() {
-    let sound = sample();
-    let is_header = |&at: &usize| sound[at + 257..].starts_with(b"ustar");
-    let headers: Vec<_> = (0..sound.len()).step_by(512).filter(is_header).collect();
-    fuzz(sound, move |mut tar, random| {
-        // Or else the checksums would keep nearly every change from the parser.
-        for &at in headers.iter().filter(|_| random.usize(..200) > 0) {
-            let Some(block) = tar.get_mut(at..at + 512) else { break };
-            let mut header = tar::Header::from_byte_slice(block).clone();
-            header.set_cksum();
-            block.copy_from_slice(header.as_bytes());
-        }
-        Built::try_new(&[tar]).map(drop)
+    let fuzzer = Fuzzer::blocks("tars", &[sample()]).rounds(200);
+    fuzzer.run(|tar| Built::try_new(&[mend_checksums(tar)]).is_ok());
+}
+
+#[test]
+fn fuzzed_pax_records_come_back() {
+    let records = [pax::encode(b"mtime", b"-1.5"), pax::encode(b"size", b"7\n=")].concat();
+    Fuzzer::text("PAX records", &[records]).run(|bytes| {
+        let read = |bytes: &[u8]| {
+            let mut records = pax::Records::default();
+            records.extend(bytes).ok().map(|()| records.0)
+        };
+        let Some(records) = read(bytes) else { return false };
+        let written: Vec<_> = records.iter().flat_map(|(key, it)| pax::encode(key, it)).collect();
+        assert_eq!(read(&written), Some(records));
+        true
     });
+    Fuzzer::text("PAX times", &["-1.5", "1700000000.123456789012"]).run(|text| {
+        let read = |text: &[u8]| pax::Records(vec![(b"t".into(), text.into())]).time("t").ok()?;
+        let Some(time) = read(text) else { return false };
+        assert_eq!(read(pax::format_time(time).as_bytes()), Some(time));
+        true
+    });
+}
+
+#[test]
+fn fuzzed_acl_texts_give_whole_entries() {
+    let sound =
+        ["user::rw-,user:7:r--,group::r--,mask::r--,other::---", "u:me:r-x:7 # note\ng:root:r"];
+    Fuzzer::text("ACL texts", &sound)
+        .run(|text| acl_text::parse(text).inspect(|acl| assert_eq!(acl.len() % 8, 4)).is_some());
 }
 
 #[test]
 fn fuzzed_recipes_under_a_right_checksum() {
     let built = Built::new(&[sample()]);
-    fuzz(plain_recipe(&built), move |recipe, _| {
-        let [applied, rebuilt] = read_recipe(&built, &zstd::encode_all(&recipe[..], 1)?);
-        applied.or(rebuilt)
+    Fuzzer::blocks("recipes", &[plain_recipe(&built)]).rounds(200).run(move |recipe| {
+        read_recipe(&built, &zstd::encode_all(recipe, 1).unwrap()).iter().any(Result::is_ok)
     });
 }
 
 #[test]
 fn fuzzed_indexes_and_blobs() {
-    for source in ["index", "1.erofs"] {
-        let built = Built::new(&[sample()]);
-        fuzz(fs::read(built.path(source)).unwrap(), move |image, _| {
-            fs::remove_file(built.path("index"))
-                .and(fs::write(built.path("index"), image))
-                .unwrap();
-            read_image(&built)
-        });
-    }
+    let built = Built::new(&[sample()]);
+    let sound = ["index", "1.erofs"].map(|name| fs::read(built.path(name)).unwrap());
+    Fuzzer::blocks("EROFS", &sound).rounds(300).run(move |image| {
+        fs::remove_file(built.path("index")).and(fs::write(built.path("index"), image)).unwrap();
+        read_image(&built).is_ok()
+    });
 }
 
 #[test]
@@ -200,6 +152,17 @@ fn newer_recipe_is_refused_as_such() {
     for outcome in read_recipe(&built, &zstd::encode_all(&newer[..], 1).unwrap()) {
         assert!(outcome.unwrap_err().to_string().contains("a newer plyfs"));
     }
+}
+
+#[test]
+fn newer_erofs_is_refused_as_such() {
+    const LAST_REQUIRED_FEATURES: usize = 1024 + 83;
+    let built = Built::of(&["f"]);
+    let mut index = fs::read(built.path("index")).unwrap();
+    index[LAST_REQUIRED_FEATURES] = 0x80;
+    fs::write(built.path("index"), index).unwrap();
+    let refusal = read_image(&built).unwrap_err().to_string();
+    assert!(refusal.contains("a newer plyfs"), "{refusal}");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Timestamps, Ui
 use rustix::io::{Errno, Result};
 
 pub use self::sys::NO_XATTR;
-use super::{Access, At, Object, Rename, is_plain_name};
+use super::{Access, At, Object, Rename};
 use crate::{Device, FileKind, Metadata};
 
 /// Whether handles keep to the calls that macOS has too.
@@ -20,11 +20,13 @@ pub const PORTABLE: bool = false;
 pub struct Handle {
     fd: OwnedFd,
     access: Access,
+    /// Known to be a directory of a filesystem whose cached attributes are always right.
+    is_local: bool,
 }
 
 impl Handle {
     fn new(fd: OwnedFd, access: Access) -> Self {
-        Self { fd, access }
+        Self { fd, access, is_local: false }
     }
 
     pub fn access(&self) -> Access {
@@ -34,7 +36,9 @@ impl Handle {
     /// Opens the directory that a user named.
     pub fn open_root(path: &Path) -> Result<Self> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Self::readable_if_allowed(|access| fs::open(path, flags | access, Mode::empty()))
+        let root =
+            Self::readable_if_allowed(|access| fs::open(path, flags | access, Mode::empty()))?;
+        Ok(Self { is_local: sys::is_local(root.as_fd()), ..root })
     }
 
     /// Opens a regular file by its path, for reading.
@@ -45,12 +49,18 @@ impl Handle {
     /// A read-only view of this directory without the mounts beneath it, which is how the kernel
     /// sees a lower layer. Needs the right to mount.
     pub fn read_only_view(&self) -> Result<Self> {
-        Ok(Self::new(sys::clone_mount_read_only(self.as_fd())?, Access::Inspect))
+        Ok(self.beside(Self::new(sys::clone_mount_read_only(self.as_fd())?, Access::Inspect)))
     }
 
     /// Opens a subdirectory. Fails with `EXDEV` where something is mounted on it.
     pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
-        Self::readable_if_allowed(|access| sys::open_dir(self.as_fd(), name, access))
+        let opened = Self::readable_if_allowed(|access| sys::open_dir(self.as_fd(), name, access));
+        opened.map(|dir| self.beside(dir))
+    }
+
+    /// For `other`, which is on the same filesystem.
+    fn beside(&self, other: Self) -> Self {
+        Self { is_local: self.is_local, ..other }
     }
 
     fn readable_if_allowed(open: impl Fn(OFlags) -> Result<OwnedFd>) -> Result<Self> {
@@ -96,23 +106,22 @@ impl Handle {
 
     /// The attributes of an entry of this directory, if there is one of that name.
     pub fn metadata_of(&self, name: &OsStr) -> Result<Option<Metadata>> {
-        match sys::stat_at(self.as_fd(), name) {
+        match sys::stat_at(self.as_fd(), name, self.is_local) {
             Ok(metadata) => Ok(Some(metadata)),
             Err(Errno::NOENT | Errno::NAMETOOLONG) => Ok(None),
             Err(errno) => Err(errno),
         }
     }
 
-    /// Calls `visit` with each name in this directory.
-    pub fn list(&self, mut visit: impl FnMut(&OsStr)) -> Result<()> {
-        // A descriptor of its own, because listing moves the offset that other threads share.
+    /// Calls `visit` with each name in this directory, and whether it seems to be a directory's.
+    /// Only one caller may ever say `is_first`, which lets it move this descriptor's offset.
+    pub fn list_typed(&self, is_first: bool, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
+        if is_first && self.access == Access::Read {
+            return sys::list(self.as_fd(), &mut visit);
+        }
         let own =
             sys::without_atime(|no_atime| sys::open_dir(self.as_fd(), ".".as_ref(), no_atime))?;
-        sys::list(own, &mut |name| {
-            if is_plain_name(name) {
-                visit(name);
-            }
-        })
+        sys::list(own.as_fd(), &mut visit)
     }
 
     /// Whether this directory has, or would have to store, `name` in an escaped form.

@@ -15,6 +15,7 @@ use rustix::io::{Errno, Result};
 use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::path::Arg;
 
+use crate::host::is_plain_name;
 use crate::{Device, FileKind, Metadata, Timestamp};
 
 pub(super) const INSPECT: OFlags = OFlags::PATH;
@@ -70,12 +71,19 @@ pub(super) fn stat(fd: BorrowedFd<'_>) -> Result<Metadata> {
     convert(&fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?)
 }
 
-pub(super) fn stat_at(dir: BorrowedFd<'_>, name: &OsStr) -> Result<Metadata> {
+/// Whether this is one of the local filesystems that no block device's number gives away.
+pub(super) fn is_local(fd: BorrowedFd<'_>) -> bool {
+    const ZFS: u32 = 0x2fc1_2fc1;
+    let local = [libc::TMPFS_MAGIC as u32, libc::BTRFS_SUPER_MAGIC as u32, ZFS];
+    fs::fstatfs(fd).is_ok_and(|filesystem| local.contains(&(filesystem.f_type as u32)))
+}
+
+pub(super) fn stat_at(dir: BorrowedFd<'_>, name: &OsStr, is_local: bool) -> Result<Metadata> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     // The name may be our own mountpoint, and a server that asks itself waits for ever.
     let cached = fs::statx(dir, name, flags | AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS)?;
-    let on_a_disk = cached.stx_dev_major != 0;
-    if on_a_disk || cached.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+    let is_local = is_local || cached.stx_dev_major != 0;
+    if is_local || cached.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
         return convert(&cached);
     }
     // Network and FUSE filesystems may have answered from a stale cache.
@@ -104,11 +112,20 @@ fn convert(stat: &Statx) -> Result<Metadata> {
     })
 }
 
-pub(super) fn list(dir: OwnedFd, visit: &mut dyn FnMut(&OsStr)) -> Result<()> {
+pub(super) fn list(dir: BorrowedFd<'_>, visit: &mut dyn FnMut(&OsStr, bool)) -> Result<()> {
+    // No position follows this one, which ext4 gives its last entry. That spares a call.
+    const END: u64 = i64::MAX as u64;
     let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
     let mut entries = RawDir::new(dir, &mut buffer);
     while let Some(entry) = entries.next() {
-        visit(OsStr::from_bytes(entry?.file_name().to_bytes()));
+        let entry = entry?;
+        let (name, is_last) = (entry.file_name().to_bytes(), entry.next_entry_cookie() == END);
+        if is_plain_name(OsStr::from_bytes(name)) {
+            visit(OsStr::from_bytes(name), entry.file_type() == fs::FileType::Directory);
+        }
+        if is_last && entries.is_buffer_empty() {
+            break;
+        }
     }
     Ok(())
 }

@@ -6,37 +6,13 @@
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use rustix::io::Result;
 
 use super::places::Directory;
 use super::{Handle, sys};
 use crate::Metadata;
-use crate::host::{ESCAPED, is_plain_name};
-
-pub(super) fn escape(name: &OsStr) -> OsString {
-    let mut stored = ESCAPED.to_vec();
-    for &byte in name.as_bytes() {
-        match byte {
-            b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-' => stored.push(byte),
-            _ => stored.extend(format!("%{byte:02x}").bytes()),
-        }
-    }
-    OsString::from_vec(stored)
-}
-
-/// The name that `stored` stands for, if it is just what [`escape`] gives.
-pub(super) fn unescape(stored: &OsStr) -> Option<OsString> {
-    let mut pieces = stored.as_bytes().strip_prefix(ESCAPED)?.split(|&byte| byte == b'%');
-    let mut name = pieces.next()?.to_vec();
-    for piece in pieces {
-        let (digits, rest) = piece.split_at_checked(2)?;
-        name.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?);
-        name.extend(rest);
-    }
-    Some(OsString::from_vec(name)).filter(|name| is_plain_name(name) && escape(name) == stored)
-}
+use crate::host::escaped::{escape, unescape};
 
 impl Directory {
     /// How `name` is stored here, with the file's attributes.

@@ -4,26 +4,11 @@
 use std::ffi::{OsString, c_char};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use plyfs_overlay::Config;
 
-use crate::Error;
-
-/// One entry of `getfsstat`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MountEntry {
-    /// The two halves of the filesystem's id.
-    pub device: (u32, u32),
-    /// Where it is mounted.
-    pub mountpoint: PathBuf,
-    /// The filesystem type. An NFS mount that plyfs serves has `fuse.plyfs`.
-    pub kind: OsString,
-    /// What is mounted.
-    pub source: OsString,
-    owner: u32,
-}
+use crate::{Error, MountEntry};
 
 /// Every mount, oldest first.
 pub fn mount_table() -> io::Result<Vec<MountEntry>> {
@@ -52,7 +37,8 @@ impl MountEntry {
         // SAFETY: `fsid_t` is two 32-bit numbers, which libc keeps private.
         let device = unsafe { std::mem::transmute::<libc::fsid_t, [u32; 2]>(raw.f_fsid) }.into();
         let kind = if is_ours { "fuse.plyfs".into() } else { kind };
-        Self { device, mountpoint: text(&raw.f_mntonname).into(), kind, source, owner: raw.f_owner }
+        let options = format!("user_id={}", raw.f_owner).into_bytes();
+        Self { device, mountpoint: text(&raw.f_mntonname).into(), kind, source, options }
     }
 
     /// The mount that shows at the canonical path `mountpoint`, if one is rooted there.
@@ -65,16 +51,6 @@ impl MountEntry {
         let above = mount_table()?.into_iter().filter(|entry| path.starts_with(&entry.mountpoint));
         let nearest = above.max_by_key(|entry| entry.mountpoint.as_os_str().len());
         Ok(nearest.ok_or(io::ErrorKind::NotFound)?.device)
-    }
-
-    /// Never.
-    pub fn is_kernel_overlay(&self) -> bool {
-        false
-    }
-
-    /// The table has no options but `user_id`, who mounted it.
-    pub fn option(&self, name: &str) -> Option<OsString> {
-        (name == "user_id").then(|| self.owner.to_string().into())
     }
 
     /// Only a kernel overlay shows its layers, so there are none.

@@ -1,0 +1,109 @@
+//! Images as plain folders, for kernel overlayfs where it cannot mount EROFS.
+//!
+//! A folder appears by one rename, and is shared by all later mounts. It is named after its index,
+//! so it goes when that has gone.
+
+mod sys;
+mod writer;
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
+
+use self::writer::write_tree;
+use crate::Store;
+use crate::disk::paths_in;
+use crate::error::Context;
+use crate::store::{INDEXES, UNPACKED};
+
+const OWNED: &str = "owned";
+const SQUASHED: &str = "squashed";
+/// A tree that is being written or removed.
+const PARTIAL: &str = "partial";
+const DESCRIPTORS: usize = 64;
+
+/// An image's tree in the store. It is not pruned while this is held.
+pub struct Unpacked {
+    /// The image's root.
+    pub root: PathBuf,
+    _image: Index,
+}
+
+impl Unpacked {
+    /// Finds the tree of `image`, or calls `announce` and writes it. Without `real_owners` all its
+    /// files are the caller's, and it lacks devices and the attributes that need privileges.
+    pub fn of(image: &ImageFiles, real_owners: bool, announce: impl FnOnce()) -> io::Result<Self> {
+        let mut layers = Layers::default();
+        layers.image = Some(image.clone());
+        let index = Index::open(&layers, Rules::default(), DESCRIPTORS)?;
+        let store = image.blobs.parent().ok_or(ErrorKind::InvalidInput)?;
+        let home = store.join(UNPACKED).join(image.index.file_name().unwrap_or_default());
+        let root = home.join(if real_owners { OWNED } else { SQUASHED });
+        if !root.exists() {
+            fs::create_dir_all(&home)?;
+            // It holds setuid files and devices.
+            fs::set_permissions(&home, Permissions::from_mode(0o700))?;
+            let lock = File::open(&home)?;
+            lock.lock()?;
+            if !root.exists() {
+                announce();
+                let partial = home.join(PARTIAL);
+                remove_tree(&partial)?;
+                let written = write_tree(&index, &partial, real_owners)
+                    .and_then(|()| sys::sync_filesystem(&lock))
+                    .and_then(|()| fs::rename(&partial, &root));
+                written.or_else(|error| remove_tree(&partial).and(Err(error)))?;
+            }
+        }
+        Ok(Self { root, _image: index })
+    }
+}
+
+impl Store {
+    /// Removes the trees whose index has gone, except under a kernel mount.
+    pub(crate) fn prune_unpacked(&self) -> io::Result<()> {
+        for home in paths_in(&self.root.join(UNPACKED))? {
+            let name = home.file_name().unwrap_or_default();
+            if self.root.join(INDEXES).join(name).exists() || is_mounted(name) {
+                continue;
+            }
+            // First out of sight, so that no mount takes half of it for the whole.
+            for tree in [PARTIAL, OWNED, SQUASHED] {
+                if fs::rename(home.join(tree), home.join(PARTIAL)).if_there()?.is_some() {
+                    remove_tree(&home.join(PARTIAL))?;
+                }
+            }
+            fs::remove_dir(home)?;
+        }
+        Ok(())
+    }
+}
+
+/// A kernel mount has no process to hold a lock, but every mount table that has it names its layers.
+fn is_mounted(name: &OsStr) -> bool {
+    let name = format!("/{UNPACKED}/{}/", name.display());
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes
+        .filter_map(|process| fs::read(process.path().join("mountinfo")).ok())
+        .any(|table| String::from_utf8_lossy(&table).contains(&name))
+}
+
+/// Also where modes forbid it.
+fn remove_tree(root: &Path) -> io::Result<()> {
+    let mut pending = Vec::from_iter(root.exists().then(|| root.to_owned()));
+    if pending.is_empty() {
+        return Ok(());
+    }
+    while let Some(folder) = pending.pop() {
+        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            pending.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+        }
+    }
+    fs::remove_dir_all(root)
+}

@@ -1,0 +1,23 @@
+//! Static probe points (USDT), for the scripts in `bench/trace`. Their names and arguments are kept
+//! stable. Until a tracer attaches, each costs one test of a flag; outside Linux they are left out.
+
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+/// `plyfs:copy_up`: the path in the merged tree, its length, and the size of the data brought up.
+#[inline(never)]
+pub(crate) fn copied_up(path: impl FnOnce() -> PathBuf, size: u64) {
+    let (mut bytes, length);
+    probe::probe_lazy!(
+        plyfs,
+        copy_up,
+        {
+            bytes = path().into_os_string().into_vec();
+            length = bytes.len();
+            bytes.push(0);
+            bytes.as_ptr()
+        },
+        length,
+        size
+    );
+}

@@ -1,0 +1,74 @@
+//! `plyfs manual`: the help as man pages, and shell completions.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+use serde_json::json;
+
+use crate::cli::{Cli, EXIT_STATUS, Format};
+use crate::output;
+
+/// Where each shell looks, under a `share` folder.
+const COMPLETIONS: [(Shell, &str); 3] = [
+    (Shell::Bash, "bash-completion/completions/plyfs"),
+    (Shell::Zsh, "zsh/site-functions/_plyfs"),
+    (Shell::Fish, "fish/vendor_completions.d/plyfs.fish"),
+];
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  plyfs manual ~/.local/share")]
+pub(crate) struct ManualArgs {
+    #[command(flatten)]
+    format: Format,
+    /// A `share` folder, created if missing
+    dir: PathBuf,
+}
+
+pub(crate) fn manual(args: &ManualArgs) -> Result<()> {
+    let mut command = Cli::command().disable_help_subcommand(true);
+    command.build();
+    let mut files = Vec::new();
+    add_pages(&command, &mut files)?;
+    for (shell, name) in COMPLETIONS {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut command, "plyfs", &mut script);
+        files.push((name.into(), script));
+    }
+    let (mut written, mut text) = (Vec::new(), String::new());
+    for (name, contents) in files {
+        let path = args.dir.join(name);
+        (path.parent().map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| fs::write(&path, contents))
+            .with_context(|| format!("cannot write {path:?}"))?;
+        text += &(output::inert(&path) + "\n");
+        written.push(output::lossy(&path));
+    }
+    output::print(args.format, &json!({ "files": written }), text)
+}
+
+fn add_pages(command: &Command, files: &mut Vec<(String, Vec<u8>)>) -> io::Result<()> {
+    // clap_mangen would run the lines of the examples together.
+    let man = Man::new(command.clone().after_help(None).after_long_help(None).version(None))
+        .source(concat!("plyfs ", env!("CARGO_PKG_VERSION")));
+    let mut page = Vec::new();
+    man.render(&mut page)?;
+    let mut rest = Roff::new();
+    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    rest.control("SH", ["EXAMPLES"]).control("nf", []);
+    for line in examples.lines().skip(1).take_while(|line| *line != "Exit status:") {
+        rest.text([roman(line)]);
+    }
+    rest.control("SH", ["EXIT STATUS"]);
+    for line in EXIT_STATUS.lines().skip(1) {
+        rest.text([roman(line)]);
+    }
+    page.write_all(rest.control("fi", []).to_roff().as_bytes())?;
+    files.push((format!("man/man1/{}", man.get_filename()), page));
+    command.get_subcommands().try_for_each(|inner| add_pages(inner, files))
+}
