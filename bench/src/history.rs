@@ -1,6 +1,5 @@
 //! The history: one report a line, which the dashboard reads.
 
-use std::env;
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -21,11 +20,7 @@ struct Versioned {
 }
 
 pub(crate) fn default_path() -> Result<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let data = variable("XDG_DATA_HOME").or_else(|| Some(variable("HOME")?.join(".local/share")));
-    variable("PLYFS_BENCH_HISTORY")
-        .or_else(|| Some(data?.join("plyfs/bench/history.jsonl")))
-        .context("HOME is not set; give --history FILE or --no-history")
+    crate::history_path::default().context("HOME is not set; give --history FILE or --no-history")
 }
 
 impl History {

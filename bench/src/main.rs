@@ -13,6 +13,7 @@ mod environment;
 mod fingerprint;
 mod fio;
 mod history;
+mod history_path;
 mod lifecycle;
 mod mix;
 mod mounted;

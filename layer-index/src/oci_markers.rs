@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 /// Starts the name of a file that hides the rest of that name in the layers below.
-pub const WHITEOUT_PREFIX: &str = ".wh.";
+const WHITEOUT_PREFIX: &str = ".wh.";
 /// A file that makes its directory opaque.
 pub const OPAQUE_FILE: &str = ".wh..wh..opq";
 /// Attributes that make a directory opaque, whichever namespace the mount uses.

@@ -1,9 +1,9 @@
 //! The file of runs that `bench/run` appends to. Fields that are not named here are ignored.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer};
@@ -97,11 +97,7 @@ fn unknown() -> String {
 }
 
 pub(crate) fn default_path() -> Result<PathBuf> {
-    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let data = set("XDG_DATA_HOME").or_else(|| Some(set("HOME")?.join(".local/share")));
-    set("PLYFS_BENCH_HISTORY")
-        .or_else(|| Some(data?.join("plyfs/bench/history.jsonl")))
-        .context("HOME is not set; name the history with --history FILE")
+    crate::history_path::default().context("HOME is not set; name the history with --history FILE")
 }
 
 /// At least one run, the oldest first.

@@ -4,6 +4,8 @@ mod axis;
 mod chart;
 mod check;
 mod history;
+#[path = "../../src/history_path.rs"]
+mod history_path;
 mod page;
 mod picture;
 mod regression;

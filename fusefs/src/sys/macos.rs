@@ -43,12 +43,12 @@ pub(crate) fn shown_ino(id: NodeId, _: &Metadata) -> u64 {
     id.0
 }
 
-/// `XATTR_CREATE` and `XATTR_REPLACE`, as Linux numbers them.
 /// The NFS backend copies a reply itself, so it must not be given a mapping.
 pub(crate) fn reads_through_cache(_flags: i32) -> bool {
     false
 }
 
+/// `XATTR_CREATE` and `XATTR_REPLACE`, as Linux numbers them.
 pub(crate) fn xattr_flags(flags: i32) -> u32 {
     u32::from(flags & libc::XATTR_CREATE != 0) | u32::from(flags & libc::XATTR_REPLACE != 0) << 1
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use plyfs_layer_index::erofs::{Body, Inode, InodeId, Tree};
 use plyfs_layer_index::host::is_plain_name;
-use plyfs_layer_index::oci_markers::{OPAQUE_FILE, WHITEOUT_PREFIX};
+use plyfs_layer_index::oci_markers::{OPAQUE_FILE, hidden_by};
 use plyfs_layer_index::{Device, Namespace, markers};
 
 use super::tar_reader::{Content, TarEntry, TarReader};
@@ -62,9 +62,8 @@ impl<'a> Applier<'a> {
                 _ => Err(refuse("the root must be a directory")),
             };
         };
-        if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()) {
-            return self
-                .delete(ancestors, (name != OPAQUE_FILE).then_some(OsStr::from_bytes(hidden)));
+        if let Some(hidden) = hidden_by(name) {
+            return self.delete(ancestors, (name != OPAQUE_FILE).then_some(hidden));
         }
         if name.len() > NAME_MAX {
             return Err(too_long());
