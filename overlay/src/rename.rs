@@ -16,7 +16,7 @@ use crate::lookup::{Slot, check_name};
 use crate::node::{Node, Storage};
 use crate::open::DirRename;
 use crate::upper::Upper;
-use crate::{NodeId, Overlay, Stale};
+use crate::{NodeId, Overlay, Stale, sys};
 
 /// The kernel's default `redirect_max`.
 const LONGEST_REDIRECT: usize = 256;
@@ -138,7 +138,19 @@ impl Overlay {
         if let Some(replaced) = &planned.replaced {
             self.prepare_removal(upper, replaced)?;
         }
+        if planned.replaced.is_some() || planned.swapped.is_some() {
+            planned.moving().try_for_each(|node| self.order_data(upper, node))?;
+        }
         self.copy_up(upper, planned.to.0, Need::Attributes)
+    }
+
+    /// Keeps a power cut from replacing a file by an empty one. The program may have called `syncfs`,
+    /// which FUSE does not pass on, and the upper's filesystem does not see a lower file replaced.
+    fn order_data(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
+        if node.kind != FileKind::File || !upper.is_durable() {
+            return Ok(());
+        }
+        Ok(sys::order_data(&*self.upper_handle(node, Access::Read)?)?)
     }
 
     /// Lets a metacopy file find its data under any name.

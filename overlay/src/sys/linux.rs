@@ -28,6 +28,27 @@ pub(crate) fn allocate(file: &Handle, mode: u32, offset: u64, length: u64) -> Re
     fs::fallocate(file, fs::FallocateFlags::from_bits_retain(mode), offset, length)
 }
 
+/// Makes the data of `file` reach the disk no later than the changes of names that follow.
+pub(crate) fn order_data(file: &Handle) -> Result<()> {
+    // Their journals keep changes in order, so no commit has to be waited for.
+    let journaled = [libc::EXT4_SUPER_MAGIC as u32, libc::XFS_SUPER_MAGIC as u32];
+    if !journaled.contains(&(fs::fstatfs(file)?.f_type as u32)) {
+        return file.sync(true);
+    }
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the call takes no pointer.
+    match unsafe { libc::sync_file_range(file.as_fd().as_raw_fd(), 0, 0, flags) } {
+        0 => Ok(()),
+        _ => Err(last_error()),
+    }
+}
+
+fn last_error() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
 /// Growing the descriptor table stalls for milliseconds once a process has threads, so do it now.
 /// A `fork` shrinks the table again unless the returned descriptor, its last, stays open.
 pub(crate) fn make_room_for_descriptors(any: &Handle, count: usize) -> Option<OwnedFd> {
@@ -80,7 +101,7 @@ pub(crate) fn file_handle(dir: &Handle, name: &OsStr) -> Result<(u8, Vec<u8>)> {
         )
     };
     if status < 0 {
-        return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
+        return Err(last_error());
     }
     Ok((handle.kind as u8, handle.bytes.iter().copied().take(handle.length as usize).collect()))
 }

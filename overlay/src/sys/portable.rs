@@ -18,6 +18,10 @@ pub(crate) fn allocate(_file: &Handle, _mode: u32, _: u64, _: u64) -> Result<()>
     Err(Errno::NOTSUP)
 }
 
+pub(crate) fn order_data(file: &Handle) -> Result<()> {
+    file.sync(true)
+}
+
 pub(crate) fn make_room_for_descriptors(
     _any: &Handle,
     _count: usize,

@@ -65,8 +65,8 @@ const ALLOWED: &[c_long] = &[
     SYS_fdatasync, SYS_flock, SYS_fstat, SYS_fstatfs, SYS_fsync, SYS_ftruncate, SYS_getdents64,
     SYS_linkat, SYS_lseek, SYS_mkdirat, SYS_mknodat, SYS_name_to_handle_at, SYS_newfstatat,
     SYS_openat, SYS_openat2, SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_read,
-    SYS_readlinkat, SYS_readv, SYS_renameat2, SYS_statx, SYS_symlinkat, SYS_unlinkat,
-    SYS_utimensat, SYS_write, SYS_writev,
+    SYS_readlinkat, SYS_readv, SYS_renameat2, SYS_statx, SYS_symlinkat, SYS_sync_file_range,
+    SYS_unlinkat, SYS_utimensat, SYS_write, SYS_writev,
     // Extended attributes
     SYS_fgetxattr, SYS_flistxattr, SYS_fremovexattr, SYS_fsetxattr, SYS_getxattr, SYS_lgetxattr,
     SYS_listxattr, SYS_llistxattr, SYS_lremovexattr, SYS_lsetxattr, SYS_removexattr, SYS_setxattr,

@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# What is left when the upper's disk stops, and loses all that was not synced.
+
+# new_disk TYPE
+new_disk() {
+    rm -f disk.img
+    truncate -s 300M disk.img
+    "mkfs.$1" -q disk.img
+    mount --mkdir -o loop disk.img disk
+}
+
+mount_layers() {
+    plyfs mount --lower "$PWD/top" --upper "$PWD/disk/upper" "$@" merged
+}
+
+cut_power() {
+    xfs_io -x -c shutdown disk
+    plyfs unmount merged
+    eventually umount disk
+    mount -o loop disk.img disk
+    mount_layers
+}
+
+test_a_replaced_file_is_never_empty() { # as root
+    for type in ext4 xfs; do
+        new_disk $type
+        mount_layers
+        echo old >merged/own
+        sync -f disk
+        for name in both own; do
+            echo new >merged/next
+            sync -f merged
+            mv merged/next merged/$name
+        done
+        sync merged
+        cut_power
+        same "$type $(cat merged/{both,own} | xargs)" "$type new new"
+        plyfs unmount merged
+        eventually umount disk
+    done
+}
