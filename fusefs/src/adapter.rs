@@ -15,7 +15,7 @@ use fuser::{
 };
 use plyfs_overlay::protocol::{
     EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, seek_target,
-    xattr_list, xattr_mode,
+    sync_after_write, xattr_list, xattr_mode,
 };
 use plyfs_overlay::{AttributeChange, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root};
 use rustix::io::Errno as Os;
@@ -370,7 +370,7 @@ impl Filesystem for Adapter {
         offset: u64,
         data: &[u8],
         flags: WriteFlags,
-        _: OpenFlags,
+        opened: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
@@ -378,7 +378,11 @@ impl Filesystem for Adapter {
             flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then(|| caller(request));
         self.serve_written(request, Kind::Write, reply, |overlay| {
             let _held = self.admit(request, ino, Intent::Use)?;
-            overlay.write(node(ino), offset, data, unprivileged.as_ref())
+            let count = overlay.write(node(ino), offset, data, unprivileged.as_ref())?;
+            if let Some(data_only) = sync_after_write(opened.0 as u32, false) {
+                overlay.sync(node(ino), data_only)?;
+            }
+            Ok(count)
         });
     }
 

@@ -58,6 +58,16 @@ pub fn seek_target(offset: i64, whence: u32) -> Result<(u64, Seek)> {
     Ok((offset.try_into().map_err(|_| Errno::NXIO)?, what))
 }
 
+/// Whether a `WRITE` with these flags of `open` must be synced, and if so, whether its data alone.
+/// The client sends an `FSYNC` after a write through its cache, but not after each direct one.
+pub fn sync_after_write(flags: u32, is_uncached: bool) -> Option<bool> {
+    const DSYNC: u32 = 0o10_000;
+    const SYNC: u32 = 0o4_000_000;
+    #[cfg(target_os = "linux")]
+    let is_uncached = is_uncached || flags & libc::O_DIRECT as u32 != 0;
+    (is_uncached && flags & DSYNC != 0).then_some(flags & SYNC == 0)
+}
+
 pub fn xattr_list(names: &[OsString]) -> Vec<u8> {
     names.iter().flat_map(|name| name.as_bytes().iter().chain(&[0])).copied().collect()
 }

@@ -39,3 +39,18 @@ test_a_replaced_file_is_never_empty() { # as root
         eventually umount disk
     done
 }
+
+test_a_synchronous_direct_write_is_on_the_disk() { # as root
+    new_disk ext4
+    mount_layers
+    for engine in libaio psync; do
+        head -c 16K /dev/zero >merged/$engine
+        sync merged/$engine merged
+    done
+    for engine in psync libaio; do
+        fio --name=write --filename=merged/$engine --size=16k --bs=4k --rw=write --ioengine=$engine \
+            --direct=1 --sync=dsync --buffer_pattern='"x"' --invalidate=0 >/dev/null
+    done
+    cut_power
+    same "$(cat merged/{libaio,psync} | tr -d '\0' | wc -c)" 32768
+}

@@ -4,7 +4,7 @@ use fuse_backend_rs::abi::fuse_abi::{
     CopyFileRangeIn, LseekIn, LseekOut, OpenOptions, OpenOut, ReadIn, WRITE_KILL_PRIV, WriteIn,
     WriteOut,
 };
-use plyfs_overlay::protocol::{LONGEST_COPY, seek_target};
+use plyfs_overlay::protocol::{LONGEST_COPY, seek_target, sync_after_write};
 use plyfs_overlay::{NodeId, Result};
 use rustix::io::Errno;
 
@@ -42,20 +42,21 @@ impl Adapter {
     }
 
     pub(super) fn write(&self, request: &mut Request<'_>) -> Result<Reply> {
-        let WriteIn { offset, size, fuse_flags, .. } = request.take()?;
+        let WriteIn { offset, size, fuse_flags, flags, .. } = request.take()?;
         request.require_room(size_of::<WriteOut>())?;
         let data = request.data(size as usize)?;
         // Only the guest knows its caller's further groups. Where they cost a file its setgid bit, it
         // has said so with a `SETATTR` already, unless it was told to write directly.
-        let caller = match self.options.cache {
-            Cache::Always | Cache::Auto => request.caller_in_every_group(),
-            Cache::Metadata | Cache::Never => request.caller(),
-        };
+        let is_direct = !self.options.cache.holds_data();
+        let caller = if is_direct { request.caller() } else { request.caller_in_every_group() };
         let unprivileged = (fuse_flags & WRITE_KILL_PRIV != 0).then_some(caller);
         let count = self.overlay.write_with(request.node(), unprivileged.as_ref(), |file| {
             sys::write(file, &data.0, offset)
-        });
-        count.map(written)
+        })?;
+        if let Some(data_only) = sync_after_write(flags, is_direct) {
+            self.overlay.sync(request.node(), data_only)?;
+        }
+        Ok(written(count))
     }
 
     pub(super) fn copy_range(&self, request: &mut Request<'_>) -> Result<Reply> {

@@ -41,6 +41,12 @@ pub enum Cache {
     Never,
 }
 
+impl Cache {
+    fn holds_data(self) -> bool {
+        matches!(self, Self::Always | Self::Auto)
+    }
+}
+
 /// How an [`Adapter`] serves.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
