@@ -14,8 +14,8 @@ use fuser::{
     WriteFlags,
 };
 use plyfs_overlay::protocol::{
-    EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, seek_target,
-    sync_after_write, xattr_list, xattr_mode,
+    EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, sync_after_write,
+    xattr_list, xattr_mode,
 };
 use plyfs_overlay::{AttributeChange, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root};
 use rustix::io::Errno as Os;
@@ -430,15 +430,7 @@ impl Filesystem for Adapter {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let work = |overlay: &Overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            let (offset, what) = seek_target(offset, whence as u32)?;
-            overlay.seek(node(ino), offset, what)
-        };
-        self.serve(request, Kind::Lseek, work, move |outcome| match outcome {
-            Ok(offset) => reply.offset(offset as i64),
-            Err(errno) => reply.error(errno),
-        });
+        self.serve_seek(caller(request), ino, (offset, whence as u32), reply);
     }
 
     fn fsync(

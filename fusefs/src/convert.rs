@@ -9,6 +9,23 @@ pub(crate) fn node(ino: INodeNo) -> NodeId {
     NodeId(ino.0)
 }
 
+/// Who sent a request. One that is put off keeps only the [`Caller`].
+pub(crate) trait Sender: Copy {
+    fn caller(self) -> Caller;
+}
+
+impl Sender for &Request {
+    fn caller(self) -> Caller {
+        caller(self)
+    }
+}
+
+impl Sender for Caller {
+    fn caller(self) -> Caller {
+        self
+    }
+}
+
 pub(crate) fn caller(request: &Request) -> Caller {
     let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
     creator(request, Owner { uid, gid })

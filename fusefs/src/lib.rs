@@ -5,6 +5,7 @@
 //! with the engine's feature `portable`, it does without both and checks permissions itself.
 
 mod adapter;
+mod backlog;
 mod convert;
 #[cfg(target_os = "linux")]
 mod courier;
@@ -15,6 +16,7 @@ mod portable;
 mod reading;
 #[cfg(target_os = "linux")]
 mod scout;
+mod seeking;
 mod serving;
 mod sys;
 

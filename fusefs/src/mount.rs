@@ -34,7 +34,12 @@ impl Mount {
         let options = session_config(config, overlay.is_read_only());
         let start = |pacing| {
             let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing);
-            Session::new(adapter, mountpoint, &options)
+            let notifier = adapter.notifier.clone();
+            let session = Session::new(adapter, mountpoint, &options)?;
+            if cfg!(target_os = "linux") {
+                notifier.get_or_init(|| session.notifier());
+            }
+            io::Result::Ok(session)
         };
         #[cfg(target_os = "linux")]
         if !PORTABLE {

@@ -4,7 +4,7 @@ use fuser::{FileHandle, INodeNo, OpenFlags, ReplyDirectory, ReplyEmpty, ReplyOpe
 use plyfs_overlay::protocol::{EXECUTE, Intent, Kind, Pin, READ, WRITE};
 use plyfs_overlay::{Overlay, Result};
 
-use crate::convert::{blank_attr, caller, node};
+use crate::convert::{Sender, blank_attr, node};
 use crate::serving::Adapter;
 use crate::sys;
 
@@ -12,12 +12,12 @@ impl Adapter {
     /// Admits everything where the kernel does the checking.
     pub(crate) fn admit(
         &self,
-        request: &Request,
+        request: impl Sender,
         ino: INodeNo,
         intent: Intent<'_>,
     ) -> Result<Vec<Pin<'_>>> {
         match &self.steward {
-            Some(steward) => steward.admit(caller(request), node(ino), intent),
+            Some(steward) => steward.admit(request.caller(), node(ino), intent),
             None => Ok(Vec::new()),
         }
     }

@@ -1,16 +1,17 @@
 //! What every request goes through: counting, pacing, and the shaping of each kind of reply.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fuser::{
-    Errno, FileHandle, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr, Request,
+    Errno, FileHandle, FopenFlags, Generation, INodeNo, Notifier, ReplyAttr, ReplyCreate,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr,
 };
 use plyfs_overlay::protocol::{FOREVER, Intent, Kind, Privileges, Report, Steward, guarded};
 use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result};
 
-use crate::convert::{attr, blank_attr, node};
+use crate::backlog::{Backlog, is_draining};
+use crate::convert::{Sender, attr, blank_attr, node};
 use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
 use crate::{Requests, sys};
@@ -18,7 +19,7 @@ use crate::{Requests, sys};
 const GENERATION: Generation = Generation(0);
 
 pub(crate) struct Adapter {
-    overlay: Arc<Overlay>,
+    pub(crate) overlay: Arc<Overlay>,
     requests: Requests,
     pacing: Option<Arc<Pacing>>,
     /// Only in the portable mode.
@@ -29,6 +30,9 @@ pub(crate) struct Adapter {
     pub(crate) enforces_acls: bool,
     pub(crate) writeback: bool,
     pub(crate) privileges: Privileges,
+    /// Set once mounted, where the kernel can be made to send its dirty pages.
+    pub(crate) notifier: Arc<OnceLock<Notifier>>,
+    pub(crate) seeks: Backlog,
 }
 
 impl Adapter {
@@ -50,18 +54,20 @@ impl Adapter {
             enforces_acls: !config.no_acl && !config.no_xattrs && checks_permissions(config),
             writeback: config.writeback,
             privileges: Privileges::default(),
+            notifier: Arc::default(),
+            seeks: Backlog::default(),
         }
     }
 
     /// Runs `work` and has `answer` reply. A panic fails this request alone.
     pub(crate) fn serve<T: Send + 'static>(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         work: impl FnOnce(&Overlay) -> Result<T>,
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
-        self.serve_for(request.pid(), kind, work, answer);
+        self.serve_for(request.caller().pid.unwrap_or(0), kind, work, answer);
     }
 
     /// The same, with the thread whose core the reply should find, or 0.
@@ -73,13 +79,22 @@ impl Adapter {
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
         self.requests.count(kind);
-        self.pacing.iter().for_each(|pacing| pacing.begin(kind));
+        let pacing = self.pacing.as_ref().filter(|_| !is_draining());
+        pacing.inspect(|pacing| pacing.begin(kind));
         let outcome = guarded(|| work(&self.overlay));
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
-        match &self.pacing {
+        match pacing {
             Some(pacing) => pacing.end(kind, waiter, move || answer(outcome)),
             None => answer(outcome),
         }
+    }
+
+    /// Runs `work`, for which no one caller waits. If it `is_long`, another worker listens meanwhile.
+    pub(crate) fn aside(&self, is_long: bool, work: impl FnOnce()) {
+        let kind = if is_long { Kind::SyncFs } else { Kind::Other };
+        self.pacing.iter().for_each(|pacing| pacing.begin(kind));
+        work();
+        self.pacing.iter().for_each(|pacing| pacing.end(kind, 0, || {}));
     }
 
     fn hand_over(&self, found: Found) -> (Found, Generation) {
@@ -95,7 +110,7 @@ impl Adapter {
     /// The kernel takes `ENOSYS` for success, and never sends this kind of request again.
     pub(crate) fn decline(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         reply: impl FnOnce(Errno) + Send + 'static,
     ) {
@@ -104,7 +119,7 @@ impl Adapter {
 
     pub(crate) fn serve_empty(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         reply: ReplyEmpty,
         work: impl FnOnce(&Overlay) -> Result<()>,
@@ -117,7 +132,7 @@ impl Adapter {
 
     pub(crate) fn serve_sync(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         ino: INodeNo,
         data_only: bool,
@@ -131,7 +146,7 @@ impl Adapter {
 
     pub(crate) fn serve_entry(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         reply: ReplyEntry,
         work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
@@ -154,7 +169,7 @@ impl Adapter {
 
     pub(crate) fn serve_create(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         reply: ReplyCreate,
         work: impl FnOnce(&Overlay) -> Result<Found>,
@@ -184,7 +199,7 @@ impl Adapter {
 
     pub(crate) fn serve_attr(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         id: NodeId,
         reply: ReplyAttr,
@@ -199,7 +214,7 @@ impl Adapter {
 
     pub(crate) fn serve_written(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         reply: ReplyWrite,
         work: impl FnOnce(&Overlay) -> Result<usize>,
@@ -212,7 +227,7 @@ impl Adapter {
 
     pub(crate) fn serve_xattr(
         &self,
-        request: &Request,
+        request: impl Sender,
         kind: Kind,
         room: u32,
         reply: ReplyXattr,
@@ -228,7 +243,7 @@ impl Adapter {
 
     pub(crate) fn serve_listing(
         &self,
-        request: &Request,
+        request: impl Sender,
         dir: NodeId,
         position: u64,
         mut reply: ReplyDirectoryPlus,
