@@ -11,6 +11,7 @@ pub(crate) struct Request {
     /// With its query.
     pub(crate) path: String,
     pub(crate) authorization: Option<String>,
+    pub(crate) proxy_authorization: Option<String>,
     pub(crate) body: Vec<u8>,
 }
 
@@ -82,5 +83,6 @@ fn read(client: &TcpStream) -> io::Result<Request> {
     let mut body = vec![0; field("content-length").map_or(0, |length| length.parse().unwrap())];
     reader.read_exact(&mut body)?;
     let [method, path] = [0, 1].map(|at| head[0].split(' ').nth(at).unwrap().to_owned());
-    Ok(Request { method, path, authorization: field("authorization"), body })
+    let [authorization, proxy_authorization] = ["authorization", "proxy-authorization"].map(field);
+    Ok(Request { method, path, authorization, proxy_authorization, body })
 }

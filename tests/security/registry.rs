@@ -1,5 +1,10 @@
 //! Who gets a password or a token, with mock registries that follow the distribution specification.
 
+mod logins;
+mod proxies;
+mod rate_limits;
+mod scopes;
+
 use std::collections::HashMap;
 use std::fs;
 use std::process::Command;
@@ -19,12 +24,13 @@ fn basic() -> Option<String> {
 struct User {
     home: TempDir,
     image: String,
+    environment: Vec<(&'static str, String)>,
 }
 
 impl User {
     fn of(registry: &Server) -> Self {
         let (home, image) = (TempDir::new().unwrap(), format!("docker://{}/app", registry.host));
-        let user = Self { home, image };
+        let user = Self { home, image, environment: Vec::new() };
         user.keep_password(&registry.host, PASSWORD);
         fs::create_dir(user.home.path().join("files")).unwrap();
         user.plyfs(&["import", "files", "app"]).unwrap();
@@ -32,14 +38,18 @@ impl User {
     }
 
     fn keep_password(&self, host: &str, password: &str) {
-        let text = serde_json::json!({ "auths": { host: { "auth": password } } });
-        fs::write(self.home.path().join("auth.json"), text.to_string()).unwrap();
+        self.keep(serde_json::json!({ "auths": { host: { "auth": password } } }));
     }
 
-    /// Gives the last line of a failure. With no environment, no proxy is asked.
+    fn keep(&self, auth_file: impl ToString) {
+        fs::write(self.home.path().join("auth.json"), auth_file.to_string()).unwrap();
+    }
+
+    /// Gives the last line of a failure. No proxy of the machine's is asked.
     fn plyfs(&self, arguments: &[&str]) -> Result<(), String> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plyfs"));
         command.env_clear().env("HOME", self.home.path()).env("PLYFS_LOG", "trace");
+        command.env("PATH", self.home.path()).envs(self.environment.clone());
         command.current_dir(&self.home).arg("image").args(arguments);
         let output = command.args(["--tls-verify=false", "--authfile=auth.json"]).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
@@ -85,6 +95,13 @@ fn repository() -> impl FnMut(&Request) -> Response {
 fn challenge(tokens: &Server) -> impl Fn() -> Response + use<> {
     let value = format!(r#"Bearer realm="http://{}/token",service="mock""#, tokens.host);
     move || Response::with_header(401, "WWW-Authenticate", &value)
+}
+
+/// The values of the field `name` in a query or a form.
+fn fields(encoded: &str, name: &str) -> Vec<String> {
+    let values =
+        encoded.split(['?', '&']).filter_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+    values.map(|it| it.replace("%3A", ":").replace("%2C", ",").replace('+', " ")).collect()
 }
 
 fn token(text: &str) -> Response {

@@ -1,46 +1,56 @@
-//! Passwords and certificates, from where podman and Docker keep them.
+//! Passwords and tokens, from where podman and Docker keep them.
 
-use std::collections::HashMap;
-use std::io::{self, Write};
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::{env, fs, iter};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oci_spec::distribution::Reference;
-use reqwest::Certificate;
 use serde::Deserialize;
 
+use super::helper;
 use crate::config::or_empty;
-use crate::disk::{paths_in, variable};
+use crate::disk::variable;
 use crate::error::{Context, refuse};
 
 /// What Docker calls its own registry in these files.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
-pub(super) struct Login {
-    pub(super) user: String,
-    pub(super) password: String,
+#[cfg_attr(test, derive(Debug, PartialEq))]
+pub(super) enum Login {
+    Password {
+        user: String,
+        password: String,
+    },
+    /// An OAuth 2 refresh token, for the token server.
+    IdentityToken(String),
+    /// For the registry itself.
+    RegistryToken(String),
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct AuthFile {
     #[serde(deserialize_with = "or_empty")]
-    auths: HashMap<String, Entry>,
+    auths: BTreeMap<String, Option<Entry>>,
     #[serde(deserialize_with = "or_empty")]
-    cred_helpers: HashMap<String, String>,
+    cred_helpers: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_empty")]
     creds_store: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct Entry {
-    auth: String,
+    auth: Option<String>,
     #[serde(alias = "Username")]
-    username: String,
-    #[serde(alias = "Secret")]
-    password: String,
+    username: Option<String>,
+    #[serde(alias = "Password")]
+    password: Option<String>,
+    #[serde(alias = "identityToken", alias = "IdentityToken")]
+    identitytoken: Option<String>,
+    #[serde(alias = "registryToken", alias = "RegistryToken")]
+    registrytoken: Option<String>,
 }
 
 /// The first file that knows the image's registry decides.
@@ -49,8 +59,10 @@ pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<Option
         path.metadata().at(path)?;
     }
     let chosen = given.map(Path::to_owned).or_else(|| variable("REGISTRY_AUTH_FILE"));
-    for path in chosen.map_or_else(usual_files, |path| vec![path]) {
-        let Some(bytes) = fs::read(&path).if_there().at(&path)? else { continue };
+    for path in chosen.map_or_else(usual_files, |path| Ok(vec![path]))? {
+        let bytes = fs::read(&path).if_there().at(&path)?;
+        // Docker takes an empty file for one without entries.
+        let Some(bytes) = bytes.filter(|bytes| !bytes.trim_ascii().is_empty()) else { continue };
         // The parser's message might quote a password.
         let file: AuthFile = serde_json::from_slice(&bytes).map_err(|error| {
             refuse(format_args!("{path:?} is not an auth file: see line {}", error.line()))
@@ -62,37 +74,78 @@ pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<Option
     Ok(None)
 }
 
-fn usual_files() -> Vec<PathBuf> {
+fn usual_files() -> io::Result<Vec<PathBuf>> {
     let in_home = |name| Some(env::home_dir()?.join(name));
-    let uid = rustix::process::getuid().as_raw();
-    let runtime = variable("XDG_RUNTIME_DIR").map(|it| it.join("containers/auth.json"));
-    let runtime = runtime.or_else(|| {
-        Some(PathBuf::from(format!("/run/containers/{uid}/auth.json"))).filter(|it| it.exists())
-    });
+    let runtime = match variable("XDG_RUNTIME_DIR") {
+        Some(folder) => Some(folder.join("containers")),
+        None => folder_in_run()?,
+    };
     let config = variable("XDG_CONFIG_HOME").or_else(|| in_home(".config"));
     let docker = variable("DOCKER_CONFIG").or_else(|| in_home(".docker"));
-    let others = [(config, "containers/auth.json"), (docker, "config.json")];
-    runtime
-        .into_iter()
-        .chain(others.into_iter().filter_map(|(it, name)| Some(it?.join(name))))
-        .collect()
+    let files = [(runtime, "auth.json"), (config, "containers/auth.json"), (docker, "config.json")];
+    Ok(files.into_iter().filter_map(|(folder, name)| Some(folder?.join(name))).collect())
+}
+
+/// Where podman signs in without a runtime folder.
+fn folder_in_run() -> io::Result<Option<PathBuf>> {
+    let folder = PathBuf::from(format!("/run/containers/{}", rustix::process::getuid().as_raw()));
+    match folder.join(".").try_exists() {
+        // Root's podman closes it to others, whose own podman then cannot have written there.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
+        answer => Ok(answer.at(&folder)?.then_some(folder)),
+    }
 }
 
 impl AuthFile {
     fn find(&self, image: &Reference) -> io::Result<Option<Login>> {
         let host = scope_of(image.registry());
-        if let Some((_, helper)) = self.cred_helpers.iter().find(|(key, _)| scope_of(key) == host) {
-            return ask(helper, host);
-        }
+        let server = server_name(host);
+        let store = match best(&self.cred_helpers, host) {
+            // Docker's way to exempt a registry from the store.
+            Some((_, name)) if name.is_empty() => "",
+            Some((key, name)) => {
+                return match helper::ask(name, server)? {
+                    // podman files a password under the key as it is written.
+                    None if key != server => helper::ask(name, key),
+                    login => Ok(login),
+                };
+            }
+            None => &self.creds_store,
+        };
         // The entry for the longest part of the name counts.
         let name = format!("{host}/{}", image.repository());
         let entry = iter::successors(Some(&*name), |name| Some(name.rsplit_once('/')?.0))
-            .find_map(|scope| self.auths.iter().find(|(key, _)| scope_of(key) == scope));
-        match entry.map(|(_, entry)| entry.auth()).transpose()? {
-            Some(None) if !self.creds_store.is_empty() => ask(&self.creds_store, host),
-            found => Ok(found.flatten()),
+            .find_map(|scope| best(&self.auths, scope));
+        let written = entry.and_then(|(_, entry)| entry.as_ref()).map_or(Ok(None), Entry::login)?;
+        let is_for_namespace = entry.is_some_and(|(key, _)| scope_of(key) != host);
+        if store.is_empty() || is_for_namespace && written.is_some() {
+            return Ok(written);
+        }
+        // `docker login` leaves an empty entry for what it puts in the store.
+        let is_in_store = entry.is_some() && written.is_none();
+        match helper::ask(store, server) {
+            // The file is often shared with a container that lacks the program.
+            Err(error) if error.kind() == ErrorKind::NotFound && !is_in_store => {
+                tracing::warn!("{error}");
+                Ok(written)
+            }
+            stored => Ok(stored?.or(written)),
         }
     }
+}
+
+/// Of the keys that mean `scope`, the one that a login of today writes comes first.
+fn best<'a, T>(entries: &'a BTreeMap<String, T>, scope: &str) -> Option<(&'a String, &'a T)> {
+    // Docker's web login keeps the tokens of its session under these, beside the password.
+    let is_session = |key: &str| {
+        key.contains("://") && (key.ends_with("/access-token") || key.ends_with("/refresh-token"))
+    };
+    let exact = [scope, server_name(scope)].into_iter().find_map(|key| entries.get_key_value(key));
+    exact.or_else(|| entries.iter().find(|(key, _)| scope_of(key) == scope && !is_session(key)))
+}
+
+fn server_name(host: &str) -> &str {
+    if host == "docker.io" { DOCKER_HUB } else { host }
 }
 
 /// Old keys are URLs, whose paths mean nothing.
@@ -105,59 +158,50 @@ fn scope_of(key: &str) -> &str {
 }
 
 impl Entry {
-    fn auth(&self) -> io::Result<Option<Login>> {
-        let basic =
-            |user: &str, password: &str| Login { user: user.into(), password: password.into() };
-        if self.auth.is_empty() {
-            return Ok((!self.password.is_empty()).then(|| basic(&self.username, &self.password)));
+    fn login(&self) -> io::Result<Option<Login>> {
+        let given = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
+        let token = given(&self.registrytoken).map(Login::RegistryToken);
+        if let Some(token) = token.or(given(&self.identitytoken).map(Login::IdentityToken)) {
+            return Ok(Some(token));
         }
-        let pair =
-            BASE64_STANDARD.decode(&self.auth).ok().and_then(|it| String::from_utf8(it).ok());
-        match pair.as_ref().and_then(|pair| pair.split_once(':')) {
-            Some((user, password)) => Ok(Some(basic(user, password))),
-            None => Err(refuse("an \"auth\" is not USER:PASSWORD in base64; sign in again")),
-        }
+        let (user, password) = match given(&self.auth) {
+            Some(auth) => decode(&auth).ok_or_else(|| {
+                refuse("an \"auth\" is not USER:PASSWORD in base64; sign in again")
+            })?,
+            None => [&self.username, &self.password].map(|it| given(it).unwrap_or_default()).into(),
+        };
+        Ok((!user.is_empty() || !password.is_empty()).then_some(Login::Password { user, password }))
     }
 }
 
-/// Asks a credential helper, which fails if it has no password for `host`.
-fn ask(helper: &str, host: &str) -> io::Result<Option<Login>> {
-    let program = format!("docker-credential-{helper}");
-    let mut command = Command::new(&program);
-    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = command.spawn().about(format_args!("cannot run {program}"))?;
-    let server = if host == "docker.io" { DOCKER_HUB } else { host };
-    let asked = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(server.as_bytes()));
-    let answer = child.wait_with_output()?;
-    if !answer.status.success() {
-        return Ok(None);
-    }
-    asked.about(&program)?;
-    let entry = serde_json::from_slice::<Entry>(&answer.stdout);
-    entry.map_err(|_| refuse(format_args!("{program} gave an answer that is not JSON")))?.auth()
+fn decode(auth: &str) -> Option<(String, String)> {
+    // The `base64` command breaks long lines, which Go reads past.
+    let pair = BASE64_STANDARD.decode(auth.replace(['\r', '\n'], "")).ok()?;
+    let (user, password) = str::from_utf8(&pair).ok()?.split_once(':')?;
+    Some((user.into(), password.trim_matches('\0').into()))
 }
 
-/// The certificates that are trusted for `host` alone.
-pub(super) fn authorities(host: &str) -> io::Result<Vec<Certificate>> {
-    let own = env::home_dir().map(|home| home.join(".config/containers"));
-    let mut certificates = Vec::new();
-    for folder in own.into_iter().chain(["/etc/containers", "/etc/docker"].map(PathBuf::from)) {
-        let folder = folder.join("certs.d").join(host);
-        for path in if folder.is_dir() { paths_in(&folder)? } else { Vec::new() } {
-            if path.extension() == Some("crt".as_ref()) {
-                let data = fs::read(&path).at(&path)?;
-                let bundle = Certificate::from_pem_bundle(&data);
-                certificates.extend(bundle.map_err(|_| refuse("it is not PEM")).at(&path)?);
-            }
-        }
+#[test]
+fn docker_hubs_password_is_told_from_the_web_logins_tokens() {
+    let found = |keys: &[&str]| {
+        let entry = |key: &&str| (key.to_string(), serde_json::json!({ "identitytoken": key }));
+        let auths: serde_json::Map<_, _> = keys.iter().map(entry).collect();
+        let file = AuthFile::deserialize(serde_json::json!({ "auths": auths })).unwrap();
+        file.find(&"debian".parse().unwrap()).unwrap()
+    };
+    let [access, refresh] = ["access", "refresh"].map(|it| format!("{DOCKER_HUB}{it}-token"));
+    assert_eq!(found(&[&access, &refresh]), None);
+    for real in [DOCKER_HUB, "docker.io", "registry-1.docker.io", "docker.io/library"] {
+        assert_eq!(found(&[&access, real, &refresh]), Some(Login::IdentityToken(real.into())));
     }
-    Ok(certificates)
+    let old = "http://index.docker.io";
+    assert_eq!(found(&[old, DOCKER_HUB]), Some(Login::IdentityToken(DOCKER_HUB.into())));
 }
 
 #[test]
 fn fuzzed_auth_files_give_no_password_of_another_host() {
     let sound = r#"{"auths": {"https://mine.test/v1/": {"auth": "bWU6c2VjcmV0"}, "mine.test/team":
-        {"Username": "me", "Secret": "secret"}, "mine.test.other": {"password": "x"}}, "credHelpers": null}"#;
+        {"Username": "me", "Password": "secret"}, "mine.test.other": {"password": "x"}}, "credHelpers": null}"#;
     let [mine, other] =
         ["mine.test/team/app", "mine.test:1/team/app"].map(|it| it.parse().unwrap());
     plyfs_fuzz::Fuzzer::text("auth files", &[sound]).run(move |bytes| {

@@ -6,7 +6,8 @@ use reqwest::header::RANGE;
 use reqwest::{Method, Response, StatusCode, Url};
 
 use super::Registry;
-use super::failure::{Answer, retrying};
+use super::failure::Answer;
+use super::retry::retrying;
 use crate::manifest::Descriptor;
 
 pub(super) struct Download<'a> {

@@ -4,7 +4,11 @@ mod client;
 mod credentials;
 mod download;
 mod failure;
+mod helper;
+mod proxy;
+mod retry;
 mod sign_in;
+mod tls;
 
 use std::io::{self, Cursor, Read, Write};
 use std::path::{Path, PathBuf};
@@ -16,14 +20,16 @@ use std::time::{Duration, Instant};
 use futures_util::stream;
 use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
-use reqwest::{Body, Method, RequestBuilder, Url};
+use reqwest::{Body, Method, RequestBuilder, StatusCode, Url};
 use tempfile::NamedTempFile;
 use tokio::runtime::{self, Runtime};
 use tokio::time::timeout;
 
 use self::client::{Client, location, start_of};
 use self::download::Download;
-use self::failure::{Answer, Failure, PATIENCE, retrying};
+use self::failure::{Answer, Failure, PATIENCE};
+use self::retry::retrying;
+use self::sign_in::Scopes;
 use crate::Transfer;
 use crate::destination::Destination;
 use crate::digest::Digest;
@@ -84,22 +90,32 @@ impl Registry {
         };
         let (secure, plain) = (home("https")?, home("http")?);
         let client = Client::new(
-            secure,
-            format!("repository:{}:{actions}", image.repository()),
+            secure.clone(),
+            Scopes::of(image.repository(), actions),
             credentials::find(&image, how.auth_file.as_deref())?,
-            credentials::authorities(image.registry())?,
+            tls::config(image.registry(), how.insecure)?,
             how.insecure,
         )?;
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let mut registry = Self { client, image, scratch, runtime };
-        let greet = |registry: &Self| registry.wait(registry.client.greet());
-        match how.insecure.then(|| greet(&registry)) {
-            Some(Ok(())) => return Ok(registry),
-            Some(Err(Failure::Request(_))) => registry.client.home = plain,
-            _ => {}
-        }
-        retrying(|| greet(&registry)).map(|()| registry)
+        retrying(|| registry.greet(&secure, how.insecure.then_some(&plain)))?;
+        Ok(registry)
+    }
+
+    /// Settles where the registry is, and signs in. TLS is tried first each time.
+    fn greet(&mut self, secure: &Url, plain: Option<&Url>) -> Answer<()> {
+        let ping = |home: &Url| self.wait(self.client.ping(home)).map(|it| (home.clone(), it));
+        let (home, answer) = match (ping(secure), plain) {
+            (Err(failure @ Failure::Request(..)), Some(plain)) => match ping(plain)? {
+                // This is what a TLS server says to plain HTTP.
+                (_, answer) if answer.status() == StatusCode::BAD_REQUEST => return Err(failure),
+                found => found,
+            },
+            (found, _) => found?,
+        };
+        self.client.home = home;
+        self.wait(self.client.greet(answer))
     }
 
     fn tag(&self) -> &str {
@@ -199,10 +215,12 @@ impl Destination for Registry {
         progress: &mut dyn Write,
     ) -> io::Result<()> {
         let url = self.blob_url(blob);
-        // Some refuse the question about a new repository. The upload tells what is wrong.
         retrying(|| match self.wait(self.client.send(Method::HEAD, &url, &Ok)) {
-            Ok(_) => Ok(()),
-            Err(_) => self.upload(blob, &file, progress),
+            // Some refuse the question about a new repository. The upload tells what is wrong.
+            Err(failure @ Failure::Status(..)) if !failure.may_pass() => {
+                self.upload(blob, &file, progress)
+            }
+            answer => answer.map(drop),
         })
     }
 

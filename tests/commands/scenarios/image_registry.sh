@@ -20,9 +20,21 @@ serve() {
     eventually is_listening
 }
 
+stop() {
+    kill -KILL "$server"
+    wait "$server" || true
+}
+
+# As the registry's manual does it, so the certificate calls itself an authority.
 certify() {
     openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -out cert 2>/dev/null
+        -addext subjectAltName=IP:127.0.0.1 -out cert 2>/dev/null
+}
+
+# issue NAME ADDRESS [OPTION...]: makes NAME.cert and NAME.key, self-signed unless an option says not.
+issue() {
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj "/CN=$1" \
+        -addext "subjectAltName=IP:$2" -keyout "$1.key" -out "$1.cert" "${@:3}" 2>/dev/null
 }
 
 requests() {
@@ -99,6 +111,64 @@ test_passwords_and_certificates() { # as root
     plyfs image import "$image" pulled
 }
 
+# skopeo says which are good. openssl plays a registry that has no images.
+test_certificates_are_judged_as_skopeo_does() { # as root
+    ip link set lo up
+    # judged SHOWN LISTED [FAULT]
+    judged() {
+        install -D "$2.cert" "$HOME/.config/containers/certs.d/$HOST/ca.crt"
+        openssl s_server -accept "$HOST" -cert "$1.cert" -key "$1.key" -HTTP >/dev/null 2>&1 &
+        server=$!
+        eventually is_listening
+        exits 1 plyfs image import "docker://$HOST/app" app && said "${3:-404 Not Found}"
+        skopeo inspect "docker://$HOST/app" 2>verdict && fail "there is no image"
+        if [[ ${3:-} ]]; then contains "$(<verdict)" x509:; else contains "$(<verdict)" "manifest latest"; fi
+        stop
+    }
+    mkdir -p v2/app/manifests
+    printf 'HTTP/1.0 404 Not Found\r\n\r\n' >v2/app/manifests/latest
+    issue own 127.0.0.1 && issue other 127.0.0.1
+    issue issued 127.0.0.1 -CA own.cert -CAkey own.key -addext basicConstraints=CA:FALSE
+    issue elsewhere 127.0.0.2
+    issue client 127.0.0.1 -addext extendedKeyUsage=clientAuth
+    openssl x509 -in own.cert -key own.key -days -1 -out old.cert && cp own.key old.key
+    judged own own
+    judged issued own
+    judged issued issued
+    judged own other "TLS failed"
+    judged elsewhere elsewhere "not valid for name"
+    judged client client Purpose
+    judged old old Expired
+}
+
+test_a_client_certificate() { # as root
+    issue server 127.0.0.1 && issue client 127.0.0.1
+    serve REGISTRY_HTTP_TLS_{KEY=server.key,CERTIFICATE=server.cert,CLIENTCAS=[client.cert]}
+    local folder=$HOME/.config/containers/certs.d/$HOST image=docker://$HOST/app
+    plyfs image import base app
+    install -D server.cert "$folder/ca.crt"
+    exits 1 plyfs image export app "$image" && said "client certificate"
+    cp client.cert "$folder"
+    exits 1 plyfs image export app "$image" && said "needs its key" client.key
+    cp client.key "$folder"
+    plyfs image export app "$image"
+    same "$(id_at "$image")" "$(listed app .id)"
+    plyfs image import --tls-verify=false "$image" pulled
+}
+
+test_what_is_wrong_in_certs_d_is_named() { # as root
+    local folder=$HOME/.config/containers/certs.d/$HOST
+    mkdir -p "${folder%/*}" && ln -s "$folder" "$folder"
+    exits 1 plyfs image import "docker://$HOST/app" app && said "$folder" "symbolic links"
+    rm "$folder" && mkdir "$folder"
+    printf -- '-----%s CERTIFICATE-----\n%s\n' BEGIN AAAA END '' >"$folder/ca.crt"
+    exits 1 plyfs image import "docker://$HOST/app" app && said ca.crt damaged
+    issue server 127.0.0.1
+    serve REGISTRY_HTTP_TLS_{KEY=server.key,CERTIFICATE=server.cert}
+    openssl x509 -in server.cert -outform DER -out "$folder/ca.crt"
+    exits 1 plyfs image import "docker://$HOST/app" app && said "TLS failed" "ca.crt\" has no PEM"
+}
+
 # openssl plays the token server: it serves the file that is named as the request.
 test_tokens() { # as root
     certify
@@ -122,9 +192,11 @@ test_tokens() { # as root
     plyfs image import --store other "$image" pulled
     same "$(PLYFS_STORE=other listed pulled .id)" "$(listed app .id)"
 
-    kill -KILL "$server" && { wait "$server" || true; }
+    stop
     serve "${settings[@]}" REGISTRY_AUTH_TOKEN_REALM=http://127.0.0.1:5001/token
     echo "{\"auths\": {\"$HOST\": {\"auth\": \"$(printf me:secret | base64)\"}}}" >auth.json
+    exits 1 plyfs image import --authfile auth.json "$image" pulled && said "token server has no TLS"
+    echo "{\"auths\": {\"$HOST\": {\"identitytoken\": \"secret\"}}}" >auth.json
     exits 1 plyfs image import --authfile auth.json "$image" pulled && said "token server has no TLS"
 }
 
@@ -139,8 +211,7 @@ test_a_pull_outlives_a_restart_of_the_registry() { # as root
     local pull=$!
     has_begun() { [[ -d store/tmp && $(find store/tmp -size +100k) ]]; }
     eventually has_begun
-    kill -KILL "$server"
-    wait "$server" || true
+    stop
     tc qdisc del dev lo root
     serve
     wait "$pull"
