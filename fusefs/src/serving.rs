@@ -16,8 +16,6 @@ use crate::mount::checks_permissions;
 use crate::pacing::Pacing;
 use crate::{Requests, sys};
 
-const GENERATION: Generation = Generation(0);
-
 pub(crate) struct Adapter {
     pub(crate) overlay: Arc<Overlay>,
     requests: Requests,
@@ -99,7 +97,7 @@ impl Adapter {
 
     fn hand_over(&self, found: Found) -> (Found, Generation) {
         let adopted = self.steward.as_ref().map(|steward| steward.adopt(found.id));
-        (found, adopted.map_or(GENERATION, Generation))
+        (found, Generation(adopted.unwrap_or(found.generation.into())))
     }
 
     pub(crate) fn errno_of(&self, kind: Kind, error: &Error) -> Errno {
@@ -162,7 +160,7 @@ impl Adapter {
             ),
             Ok(None) if PORTABLE => reply.error(Errno::ENOENT),
             // Node 0 says that the name is missing in a way that the kernel may cache.
-            Ok(None) => reply.entry(&ttl, &blank_attr(0, FileKind::File), GENERATION),
+            Ok(None) => reply.entry(&ttl, &blank_attr(0, FileKind::File), Generation(0)),
             Err(errno) => reply.error(errno),
         });
     }
@@ -288,7 +286,8 @@ fn add_entry(
         Some(found) => attr(&found.metadata, entry.ino),
         None => fuser::FileAttr { size: u64::MAX, ..blank_attr(entry.ino, entry.kind) },
     };
-    if reply.add(attr.ino, entry.position, entry.name, &ttl, &attr, GENERATION) {
+    let generation = Generation(cacheable.map_or(0, |found| found.generation.into()));
+    if reply.add(attr.ino, entry.position, entry.name, &ttl, &attr, generation) {
         return false;
     }
     if cacheable.is_none() && entry.name != "." && entry.name != ".." {

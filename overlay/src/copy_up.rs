@@ -35,6 +35,8 @@ pub(crate) struct Copy {
     storage: Storage,
     ino: u64,
     keeps_number: bool,
+    /// Whether a lookup would give it `ino` too.
+    is_found_again: bool,
     stored_stat: bool,
     bare: bool,
     /// How much data came along.
@@ -144,12 +146,20 @@ impl Overlay {
         // capabilities.
         let stored_stat = self.give_owner(upper, &file, &wanted)?;
         let bare = self.copy_xattrs(source, &file)?;
-        let (own_number, keeps_number) =
-            (self.numbering.of_new(&real), self.copy_keeps_number(&lower));
-        let ino = if keeps_number { node.state().ino } else { own_number };
-        // A merged directory finds its number by merging.
-        if keeps_number && !node.is_dir() {
-            self.keep_number(upper, object, &real, source, ino)?;
+        let (shown, own) = (node.state().ino, self.numbering.of(&real));
+        // A copy of just one name of a hard-linked file is another file, and must not share its number.
+        let keeps_number =
+            self.policy.index || !lower.is_hard_linked() || self.nodes.is_pinned(shown);
+        let (ino, is_found_again) = match keeps_number {
+            // A merged directory finds its number by merging.
+            true => {
+                (shown, node.is_dir() || self.keep_number(upper, object, &real, source, shown)?)
+            }
+            false if self.nodes.is_pinned(own) => (self.numbering.spare(), false),
+            false => (own, true),
+        };
+        if ino != own {
+            self.numbering.release(own, |_| true);
         }
         self.give_permissions(upper, &file, &wanted, stored_stat)?;
         // A copy that was cut short is the truncated file already, and must not look untouched.
@@ -161,7 +171,10 @@ impl Overlay {
         }
         let storage = if defer_data || node.is_dir() { Storage::Both } else { Storage::Upper };
         let (handle, size) = (Arc::new(file), if has_data { length } else { 0 });
-        Ok((staged, Copy { handle, storage, ino, keeps_number, stored_stat, bare, size }))
+        Ok((
+            staged,
+            Copy { handle, storage, ino, keeps_number, is_found_again, stored_stat, bare, size },
+        ))
     }
 
     fn publish(&self, upper: &Upper, node: &Arc<Node>, staged: Staged, copy: Copy) -> Result<()> {
@@ -198,7 +211,10 @@ impl Overlay {
     }
 
     /// From here on every descriptor and mapping of the client's reaches the copy.
-    pub(crate) fn take_over(&self, node: &Node, copy: Copy, anchor: Option<Anchor>) {
+    pub(crate) fn take_over(&self, node: &Arc<Node>, copy: Copy, anchor: Option<Anchor>) {
+        if !copy.is_found_again && anchor.is_none() {
+            self.nodes.pin(node, copy.ino, copy.ino);
+        }
         let mut state = node.state();
         state.cache_upper(self.index.descriptors(), copy.handle);
         state.set_anchor(anchor);

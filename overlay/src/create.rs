@@ -240,7 +240,7 @@ impl Overlay {
         plan: &Plan<'_>,
     ) -> Result<(Arc<Node>, Metadata)> {
         let mut real = upper.metadata(&handle)?;
-        let mut state = State::new(self.numbering.of_new(&real), Storage::Upper, None);
+        let mut state = State::new(self.numbering.of(&real), Storage::Upper, None);
         (state.stored_stat, state.bare) = (stored, plan.default_acl.is_none());
         // Bits that the server's own umask took.
         let missing = plan.permissions() & 0o777 & !real.permissions;

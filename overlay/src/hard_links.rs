@@ -8,18 +8,19 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use plyfs_layer_index::host::Handle;
-use plyfs_layer_index::{Device, Metadata, Result};
+use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
 use crate::Overlay;
 use crate::copy_up::Copy;
 use crate::node::Node;
+use crate::numbering::RealFile;
 use crate::places::Place;
 use crate::upper::{Staged, Upper};
 
 #[derive(Default)]
 pub(crate) struct Links {
-    by_real_file: Mutex<HashMap<(Device, u64), Weak<Node>>>,
+    by_real_file: Mutex<HashMap<RealFile, Weak<Node>>>,
     /// Once the tree was searched: the lower files with several names in it, kept with those names.
     searched: Mutex<Option<Vec<Arc<Node>>>>,
 }
@@ -27,6 +28,10 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn get(&self, real: &Metadata) -> Option<Arc<Node>> {
         self.by_real_file.lock().get(&(real.filesystem, real.ino))?.upgrade()
+    }
+
+    pub(crate) fn has(&self, file: RealFile) -> bool {
+        self.by_real_file.lock().get(&file).is_some_and(|node| node.strong_count() > 0)
     }
 
     /// Before all named files are found again.

@@ -23,6 +23,8 @@ pub(crate) const NAME_MAX: usize = 255;
 pub struct Found {
     /// What to call the file in further requests.
     pub id: NodeId,
+    /// Tells it from other files that have had this id, so that a stale handle is known as such.
+    pub generation: u32,
     /// Its attributes.
     pub metadata: Metadata,
 }
@@ -74,12 +76,12 @@ impl Overlay {
 
     /// Gives the client a reference to `node`. No directory may be locked.
     pub(crate) fn hand_out(&self, node: &Arc<Node>, real: Option<Metadata>) -> Result<Found> {
-        let metadata = match real {
+        let mut metadata = match real {
             Some(real) => self.shown(node, real)?,
             None => self.metadata_of(node)?,
         };
-        let id = self.nodes.remember(node, metadata.ino, &self.numbering);
-        Ok(Found { id, metadata })
+        let (id, generation) = self.nodes.remember(node, &mut metadata.ino, &self.numbering);
+        Ok(Found { id, generation, metadata })
     }
 
     pub(crate) fn find(&self, dir: &Dir<'_>, name: &OsStr) -> Result<Slot> {

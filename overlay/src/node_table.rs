@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use plyfs_layer_index::Result;
 use rustix::io::Errno;
 
-use crate::node::Node;
+use crate::node::{Node, Storage};
 use crate::numbering::Numbering;
 use crate::tide::Tide;
 
@@ -34,9 +34,26 @@ struct Known {
     nodes: HashTable<Arc<Node>>,
     /// The references to ids that name no node.
     reserved: HashMap<u64, u64>,
+    /// By the inode number that they show.
+    pinned: HashMap<u64, Pinned>,
+    /// By id, for the nodes whose id may have been another file's.
+    generations: HashMap<u64, u32>,
+    /// That of all other nodes. It is random, so that a handle from an earlier mount is stale.
+    first_generation: u32,
+    last_generation: u32,
+    /// The lower layers have changed, so their inode numbers too may have been used before.
+    lowers_changed: bool,
     /// How many of the nodes are no directories.
     files: usize,
     tide: Tide,
+}
+
+/// A node that stays while it has a name, because it knows what no layer says: the inode number
+/// that programs have seen, or that several lower names are one file.
+struct Pinned {
+    node: Arc<Node>,
+    /// The number that the layers give its lower file.
+    own: u64,
 }
 
 #[derive(Default)]
@@ -50,7 +67,10 @@ pub(crate) struct NodeTable {
 impl NodeTable {
     pub(crate) fn new(root: &Arc<Node>) -> Self {
         let table = Self::default();
-        table.insert(&mut table.known.write(), root, NodeId::ROOT.0);
+        let (mut known, random) = (table.known.write(), table.hasher.hash_one(0) as u32);
+        (known.first_generation, known.last_generation) = (random, random);
+        table.insert(&mut known, root, NodeId::ROOT.0);
+        drop(known);
         table
     }
 
@@ -76,19 +96,95 @@ impl NodeTable {
         Ok(self.find(&self.known.read(), id.0).cloned().ok_or(Errno::STALE)?)
     }
 
-    /// Counts one more reference of the client's to `node`.
-    pub(crate) fn remember(&self, node: &Arc<Node>, ino: u64, numbering: &Numbering) -> NodeId {
+    /// Counts one more reference of the client's to `node`. Returns its id and generation, and
+    /// changes `ino` if another file shows that number.
+    pub(crate) fn remember(
+        &self,
+        node: &Arc<Node>,
+        ino: &mut u64,
+        numbering: &Numbering,
+    ) -> (NodeId, u32) {
         let mut known = self.known.write();
         if node.id.load(Relaxed) == 0 {
+            let state = node.state();
+            let is_lower_link = state.storage == Storage::Lower && state.hard_linked;
+            let may_be_reused = is_lower_link || state.storage != Storage::Lower && !state.copied;
+            *ino = state.ino;
+            drop(state);
+            if self.shows_elsewhere(&known, node, *ino, is_lower_link) {
+                let own = std::mem::replace(ino, numbering.spare());
+                node.state().ino = *ino;
+                if !node.is_removed() {
+                    known.pinned.insert(*ino, Pinned { node: node.clone(), own });
+                }
+            }
             let is_taken = |id| self.find(&known, id).is_some() || known.reserved.contains_key(&id);
-            let mut id = ino;
+            let mut id = *ino;
             while id == 0 || is_taken(id) {
                 id = numbering.spare();
             }
             self.insert(&mut known, node, id);
+            if may_be_reused || known.lowers_changed {
+                let generation = known.last_generation.wrapping_add(1);
+                known.last_generation = generation;
+                known.generations.insert(id, generation);
+            }
+        } else if *ino != node.id.load(Relaxed) || !known.pinned.is_empty() {
+            // A racing lookup may have changed it.
+            *ino = node.state().ino;
         }
         add_reference(node);
-        NodeId(node.id.load(Relaxed))
+        let id = node.id.load(Relaxed);
+        (NodeId(id), known.generations.get(&id).copied().unwrap_or(known.first_generation))
+    }
+
+    /// Whether a file other than `node` shows `ino`. A freed inode's number can live on in a pinned
+    /// node, and layers that were edited by hand can show one lower entry in two places.
+    fn shows_elsewhere(
+        &self,
+        known: &Known,
+        node: &Arc<Node>,
+        ino: u64,
+        is_lower_link: bool,
+    ) -> bool {
+        if let Some(pinned) = known.pinned.get(&ino) {
+            return !Arc::ptr_eq(&pinned.node, node);
+        }
+        self.find(known, ino).is_some_and(|other| {
+            let other = other.state();
+            other.ino == ino && !(is_lower_link && other.storage == Storage::Lower)
+        })
+    }
+
+    /// Keeps `node`, which shows `ino`, until [`unpin`](Self::unpin).
+    pub(crate) fn pin(&self, node: &Arc<Node>, ino: u64, own: u64) {
+        let _dropped_after_unlocking =
+            self.known.write().pinned.insert(ino, Pinned { node: node.clone(), own });
+    }
+
+    /// Returns what [`own_number`](Self::own_number) gave.
+    pub(crate) fn unpin(&self, node: &Arc<Node>, ino: u64) -> u64 {
+        let Some(own) = self.own_number(node, ino) else { return ino };
+        let mut known = self.known.write();
+        known.pinned.remove(&ino);
+        if known.pinned.len() < known.pinned.capacity() / 8 {
+            known.pinned.shrink_to_fit();
+        }
+        own
+    }
+
+    pub(crate) fn is_pinned(&self, ino: u64) -> bool {
+        self.known.read().pinned.contains_key(&ino)
+    }
+
+    /// The number that the layers give `node`, if it is pinned to `ino`.
+    pub(crate) fn own_number(&self, node: &Arc<Node>, ino: u64) -> Option<u64> {
+        let known = self.known.read();
+        known.pinned.get(&ino).filter(|it| Arc::ptr_eq(&it.node, node)).map(|it| it.own)
+    }
+
+    pub(crate) fn expect_reuse(&self) {
+        self.known.write().lowers_changed = true;
     }
 
     pub(crate) fn reserve(&self, id: NodeId) {
@@ -113,6 +209,7 @@ impl NodeTable {
         };
         if let Some(node) = &node {
             node.id.store(0, Relaxed);
+            known.generations.remove(&id.0);
             known.files -= usize::from(!node.is_dir());
         } else if let Entry::Occupied(mut references) = known.reserved.entry(id.0) {
             match references.get().saturating_sub(count) {
@@ -125,6 +222,7 @@ impl NodeTable {
         if has_ebbed {
             known.nodes.shrink_to_fit(|node| self.hash(node));
             known.reserved.shrink_to_fit();
+            known.generations.shrink_to_fit();
         }
         // Closing a deleted file frees its blocks, which can take long.
         drop(known);

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foldhash::HashMap;
@@ -13,6 +14,7 @@ use plyfs_layer_index::{Device, Entry, Metadata, Result};
 use rustix::io::Errno;
 
 use crate::Overlay;
+use crate::node::Node;
 use crate::upper::Upper;
 
 /// A number is the filesystem's place above the real inode number, and spare ones follow those.
@@ -35,17 +37,25 @@ impl Layout {
 // A marker's first byte says what follows the copy's own inode number. Other values are ignored.
 const SOURCE_BY_PATH: u8 = 1;
 const SOURCE_BY_NUMBER: u8 = 2;
+/// A hard-linked file: its ctime, which any new name moves, and then its path.
+const SOURCE_WITH_LINKS: u8 = 3;
+const STAMP: usize = 12;
 const LONGEST_SOURCE: usize = 1024;
 
-type RealFile = (Device, u64);
+pub(crate) type RealFile = (Device, u64);
 
 pub(crate) struct Numbering {
     layout: Layout,
     filesystems: RwLock<Vec<Device>>,
-    /// Numbers that hold for this mount alone: of files whose own is too large, and of copies that
-    /// cannot carry a marker.
-    assigned: Mutex<HashMap<RealFile, u64>>,
+    assigned: Mutex<Assigned>,
     next_spare: AtomicU64,
+}
+
+/// The spare numbers of files whose own is too large. They hold for this mount alone.
+#[derive(Default)]
+struct Assigned {
+    numbers: HashMap<RealFile, u64>,
+    files: HashMap<u64, RealFile>,
 }
 
 impl Numbering {
@@ -69,11 +79,15 @@ impl Numbering {
         let bits = self.layout.ino_bits;
         match self.place_of(real.filesystem) {
             Some(place) if real.ino >> bits == 0 => (place as u64) << bits | real.ino,
-            _ => *self
-                .assigned
-                .lock()
-                .entry((real.filesystem, real.ino))
-                .or_insert_with(|| self.spare()),
+            _ => {
+                let (Assigned { numbers, files }, file) =
+                    (&mut *self.assigned.lock(), (real.filesystem, real.ino));
+                *numbers.entry(file).or_insert_with(|| {
+                    let number = self.spare();
+                    files.insert(number, file);
+                    number
+                })
+            }
         }
     }
 
@@ -82,15 +96,17 @@ impl Numbering {
         self.next_spare.fetch_add(1, Relaxed)
     }
 
-    /// The number of an upper file that was just made. Its inode may have been a copy's before.
-    pub(crate) fn of_new(&self, real: &Metadata) -> u64 {
-        self.assigned.lock().remove(&(real.filesystem, real.ino));
-        self.of(real)
-    }
-
-    /// Gives an upper file the number `ino` until the end of this mount.
-    pub(crate) fn assign(&self, real: &Metadata, ino: u64) {
-        self.assigned.lock().insert((real.filesystem, real.ino), ino);
+    /// Forgets which real file has `number`, if that was assigned and the file `is_gone`.
+    pub(crate) fn release(&self, number: u64, is_gone: impl FnOnce(RealFile) -> bool) {
+        if number < self.layout.first_spare() {
+            return;
+        }
+        let file = self.assigned.lock().files.get(&number).copied();
+        if let Some(file) = file.filter(|&file| is_gone(file)) {
+            let mut assigned = self.assigned.lock();
+            assigned.numbers.remove(&file);
+            assigned.files.remove(&number);
+        }
     }
 
     fn place_of(&self, filesystem: Device) -> Option<usize> {
@@ -107,7 +123,7 @@ impl Numbering {
 }
 
 impl Overlay {
-    /// Lets `copy` keep the number `ino` of its `source`.
+    /// Lets `copy` keep the number `ino` of its `source`. Returns false if it can carry no marker.
     ///
     /// The marker names the source by path where that fits, because a number from an earlier mount may belong to
     /// another file by now. It holds the copy's own inode number too, which voids it on any
@@ -119,22 +135,35 @@ impl Overlay {
         real: &Metadata,
         source: &Entry,
         ino: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (path, own, number) = (source.path()?, real.ino.to_le_bytes(), ino.to_le_bytes());
-        let value = match path.as_os_str().as_bytes() {
-            path if path.len() <= LONGEST_SOURCE => [&[SOURCE_BY_PATH][..], &own, path].concat(),
-            _ => [&[SOURCE_BY_NUMBER][..], &own, &number].concat(),
+        let linked = self.policy.index.then(|| self.index.metadata(source)).transpose()?;
+        let value = match (path.as_os_str().as_bytes(), linked.filter(Metadata::is_hard_linked)) {
+            (path, _) if path.len() > LONGEST_SOURCE => {
+                [&[SOURCE_BY_NUMBER][..], &own, &number].concat()
+            }
+            (path, Some(linked)) => {
+                [&[SOURCE_WITH_LINKS][..], &own, &stamp(&linked), path].concat()
+            }
+            (path, None) => [&[SOURCE_BY_PATH][..], &own, path].concat(),
         };
+        // Only files and directories take user attributes, and those of the user come first.
+        let no_room = [Errno::PERM, Errno::NOSPC, Errno::TOOBIG];
         match upper.set_marker(copy, SOURCE, &value) {
-            // Only files and directories take user attributes, and those of the user come first.
-            Err(error)
-                if [Errno::PERM, Errno::NOSPC, Errno::TOOBIG]
-                    .iter()
-                    .any(|&errno| error.is(errno)) => {}
-            other => return other,
+            Err(error) if no_room.iter().any(|&errno| error.is(errno)) => Ok(false),
+            other => other.map(|()| true),
         }
-        self.numbering.assign(real, ino);
-        Ok(())
+    }
+
+    /// Lets go of what was kept for the number of `node`, if that has just lost its last name.
+    pub(crate) fn retire_number(&self, node: &Arc<Node>) {
+        let state = node.state();
+        let (ino, is_named, hard_linked) = (state.ino, !state.places.is_empty(), state.hard_linked);
+        drop(state);
+        if !is_named {
+            let own = self.nodes.unpin(node, ino);
+            self.numbering.release(own, |file| !hard_linked && !self.links.has(file));
+        }
     }
 
     /// The number that an upper file keeps from the lower entry that it was copied from.
@@ -146,7 +175,7 @@ impl Overlay {
         markers: &Markers,
     ) -> Result<Option<u64>> {
         if !markers.has_source {
-            return Ok(self.numbering.assigned.lock().get(&(real.filesystem, real.ino)).copied());
+            return Ok(None);
         }
         let value = upper.marker(object, SOURCE)?.unwrap_or_default();
         if let Some(number) =
@@ -158,20 +187,24 @@ impl Overlay {
         // A source that is gone or refused costs the copy its old number, and nothing else.
         let source = source_path(&value, real)
             .and_then(|path| self.index.resolve(Path::new(OsStr::from_bytes(path))).ok()?);
-        let source =
-            source.filter(|(_, source)| source.kind == real.kind && self.copy_keeps_number(source));
+        // A name that the source has got since it was copied shows the source itself.
+        let has_all_names = |source: &Metadata| {
+            let seen = payload(&value, SOURCE_WITH_LINKS, real).filter(|_| self.policy.index);
+            !source.is_hard_linked() || seen.is_some_and(|seen| seen.starts_with(&stamp(source)))
+        };
+        let source = source.filter(|(_, source)| source.kind == real.kind && has_all_names(source));
         Ok(source.map(|(_, source)| self.numbering.of(&source)))
-    }
-
-    /// A copy of just one name of a hard-linked file is another file, and must not share its number.
-    pub(crate) fn copy_keeps_number(&self, source: &Metadata) -> bool {
-        self.policy.index || !source.is_hard_linked()
     }
 }
 
 /// The lower path in the source marker of the upper file `real`.
 pub(crate) fn source_path<'a>(marker: &'a [u8], real: &Metadata) -> Option<&'a [u8]> {
-    payload(marker, SOURCE_BY_PATH, real)
+    let after_stamp = || payload(marker, SOURCE_WITH_LINKS, real)?.get(STAMP..);
+    payload(marker, SOURCE_BY_PATH, real).or_else(after_stamp)
+}
+
+fn stamp(file: &Metadata) -> Vec<u8> {
+    [&file.ctime.seconds.to_le_bytes()[..], &file.ctime.nanoseconds.to_le_bytes()].concat()
 }
 
 fn payload<'a>(marker: &'a [u8], form: u8, real: &Metadata) -> Option<&'a [u8]> {

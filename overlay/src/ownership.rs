@@ -161,7 +161,7 @@ impl Overlay {
         self.give_permissions(upper, &file, &wanted, true)?;
         sys::restore_times(&file, &real)?;
         let ino = node.state().ino;
-        self.numbering.assign(&file.metadata()?, ino);
+        self.nodes.pin(node, ino, ino);
         let dir = locked.dir(&parent)?.writable()?;
         upper.keeping_times(dir, || {
             upper.replace(staged, (dir, &name))?;

@@ -59,6 +59,7 @@ impl Overlay {
     /// No request may be running.
     pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
         self.index.refresh();
+        self.nodes.expect_reuse();
         self.links.keep_only_removed();
         self.root.state().lower = Some(self.index.root());
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
@@ -108,6 +109,7 @@ impl Overlay {
         });
         let Some((fresh, real)) = found else {
             dir.node.disown(name, node, None);
+            self.retire_number(node);
             // A lower entry is reached by its name, which is now another file's or nobody's.
             if node.is_removed() && !node.is_dir() && !had_upper {
                 node.state().lower = None;

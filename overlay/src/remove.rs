@@ -85,6 +85,7 @@ impl Overlay {
             }
         }
         dir.node.disown(name, node, anchor);
+        self.retire_number(node);
         Ok(())
     }
 }

@@ -204,6 +204,7 @@ impl Overlay {
         }
         if let Some(replaced) = replaced {
             to.0.disown(to.1, replaced, anchor);
+            self.retire_number(replaced);
         }
         source.move_to(*from, *to)?;
         if swap_with_whiteout && !needs_whiteout {

@@ -51,7 +51,9 @@ impl Overlay {
         let object = Object::Open(handle);
         if let Some(lower) = &dir.lower {
             let ino = dir.node.state().ino;
-            self.keep_number(upper, object, &handle.metadata()?, lower, ino)?;
+            if !self.keep_number(upper, object, &handle.metadata()?, lower, ino)? {
+                self.nodes.pin(dir.node, ino, ino);
+            }
             // The kernel lists the whiteouts of an opaque directory unless it has an origin, and a
             // crash may leave some. An empty origin stands for an unknown one.
             if upper.marker(object, ORIGIN)?.is_none() {

@@ -122,7 +122,7 @@ impl Adapter {
         let attr_ttl = found.map_or(Duration::ZERO, |found| self.attr_ttl(&found.metadata));
         EntryOut {
             nodeid: found.map_or(0, |found| found.id.0),
-            generation: 0,
+            generation: found.map_or(0, |found| found.generation.into()),
             entry_valid: self.ttl.as_secs(),
             entry_valid_nsec: self.ttl.subsec_nanos(),
             attr_valid: attr_ttl.as_secs(),
