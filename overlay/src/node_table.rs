@@ -43,6 +43,7 @@ struct Known {
     last_generation: u32,
     /// The lower layers have changed, so their inode numbers too may have been used before.
     lowers_changed: bool,
+    has_client: bool,
     /// How many of the nodes are no directories.
     files: usize,
     tide: Tide,
@@ -124,6 +125,7 @@ impl NodeTable {
                 id = numbering.spare();
             }
             self.insert(&mut known, node, id);
+            known.has_client = true;
             if may_be_reused || known.lowers_changed {
                 let generation = known.last_generation.wrapping_add(1);
                 known.last_generation = generation;
@@ -181,6 +183,11 @@ impl NodeTable {
     pub(crate) fn own_number(&self, node: &Arc<Node>, ino: u64) -> Option<u64> {
         let known = self.known.read();
         known.pinned.get(&ino).filter(|it| Arc::ptr_eq(&it.node, node)).map(|it| it.own)
+    }
+
+    /// Whether any node was ever handed out.
+    pub(crate) fn has_client(&self) -> bool {
+        self.known.read().has_client
     }
 
     pub(crate) fn expect_reuse(&self) {

@@ -28,6 +28,8 @@ pub(crate) enum Cause {
 pub(crate) struct News {
     nodes: Vec<(Arc<Node>, Stale<'static>)>,
     names: Vec<(Arc<Node>, Box<OsStr>)>,
+    /// Held only so that they are bound anew.
+    moving: Vec<Arc<Node>>,
 }
 
 impl Overlay {
@@ -54,6 +56,20 @@ impl Overlay {
             self.report(&node, stale);
         }
         outcome
+    }
+
+    /// Gives each upper file a node with all its names, before the files move to a lower layer. What
+    /// only the upper layer can say of them, their numbers and their links, then lives on in the nodes.
+    pub(crate) fn hold_upper_files(&self, news: &mut News) -> Result<()> {
+        let mut pending = Vec::from_iter(self.nodes.has_client().then(|| self.root.clone()));
+        while let Some(dir) = pending.pop() {
+            for name in self.reading(&dir, |dir| self.names_in_upper(dir))? {
+                let Some(child) = self.child(&dir, &name)? else { continue };
+                pending.extend(child.is_dir().then(|| child.clone()));
+                news.moving.push(child);
+            }
+        }
+        Ok(())
     }
 
     /// No request may be running.
@@ -96,7 +112,8 @@ impl Overlay {
         cause: Cause,
         news: &mut News,
     ) -> Option<Metadata> {
-        let old_ino = node.state().ino;
+        let ino = node.state().ino;
+        let old_ino = self.nodes.own_number(node, ino).unwrap_or(ino);
         let had_upper = node.has_upper();
         dir.node.forget_child(name, &**node);
         let found = match self.find(dir, name) {
@@ -118,6 +135,7 @@ impl Overlay {
         };
         if !Arc::ptr_eq(node, &fresh) {
             node.take_layers_of(&fresh);
+            self.keep_identity(node, ino, old_ino);
         }
         if let (Ok(ours), Ok(theirs)) = (node.directory(), fresh.directory()) {
             ours.impure.store(theirs.impure.load(Relaxed), Relaxed);
@@ -128,10 +146,26 @@ impl Overlay {
             _ if node.is_dir() => None,
             Cause::ChangedSince(time) if real.ctime >= time && !had_upper => Some(Stale::Data),
             Cause::Applied if had_upper => Some(Stale::Attributes),
-            _ => (node.state().ino != old_ino).then_some(Stale::Attributes),
+            _ => None,
         };
         news.nodes.extend(stale.map(|stale| (node.clone(), stale)));
         Some(real)
+    }
+
+    /// Lets `node`, which has just been bound anew, show `ino` as before.
+    fn keep_identity(&self, node: &Arc<Node>, ino: u64, old_ino: u64) {
+        let mut state = node.state();
+        let own = std::mem::replace(&mut state.ino, ino);
+        let joins_names = !self.policy.index && state.hard_linked && state.places.len() > 1;
+        drop(state);
+        if own != old_ino {
+            self.numbering.release(old_ino, |_| true);
+        }
+        if own != ino || joins_names {
+            self.nodes.pin(node, ino, own);
+        } else {
+            self.nodes.unpin(node, ino);
+        }
     }
 
     /// The client may remember that any of these was missing.

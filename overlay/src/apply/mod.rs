@@ -35,6 +35,7 @@ impl Overlay {
             self.apply_target.as_ref().ok_or_else(|| Error::because(Errno::INVAL, no_folder))?;
         let changes = self.changes_unheld()?.list()?;
         self.detach_upper(upper)?;
+        self.hold_upper_files(news)?;
         let steps = self.changes_unheld()?.steps(None)?.into_iter();
         let changed: HashSet<_> = steps
             .filter_map(|step| if let Step::Put(path, ..) = step { Some(path) } else { None })
