@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use crate::NodeId;
 use crate::handles::Anchor;
 use crate::places::{Name, Place, Places};
-use crate::read_dir::UpperNames;
+use crate::read_dir::Positions;
 
 pub(crate) struct Node {
     pub(crate) kind: FileKind,
@@ -71,7 +71,8 @@ pub(crate) struct Directory {
     children: Mutex<HashMap<Name, Weak<Node>>>,
     /// Counts a directory that the client was given, also while only its descendants keep it.
     pub(crate) tally: OnceLock<Arc<()>>,
-    pub(crate) upper_names: Mutex<Option<Arc<UpperNames>>>,
+    pub(crate) positions: Mutex<Positions>,
+    pub(crate) was_listed: AtomicBool,
     pub(crate) impure: AtomicBool,
     /// A copy-up into it may not have reached the disk.
     pub(crate) unsynced: AtomicBool,

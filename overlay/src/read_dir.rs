@@ -1,11 +1,13 @@
 //! Listing a merged directory.
 //!
 //! A position needs no open handle and survives any change: a name that the lower layers have stands
-//! where their sorted listing has it, and the other names follow in the order of their hashes.
+//! where their sorted listing has it, and the other names follow in the order of their hashes. When
+//! the lower layers change, the listing that gave the first positions goes on giving them.
 
 use std::ffi::{OsStr, OsString};
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 use rustix::io::Errno;
@@ -38,11 +40,32 @@ pub struct DirEntry<'a> {
     pub found: Option<Found>,
 }
 
-/// The names that only the upper layer has, by position. It may be older than the directory, but
-/// not older than any pass that reads it.
-pub(crate) struct UpperNames(Vec<(u64, OsString)>);
+/// What a directory remembers of its listings.
+#[derive(Default)]
+pub(crate) struct Positions {
+    /// The lower part that it had when it was first listed, once it has another.
+    first_lower: Option<Box<Option<Entry>>>,
+    further: Option<Arc<FurtherNames>>,
+}
 
-impl Drop for UpperNames {
+/// The names that follow the sorted ones, by position. It may be older than the directory, but not
+/// older than any pass that reads it.
+struct FurtherNames(Vec<(u64, OsString)>);
+
+impl Node {
+    /// Before a directory gets another lower part. A listing may be under way for as long as it lives.
+    pub(crate) fn keep_positions(&self) {
+        let Ok(directory) = self.directory() else { return };
+        let lower = self.state().lower.clone();
+        let mut positions = directory.positions.lock();
+        positions.further = None;
+        if directory.was_listed.load(Relaxed) {
+            positions.first_lower.get_or_insert_with(|| lower.into());
+        }
+    }
+}
+
+impl Drop for FurtherNames {
     /// The names can outlast all of their nodes, as in `rm -r`, so no later ebb may follow.
     fn drop(&mut self) {
         if self.0.len() >= MANY_NAMES {
@@ -74,20 +97,24 @@ impl Overlay {
             }
         }
         // Also the lower part of a directory that no longer shows it, so that positions hold.
-        let lower = node.state().lower.clone();
+        let first_lower = directory.positions.lock().first_lower.as_deref().cloned();
+        let lower = first_lower.unwrap_or_else(|| node.state().lower.clone());
         if let (Some(lower), Ok(start)) =
             (&lower, u32::try_from(position.saturating_sub(AFTER_DOTS)))
         {
-            for (at, name) in self.index.names(lower, start)? {
+            let names = self.index.names(lower, start)?;
+            directory.was_listed.store(true, Relaxed);
+            for (at, name) in names {
                 if !self.offer(&node, name, AFTER_DOTS + u64::from(at) + 1, &mut take) {
                     return Ok(());
                 }
             }
         }
-        let names = self.reading(&node, |dir| self.upper_names(dir, lower.as_ref(), position))?;
+        let names = self.reading(&node, |dir| self.further_names(dir, lower.as_ref(), position))?;
+        directory.was_listed.store(true, Relaxed);
         let remaining = &names.0[names.0.partition_point(|(at, _)| *at <= position)..];
         if remaining.is_empty() {
-            directory.upper_names.lock().take();
+            directory.positions.lock().further.take();
         }
         for (at, name) in remaining {
             if !self.offer(&node, name, *at, &mut take) {
@@ -129,18 +156,22 @@ impl Overlay {
         peeked.ok()?
     }
 
-    fn upper_names(
+    fn further_names(
         &self,
         dir: &Dir<'_>,
         lower: Option<&Entry>,
         position: u64,
-    ) -> Result<Arc<UpperNames>> {
-        let mut kept = dir.node.directory()?.upper_names.lock();
-        if let Some(names) = kept.as_ref().filter(|_| position >= FIRST_HASH) {
+    ) -> Result<Arc<FurtherNames>> {
+        let mut kept = dir.node.directory()?.positions.lock();
+        if let Some(names) = kept.further.as_ref().filter(|_| position >= FIRST_HASH) {
             return Ok(names.clone());
         }
+        let candidates = match kept.first_lower {
+            Some(_) => self.all_names(dir)?,
+            None => self.names_in_upper(dir)?,
+        };
         let mut names = Vec::new();
-        for name in self.names_in_upper(dir)? {
+        for name in candidates {
             if !lower.map_or(Ok(false), |lower| self.index.lists(lower, &name))? {
                 names.push((FIRST_HASH + (self.name_hasher.hash_one(&name) & HASH_MASK), name));
             }
@@ -149,7 +180,7 @@ impl Overlay {
         for later in 1..names.len() {
             names[later].0 = names[later].0.max(names[later - 1].0 + 1);
         }
-        Ok(kept.insert(Arc::new(UpperNames(names))).clone())
+        Ok(kept.further.insert(Arc::new(FurtherNames(names))).clone())
     }
 
     /// Whiteouts included.

@@ -77,10 +77,10 @@ impl Overlay {
         self.index.refresh();
         self.nodes.expect_reuse();
         self.links.keep_only_removed();
+        self.root.keep_positions();
         self.root.state().lower = Some(self.index.root());
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
         while let Some(node) = pending.pop() {
-            node.directory()?.upper_names.lock().take();
             news.nodes.push((node.clone(), Stale::Listing));
             // A directory that cannot be read must not keep the others stale.
             outcome = outcome.and(self.reading(&node, |dir| {
@@ -134,6 +134,7 @@ impl Overlay {
             return None;
         };
         if !Arc::ptr_eq(node, &fresh) {
+            node.keep_positions();
             node.take_layers_of(&fresh);
             self.keep_identity(node, ino, old_ino);
         }

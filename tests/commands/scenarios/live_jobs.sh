@@ -58,3 +58,29 @@ test_links_that_nobody_used_stay_one_file() { # as root user
     same "$(cat merged/sub/second)" $'one\ntwo'
     [[ merged/first -ef merged/sub/second ]]
 }
+
+# listed_across FOLDER COMMAND: the names of a listing, in the middle of which the command runs.
+listed_across() {
+    python3 -c '
+import os, sys
+for count, entry in enumerate(os.scandir(sys.argv[1])):
+    print(entry.name)
+    assert count != 10 or os.system(sys.argv[2] + " >/dev/null") == 0' "$@" | sort
+}
+
+test_a_listing_outlives_apply_and_refresh() { # as root user
+    local long
+    long=$(printf %0200d 0)
+    touch top/m{100..399}"$long"
+    mount_layers
+    touch merged/a{100..299}"$long"
+    rm merged/m{100..199}"$long"
+    same "$(listed_across merged 'plyfs apply merged')" "$(ls merged)"
+    mkdir merged/new
+    touch merged/new/{100..399}"$long"
+    same "$(listed_across merged/new 'plyfs apply merged')" "$(ls top/new)"
+    # A name that is added meanwhile may or may not be listed.
+    same "$(listed_across merged/new 'touch top/new/0a top/new/0b && plyfs refresh merged' | grep -v ^0)" \
+        "$(printf '%s\n' {100..399}"$long")"
+    [[ $(ls merged/new) == 0* ]]
+}
