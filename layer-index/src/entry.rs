@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use crate::Result;
 use crate::erofs::Record;
 use crate::folder::Folder;
+use crate::host::Handle;
 use crate::image_layer::ImageLayer;
 use crate::listing::Listing;
 
@@ -54,6 +55,8 @@ pub(crate) struct Located {
     pub(crate) folder: Arc<Folder>,
     pub(crate) name: Box<OsStr>,
     pub(crate) data: Data,
+    /// The file itself, which then needs its name no more, and its holder's share of a budget.
+    pub(crate) pinned: Option<(Handle, Arc<()>)>,
 }
 
 /// Where a file's contents are.
@@ -139,6 +142,13 @@ impl Entry {
                 layer.image.at(dir, *position, |_, record| Some((layer, record)))
             }
             _ => folder.in_image(name),
+        }
+    }
+
+    pub(crate) fn pinned(&self) -> Option<&Handle> {
+        match &self.0 {
+            Source::Located(file) => file.pinned.as_ref().map(|(handle, _)| handle),
+            _ => None,
         }
     }
 

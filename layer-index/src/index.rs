@@ -9,14 +9,14 @@ use parking_lot::RwLock;
 use rustix::io::Errno;
 
 use crate::ahead::Ahead;
-use crate::entry::{Data, Dir, Entry, Source};
+use crate::entry::{Data, Dir, Entry, Located, Source};
 use crate::folder::{Folder, Found};
-use crate::host::{Access, Contents, Descriptors, Handle, Object, is_plain_name};
+use crate::host::{Access, Contents, Descriptors, Handle, Object, PORTABLE, is_plain_name};
 use crate::image_layer::ImageFiles;
 use crate::listing::{Listing, Unsorted};
 use crate::markers::Markers;
 use crate::search::Search;
-use crate::{Error, Metadata, Result, Rules, oci_markers};
+use crate::{Error, FileKind, Metadata, Result, Rules, oci_markers};
 
 const MOST_LAYERS: usize = u16::MAX as usize;
 
@@ -254,6 +254,9 @@ impl Index {
         if let Some((layer, record)) = entry.in_image()?.filter(|_| !entry.is_dir()) {
             return layer.contents(&record, &self.descriptors);
         }
+        if let Some(file) = entry.pinned() {
+            return Ok(Contents::whole(file.reopen(Access::Read)?.into()));
+        }
         let (folder, Some(name)) = entry.place() else {
             return Err(Errno::ISDIR.into());
         };
@@ -273,6 +276,34 @@ impl Index {
         }
     }
 
+    /// The regular file `entry` in a form that outlives its name in the first layer, if it has one.
+    /// That may take a descriptor, and then a `share`.
+    #[doc(hidden)]
+    pub fn pin(
+        &self,
+        entry: &Entry,
+        share: impl FnOnce() -> Option<Arc<()>>,
+    ) -> Result<Option<Entry>> {
+        let (folder, name) = entry.place();
+        if folder.layer > 0 || folder.is_indexed() || entry.pinned().is_some() {
+            return Ok(Some(entry.clone()));
+        }
+        let parent = match &entry.0 {
+            Source::Listed { parent, .. } => parent,
+            Source::Located(file) if matches!(file.data, Data::Here) => &file.parent,
+            _ => return Ok(None),
+        };
+        // A portable handle knows its file by name.
+        let Some((name, share)) = name.filter(|_| !PORTABLE).zip(share()) else { return Ok(None) };
+        let file = folder.handle(&self.descriptors)?.open(name, Access::Inspect)?;
+        if file.metadata()?.kind != FileKind::File {
+            return Err(Errno::STALE.into());
+        }
+        let (parent, folder, pinned) = (parent.clone(), folder.clone(), Some((file, share)));
+        let located = Located { parent, folder, name: name.into(), data: Data::Here, pinned };
+        Ok(Some(Entry(Source::Located(located.into()))))
+    }
+
     /// Runs `action` on the topmost layer's file. That of an image gives `ENOTSUP`.
     #[doc(hidden)]
     pub fn inspect<T>(
@@ -280,6 +311,9 @@ impl Index {
         entry: &Entry,
         action: impl FnOnce(Object<'_>) -> Result<T>,
     ) -> Result<T> {
+        if let Some(file) = entry.pinned() {
+            return action(Object::Open(file));
+        }
         let (folder, name) = entry.place();
         let dir = folder.handle(&self.descriptors)?;
         action(name.map_or(Object::Open(&dir), |name| Object::At(&dir, name)))

@@ -280,7 +280,7 @@ impl<'a> Search<'a> {
             (Some(Position::InImage(position)), Data::Here) => Source::InImage { parent, position },
             _ => {
                 let name = self.name.into();
-                Source::Located(Arc::new(Located { parent, folder, name, data }))
+                Source::Located(Arc::new(Located { parent, folder, name, data, pinned: None }))
             }
         };
         Ok(Some((Entry(source), metadata)))

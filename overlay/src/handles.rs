@@ -10,6 +10,7 @@ use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
 use crate::Overlay;
+use crate::copy_up::Need;
 use crate::node::{Node, State, Storage};
 use crate::upper::{Staged, Upper};
 
@@ -185,8 +186,7 @@ impl Overlay {
             Some(handle) => handle,
             None => Arc::new(upper.open(dir, name, node.kind, Access::Inspect)?),
         };
-        if !needs_name && Arc::strong_count(&self.pins) <= self.policy.most_pins {
-            let _share_of_budget = self.pins.clone();
+        if let Some(_share_of_budget) = self.share_of_budget().filter(|_| !needs_name) {
             return Ok(Some(Anchor::Pinned { handle, _share_of_budget }));
         }
         // A removed directory is empty for good, so there is little to lose.
@@ -194,6 +194,20 @@ impl Overlay {
             return Ok(None);
         }
         Ok(Some(Anchor::Parked(upper.work().stage_link(&handle)?)))
+    }
+
+    /// Keeps a removed file within reach while its name goes from the topmost lower layer.
+    pub(crate) fn outlive_lower_name(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
+        let lower = node.state().visible_lower().filter(|_| node.kind == FileKind::File);
+        match lower.map_or(Ok(None), |lower| self.index.pin(&lower, || self.share_of_budget()))? {
+            Some(pinned) => drop(node.state().lower.replace(pinned)),
+            None => self.copy_up(upper, node, Need::Data)?,
+        }
+        Ok(())
+    }
+
+    fn share_of_budget(&self) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.pins) <= self.policy.most_pins).then(|| self.pins.clone())
     }
 }
 

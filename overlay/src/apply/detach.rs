@@ -24,7 +24,7 @@ impl Overlay {
             ));
         }
         for node in self.nodes.all().iter().filter(|node| node.is_removed() && !node.is_dir()) {
-            self.copy_up(upper, node, Need::Data)?;
+            self.outlive_lower_name(upper, node)?;
         }
         // The walk below merges each lower directory that it meets, whatever its size.
         if !upper.rules().oci_whiteouts && !borrows_from_lowers(upper)? {

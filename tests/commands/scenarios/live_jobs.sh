@@ -84,3 +84,14 @@ test_a_listing_outlives_apply_and_refresh() { # as root user
         "$(printf '%s\n' {100..399}"$long")"
     [[ $(ls merged/new) == 0* ]]
 }
+
+test_apply_copies_no_removed_file() { # as root userns user
+    mount_layers
+    exec 3<merged/both 4<merged/dir/file
+    rm merged/{both,dir/file}
+    plyfs apply merged
+    echo new >merged/both
+    plyfs apply merged
+    same "$(status_of merged .copied_bytes)" 0
+    same "$(cat <&3) $(cat <&4) $(stat -Lc '%s %h' /dev/fd/3)" 'top deep 4 0'
+}
