@@ -17,7 +17,9 @@ use plyfs_overlay::protocol::{
     EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, sync_after_write,
     xattr_list, xattr_mode,
 };
-use plyfs_overlay::{AttributeChange, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root};
+use plyfs_overlay::{
+    AttributeChange, Caller, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root,
+};
 use rustix::io::Errno as Os;
 
 use crate::convert::{caller, creator, new_time, node};
@@ -30,13 +32,13 @@ impl Adapter {
     fn add(
         &self,
         overlay: &Overlay,
-        request: &Request,
+        caller: Caller,
         (parent, name): (INodeNo, &OsStr),
         file: &NewFile<'_>,
         owner: Owner,
     ) -> plyfs_overlay::Result<Found> {
-        let _held = self.admit(request, parent, Intent::Add)?;
-        overlay.create(node(parent), name, file, &creator(request, owner))
+        let _held = self.admit(caller, parent, Intent::Add)?;
+        overlay.create(node(parent), name, file, &creator(caller, owner))
     }
 }
 
@@ -132,9 +134,12 @@ impl Filesystem for Adapter {
         let is_empty = !PORTABLE && change == AttributeChange::default();
         change.drop_privileges = kill_suid_gid
             || is_empty && self.privileges.empty_change_drops_bits(node(ino), request.pid());
-        self.serve_attr(request, Kind::SetAttr, node(ino), reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Change(&mut change, handle.is_some()))?;
-            overlay.set_attributes(node(ino), &change, &caller(request))
+        self.change(request, &(), move |adapter, caller, ()| {
+            adapter.serve_attr(caller, Kind::SetAttr, node(ino), reply, |overlay| {
+                let _held =
+                    adapter.admit(caller, ino, Intent::Change(&mut change, handle.is_some()))?;
+                overlay.set_attributes(node(ino), &change, &caller)
+            });
         });
     }
 
@@ -164,10 +169,12 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.serve_entry(request, Kind::Mknod, reply, |overlay| {
-            let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
-            file.rdev = sys::unpack_device(rdev);
-            self.add(overlay, request, (parent, name), &file, owner).map(Some)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_entry(caller, Kind::Mknod, reply, |overlay| {
+                let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
+                file.rdev = sys::unpack_device(rdev);
+                adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
+            });
         });
     }
 
@@ -182,8 +189,10 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let file = new_file(FileKind::Directory, mode, umask);
-        self.serve_entry(request, Kind::Mkdir, reply, |overlay| {
-            self.add(overlay, request, (parent, name), &file, owner).map(Some)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_entry(caller, Kind::Mkdir, reply, |overlay| {
+                adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
+            });
         });
     }
 
@@ -196,10 +205,13 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let mut file = NewFile::new(FileKind::Symlink, 0o777);
-        file.target = target.as_os_str();
-        self.serve_entry(request, Kind::Symlink, reply, |overlay| {
-            self.add(overlay, request, (parent, name), &file, owner).map(Some)
+        let target = target.to_owned();
+        self.change(request, name, move |adapter, caller, name| {
+            let mut file = NewFile::new(FileKind::Symlink, 0o777);
+            file.target = target.as_os_str();
+            adapter.serve_entry(caller, Kind::Symlink, reply, |overlay| {
+                adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
+            });
         });
     }
 
@@ -218,8 +230,10 @@ impl Filesystem for Adapter {
         // A separate `OPEN` would be refused where the new file's mode forbids it.
         if PORTABLE {
             let file = new_file(FileKind::File, mode, umask);
-            return self.serve_create(request, Kind::Create, reply, |overlay| {
-                self.add(overlay, request, (parent, name), &file, owner)
+            return self.change(request, name, move |adapter, caller, name| {
+                adapter.serve_create(caller, Kind::Create, reply, |overlay| {
+                    adapter.add(overlay, caller, (parent, name), &file, owner)
+                });
             });
         }
         // The kernel then sends `MKNOD`, which no `RELEASE` follows.
@@ -241,12 +255,14 @@ impl Filesystem for Adapter {
             return self.decline(request, Kind::TmpFile, move |errno| reply.error(errno));
         }
         let file = new_file(FileKind::File, mode, umask);
-        self.serve_create(request, Kind::TmpFile, reply, |overlay| {
-            let mut found =
-                overlay.create_unnamed(node(parent), &file, &creator(request, owner))?;
-            // The kernel takes one link away, as from a file that was created and then unlinked.
-            found.metadata.nlink = 1;
-            Ok(found)
+        self.change(request, &(), move |adapter, caller, ()| {
+            adapter.serve_create(caller, Kind::TmpFile, reply, |overlay| {
+                let mut found =
+                    overlay.create_unnamed(node(parent), &file, &creator(caller, owner))?;
+                // The kernel takes one link away, as from a file that was created and then unlinked.
+                found.metadata.nlink = 1;
+                Ok(found)
+            });
         });
     }
 
@@ -258,24 +274,30 @@ impl Filesystem for Adapter {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        self.serve_entry(request, Kind::Link, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Add)?;
-            let _held = self.admit(request, ino, Intent::Use)?;
-            overlay.link(node(ino), node(parent), name).map(Some)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_entry(caller, Kind::Link, reply, |overlay| {
+                let _held = adapter.admit(caller, parent, Intent::Add)?;
+                let _held = adapter.admit(caller, ino, Intent::Use)?;
+                overlay.link(node(ino), node(parent), name).map(Some)
+            });
         });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.serve_empty(request, Kind::Unlink, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Remove(name))?;
-            overlay.unlink(node(parent), name)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_empty(caller, Kind::Unlink, reply, |overlay| {
+                let _held = adapter.admit(caller, parent, Intent::Remove(name))?;
+                overlay.unlink(node(parent), name)
+            });
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.serve_empty(request, Kind::Rmdir, reply, |overlay| {
-            let _held = self.admit(request, parent, Intent::Remove(name))?;
-            overlay.remove_dir(node(parent), name)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_empty(caller, Kind::Rmdir, reply, |overlay| {
+                let _held = adapter.admit(caller, parent, Intent::Remove(name))?;
+                overlay.remove_dir(node(parent), name)
+            });
         });
     }
 
@@ -290,11 +312,17 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::Rename, reply, |overlay| {
-            let _held =
-                self.admit(request, parent, Intent::Rename(name, node(new_parent), new_name))?;
-            let mode = rename_mode(flags.bits())?;
-            overlay.rename((node(parent), name), (node(new_parent), new_name), mode)
+        let new_name = new_name.to_owned();
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_empty(caller, Kind::Rename, reply, |overlay| {
+                let _held = adapter.admit(
+                    caller,
+                    parent,
+                    Intent::Rename(name, node(new_parent), &new_name),
+                )?;
+                let mode = rename_mode(flags.bits())?;
+                overlay.rename((node(parent), name), (node(new_parent), &new_name), mode)
+            });
         });
     }
 
@@ -376,13 +404,15 @@ impl Filesystem for Adapter {
     ) {
         let unprivileged =
             flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then(|| caller(request));
-        self.serve_written(request, Kind::Write, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            let count = overlay.write(node(ino), offset, data, unprivileged.as_ref())?;
-            if let Some(data_only) = sync_after_write(opened.0 as u32, false) {
-                overlay.sync(node(ino), data_only)?;
-            }
-            Ok(count)
+        self.change(request, data, move |adapter, caller, data| {
+            adapter.serve_written(caller, Kind::Write, reply, |overlay| {
+                let _held = adapter.admit(caller, ino, Intent::Use)?;
+                let count = overlay.write(node(ino), offset, data, unprivileged.as_ref())?;
+                if let Some(data_only) = sync_after_write(opened.0 as u32, false) {
+                    overlay.sync(node(ino), data_only)?;
+                }
+                Ok(count)
+            });
         });
     }
 
@@ -400,8 +430,10 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let length = length.min(LONGEST_COPY) as usize;
-        self.serve_written(request, Kind::CopyFileRange, reply, |overlay| {
-            overlay.copy_range((node(from), from_offset), (node(to), to_offset), length)
+        self.change(request, &(), move |adapter, caller, ()| {
+            adapter.serve_written(caller, Kind::CopyFileRange, reply, |overlay| {
+                overlay.copy_range((node(from), from_offset), (node(to), to_offset), length)
+            });
         });
     }
 
@@ -415,9 +447,11 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::Fallocate, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::Use)?;
-            overlay.allocate(node(ino), offset, length, mode as u32)
+        self.change(request, &(), move |adapter, caller, ()| {
+            adapter.serve_empty(caller, Kind::Fallocate, reply, |overlay| {
+                let _held = adapter.admit(caller, ino, Intent::Use)?;
+                overlay.allocate(node(ino), offset, length, mode as u32)
+            });
         });
     }
 
@@ -528,10 +562,13 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        self.serve_empty(request, Kind::SetXattr, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::WriteXattr(name))?;
-            let mode = xattr_mode(sys::xattr_flags(flags))?;
-            overlay.set_xattr(node(ino), name, value, mode, &caller(request))
+        let value = value.to_owned();
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_empty(caller, Kind::SetXattr, reply, |overlay| {
+                let _held = adapter.admit(caller, ino, Intent::WriteXattr(name))?;
+                let mode = xattr_mode(sys::xattr_flags(flags))?;
+                overlay.set_xattr(node(ino), name, &value, mode, &caller)
+            });
         });
     }
 
@@ -539,9 +576,11 @@ impl Filesystem for Adapter {
         if caller(request).uid == 0 && is_real_root() {
             self.privileges.note_removal(node(ino), name, request.pid());
         }
-        self.serve_empty(request, Kind::RemoveXattr, reply, |overlay| {
-            let _held = self.admit(request, ino, Intent::WriteXattr(name))?;
-            overlay.remove_xattr(node(ino), name)
+        self.change(request, name, move |adapter, caller, name| {
+            adapter.serve_empty(caller, Kind::RemoveXattr, reply, |overlay| {
+                let _held = adapter.admit(caller, ino, Intent::WriteXattr(name))?;
+                overlay.remove_xattr(node(ino), name)
+            });
         });
     }
 }

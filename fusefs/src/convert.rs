@@ -28,12 +28,13 @@ impl Sender for Caller {
 
 pub(crate) fn caller(request: &Request) -> Caller {
     let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
-    creator(request, Owner { uid, gid })
+    let mut caller = Caller::new(uid, gid);
+    caller.pid = Some(request.pid()).filter(|&pid| pid != 0);
+    caller
 }
 
-pub(crate) fn creator(request: &Request, owner: Owner) -> Caller {
-    let mut caller = Caller::new(owner.uid, owner.gid);
-    caller.pid = Some(request.pid()).filter(|&pid| pid != 0);
+pub(crate) fn creator(mut caller: Caller, owner: Owner) -> Caller {
+    (caller.uid, caller.gid) = (owner.uid, owner.gid);
     caller
 }
 

@@ -1,5 +1,6 @@
 //! What every request goes through: counting, pacing, and the shaping of each kind of reply.
 
+use std::borrow::Borrow;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -8,7 +9,9 @@ use fuser::{
     ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr,
 };
 use plyfs_overlay::protocol::{FOREVER, Intent, Kind, Privileges, Report, Steward, guarded};
-use plyfs_overlay::{Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result};
+use plyfs_overlay::{
+    Caller, Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result,
+};
 
 use crate::backlog::{Backlog, is_draining};
 use crate::convert::{Sender, attr, blank_attr, node};
@@ -31,6 +34,7 @@ pub(crate) struct Adapter {
     /// Set once mounted, where the kernel can be made to send its dirty pages.
     pub(crate) notifier: Arc<OnceLock<Notifier>>,
     pub(crate) seeks: Backlog,
+    changes: Backlog,
 }
 
 impl Adapter {
@@ -54,6 +58,7 @@ impl Adapter {
             privileges: Privileges::default(),
             notifier: Arc::default(),
             seeks: Backlog::default(),
+            changes: Backlog::default(),
         }
     }
 
@@ -85,6 +90,22 @@ impl Adapter {
             Some(pacing) => pacing.end(kind, waiter, move || answer(outcome)),
             None => answer(outcome),
         }
+    }
+
+    /// Has `serve` answer a request that changes something, and lends it the request's `payload`.
+    /// While a job holds changes back they queue up, or they would leave no worker for reads.
+    pub(crate) fn change<P: ToOwned<Owned: Send + 'static> + ?Sized>(
+        &self,
+        request: impl Sender,
+        payload: &P,
+        serve: impl FnOnce(&Self, Caller, &P) + Send + 'static,
+    ) {
+        let caller = request.caller();
+        if !self.overlay.holds_changes() {
+            return serve(self, caller, payload);
+        }
+        let payload = payload.to_owned();
+        self.changes.add(self, Box::new(move |adapter| serve(adapter, caller, payload.borrow())));
     }
 
     /// Runs `work`, for which no one caller waits. If it `is_long`, another worker listens meanwhile.

@@ -1,9 +1,10 @@
 //! A panic in the engine, on a real mount. Needs root, or sudo.
 #![cfg(target_os = "linux")]
 
-use std::process::Command;
+mod common;
+
 use std::sync::Arc;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use plyfs_fusefs::Mount;
 use plyfs_overlay::{Config, Overlay};
@@ -15,7 +16,7 @@ const PANICS: usize = 40;
 #[test]
 fn a_panic_fails_its_request_alone() {
     if std::process::id() != 1 {
-        return run_again_in_namespaces();
+        return common::run_again_in_namespaces();
     }
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
@@ -40,12 +41,4 @@ fn a_panic_fails_its_request_alone() {
     }
     rustix::mount::unmount(path("merged"), rustix::mount::UnmountFlags::empty()).unwrap();
     server.join().unwrap().unwrap();
-}
-
-fn run_again_in_namespaces() {
-    let sudo = if rustix::process::geteuid().is_root() { "" } else { "sudo --non-interactive" };
-    let line = format!("{sudo} timeout -s KILL 60 unshare --mount --pid --kill-child --mount-proc");
-    let words = Vec::from_iter(line.split_whitespace());
-    let status = Command::new(words[0]).args(&words[1..]).arg(env::current_exe().unwrap()).status();
-    assert!(status.unwrap().success());
 }

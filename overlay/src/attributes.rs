@@ -71,7 +71,7 @@ impl Overlay {
         change: &AttributeChange,
         caller: &Caller,
     ) -> Result<Metadata> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         if change.size.is_some() {
             require_file(&node)?;

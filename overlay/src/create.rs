@@ -84,7 +84,7 @@ impl Overlay {
         if file.kind == FileKind::CharDevice && file.rdev == Device::default() {
             return Err(Errno::PERM.into());
         }
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let parent = self.nodes.get(parent)?;
         let (node, real) = self.change(|upper| {
             let plan = self.plan(upper, &parent, file, caller)?;
@@ -120,7 +120,7 @@ impl Overlay {
         if file.kind != FileKind::File {
             return Err(Errno::INVAL.into());
         }
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let parent = self.nodes.get(parent)?;
         let (node, real) = self.change(|upper| {
             let plan = self.plan(upper, &parent, file, caller)?;
@@ -136,7 +136,7 @@ impl Overlay {
     /// Gives the file `id` one more name.
     pub fn link(&self, id: NodeId, parent: NodeId, name: &OsStr) -> Result<Found> {
         self.check_new_name(name)?;
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let (node, parent) = (self.nodes.get(id)?, self.nodes.get(parent)?);
         if node.is_dir() {
             return Err(Errno::PERM.into());

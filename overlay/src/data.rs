@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::RwLockReadGuard;
 use plyfs_layer_index::host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::fs::XattrFlags;
@@ -70,7 +71,7 @@ impl Overlay {
         unprivileged: Option<&Caller>,
         write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
     ) -> Result<usize> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             let file = self.writable(upper, &node)?;
@@ -133,7 +134,7 @@ impl Overlay {
 
     /// Linux's `fallocate`, with its `mode` flags.
     pub fn allocate(&self, id: NodeId, offset: u64, length: u64, mode: u32) -> Result<()> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         self.change(|upper| {
             Ok(sys::allocate(&*self.writable(upper, &node)?, mode, offset, length)?)
@@ -158,7 +159,7 @@ impl Overlay {
         to: (NodeId, u64),
         length: usize,
     ) -> Result<usize> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let (source, target) = (self.nodes.get(from.0)?, self.nodes.get(to.0)?);
         self.change(|upper| {
             // The target first: the source may be the same file.
@@ -174,7 +175,7 @@ impl Overlay {
 
     /// Waits until a file or directory is on the disk: with `data_only`, what reading it needs.
     pub fn sync(&self, id: NodeId, data_only: bool) -> Result<()> {
-        let _admitted = self.gate.admit();
+        let mut admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
         let Some(upper) =
             self.upper.as_ref().filter(|upper| upper.is_durable() && node.has_upper())
@@ -183,7 +184,8 @@ impl Overlay {
         };
         if matches!(node.kind, FileKind::File | FileKind::Directory) {
             let file = self.upper_handle(&node, Access::Read)?;
-            let synced = file.sync(data_only);
+            // It may take long, and every read would queue behind a job that waits for it.
+            let synced = RwLockReadGuard::unlocked(&mut admitted, || file.sync(data_only));
             synced.map_err(|errno| upper.explain(errno.into()))?;
         }
         self.sync_copied_names(upper, &node)

@@ -2,36 +2,39 @@
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+/// Each request takes one of the two locks, before any other.
 #[derive(Default)]
 pub(crate) struct Gate {
-    requests: RwLock<()>,
+    reads: RwLock<()>,
     changes: RwLock<()>,
-    /// Keeps a closing from waiting behind a hold, with every reader waiting behind it.
-    turn: parking_lot::Mutex<()>,
 }
 
 pub(crate) struct Shut<'a> {
-    _lock: RwLockWriteGuard<'a, ()>,
-    _turn: parking_lot::MutexGuard<'a, ()>,
+    _reads: Option<RwLockWriteGuard<'a, ()>>,
+    _changes: RwLockWriteGuard<'a, ()>,
 }
 
 impl Gate {
-    /// The first lock of every request.
+    /// For a request that changes nothing.
     pub(crate) fn admit(&self) -> RwLockReadGuard<'_, ()> {
-        self.requests.read()
+        self.reads.read()
     }
 
     pub(crate) fn admit_change(&self) -> RwLockReadGuard<'_, ()> {
         self.changes.read()
     }
 
-    pub(crate) fn hold_changes(&self) -> Shut<'_> {
-        let _turn = self.turn.lock();
-        Shut { _lock: self.changes.write(), _turn }
+    pub(crate) fn holds_changes(&self) -> bool {
+        self.changes.is_locked_exclusive()
     }
 
+    pub(crate) fn hold_changes(&self) -> Shut<'_> {
+        Shut { _reads: None, _changes: self.changes.write() }
+    }
+
+    /// Reads go on until the changes that are under way, which may be long, have ended.
     pub(crate) fn hold_requests(&self) -> Shut<'_> {
-        let _turn = self.turn.lock();
-        Shut { _lock: self.requests.write(), _turn }
+        let _changes = self.changes.write();
+        Shut { _reads: Some(self.reads.write()), _changes }
     }
 }

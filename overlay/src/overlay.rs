@@ -139,6 +139,11 @@ impl Overlay {
         self.policy.read_only || self.upper.is_none()
     }
 
+    /// Whether a change would now have to wait for a job, such as a commit.
+    pub fn holds_changes(&self) -> bool {
+        self.gate.holds_changes()
+    }
+
     /// What this overlay has done and holds.
     pub fn counters(&self) -> Counters {
         Counters {
@@ -177,12 +182,12 @@ impl Overlay {
         Ok(self.upper.as_ref().ok_or(Errno::ROFS)?)
     }
 
-    /// Every operation that changes the merged tree runs in here.
+    /// Every operation that changes the merged tree runs in here, once the gate has admitted the change.
     pub(crate) fn change<T>(&self, operation: impl FnOnce(&Upper) -> Result<T>) -> Result<T> {
         if self.policy.read_only {
             return Err(Errno::ROFS.into());
         }
-        let (upper, _admitted) = (self.upper()?, self.gate.admit_change());
+        let upper = self.upper()?;
         operation(upper).map_err(|error| upper.explain(error))
     }
 

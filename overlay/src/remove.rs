@@ -26,7 +26,7 @@ impl Overlay {
 
     fn remove(&self, parent: NodeId, name: &OsStr, as_dir: bool) -> Result<()> {
         check_name(name)?;
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let parent = self.nodes.get(parent)?;
         self.change(|upper| {
             loop {

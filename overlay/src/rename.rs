@@ -72,7 +72,7 @@ impl Overlay {
         mode: RenameMode,
     ) -> Result<()> {
         check_name(from.1).and(self.check_new_name(to.1))?;
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let (old_parent, new_parent) = (self.nodes.get(from.0)?, self.nodes.get(to.0)?);
         self.change(|upper| {
             // Again whenever one of the names changed hands while the files were being copied up.

@@ -85,7 +85,7 @@ impl Overlay {
         mode: XattrMode,
         caller: &Caller,
     ) -> Result<()> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
         let key = self.index.rules().stored_name(name);
@@ -112,7 +112,7 @@ impl Overlay {
 
     /// Removes an attribute.
     pub fn remove_xattr(&self, id: NodeId, name: &OsStr) -> Result<()> {
-        let _admitted = self.gate.admit();
+        let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
         self.change(|upper| {
