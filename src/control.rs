@@ -10,6 +10,7 @@ use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -44,6 +45,7 @@ enum Reply {
     /// Unlike the report's, this path keeps bytes that are not UTF-8.
     Upper(Option<OsString>),
     Outcome(Outcome),
+    Working(bool),
     /// The job was taken on, and failed.
     Failed(String),
     Error(String),
@@ -54,6 +56,8 @@ pub(crate) trait Service: Sync {
     fn upper(&self) -> Option<&Path>;
     fn status(&self) -> Option<Report>;
     fn run(&self, job: &Job) -> Option<Result<Outcome>>;
+    /// Whether a job is running, which the server does not leave half done.
+    fn is_working(&self) -> bool;
 }
 
 /// The server's end.
@@ -67,14 +71,16 @@ impl Listener {
         rendezvous::bind(device).map(|(socket, name)| Self { socket, name })
     }
 
-    /// Answers for as long as the process lives, each client on a thread, since a job may be long.
-    pub(crate) fn answer(&self, service: &impl Service) {
+    /// Answers each client on a thread, since a job may be long. The first one to come once `closed`
+    /// is set closes the socket, and this returns when the others have their answers.
+    pub(crate) fn answer(self, service: &impl Service, closed: &AtomicBool) {
         let log = |error: anyhow::Error| tracing::debug!("control channel: {error:#}");
         thread::scope(|scope| {
+            let socket = self.socket;
             let admit = || -> Result<()> {
                 // Out of descriptors, most likely, which spinning would not mend.
                 let pause = |_: &io::Error| thread::sleep(Duration::from_millis(100));
-                let (client, _) = self.socket.accept().inspect_err(pause)?;
+                let (client, _) = socket.accept().inspect_err(pause)?;
                 limit_waits(&client)?;
                 // Before reading, so that a stranger cannot hold the channel up.
                 if !is_owner_or_root(peer_uid(&client)?) {
@@ -84,7 +90,7 @@ impl Listener {
                 let answer = move || answer_one(&client, service).unwrap_or_else(log);
                 Ok(thread::Builder::new().spawn_scoped(scope, answer).map(drop)?)
             };
-            loop {
+            while !closed.load(SeqCst) {
                 admit().unwrap_or_else(log);
             }
         })
@@ -97,6 +103,7 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
     let reply = match asked {
         Ok((VERSION, "status", _)) => service.status().map(|report| Reply::Status(report.into())),
         Ok((VERSION, "upper", _)) => Some(Reply::Upper(service.upper().map(Into::into))),
+        Ok((VERSION, "working", _)) => Some(Reply::Working(service.is_working())),
         Ok((VERSION, "job", Some(job))) => service.run(job).map(|outcome| {
             outcome.map_or_else(|error| Reply::Failed(format!("{error:#}")), Reply::Outcome)
         }),
@@ -148,6 +155,11 @@ impl Client {
             Reply::Upper(path) => Ok(path.map(Into::into)),
             _ => bail!("its server answered another question"),
         }
+    }
+
+    /// A server of an earlier release does not say, and one that has gone does not work.
+    pub(crate) fn is_working(&self) -> bool {
+        matches!(self.ask("working", None), Ok(Reply::Working(true)))
     }
 
     /// Waits for as long as the job takes. If this process ends first, the job still finishes.

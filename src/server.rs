@@ -1,7 +1,8 @@
 //! The life of a FUSE server: mounted without threads, so that it can still fork, then served.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, RwLock, Weak};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -25,6 +26,8 @@ pub(crate) struct Server {
     config: Config,
     /// Tells this mount from a later one on the same folder.
     pub device: (u32, u32),
+    /// Each job holds it shared. The process must not end without it.
+    pub jobs: Arc<RwLock<()>>,
 }
 
 impl Server {
@@ -46,6 +49,7 @@ impl Server {
                 report: Report::new(Backend::Fuse, config, mountpoint),
                 config: config.clone(),
                 device,
+                jobs: Arc::default(),
             }),
             Err(error) => {
                 drop(mount);
@@ -66,13 +70,24 @@ impl Server {
             requests: self.mount.requests(),
             report: self.report,
             config: self.config,
+            jobs: self.jobs.clone(),
         };
-        let socket = self.control.name.clone();
-        spawn("control", move || self.control.answer(&live))?;
+        let (socket, closed) = (self.control.name.clone(), Arc::new(AtomicBool::new(false)));
+        let is_closed = closed.clone();
+        let control = thread::Builder::new().name("control".into());
+        let control = control.spawn(move || self.control.answer(&live, &is_closed));
+        let control = control.context("cannot start a thread")?;
         let served = self.mount.serve().context("the FUSE server failed");
         // Whoever sees the socket go may take the upper.
-        drop(self.overlay);
+        let no_jobs = self.jobs.write();
+        drop((self.overlay, no_jobs));
+        closed.store(true, SeqCst);
+        let is_woken = rendezvous::connect(&socket).is_ok();
         rendezvous::withdraw(&socket);
+        if is_woken {
+            // A panic there has been logged.
+            drop(control.join());
+        }
         served
     }
 }
@@ -84,6 +99,7 @@ struct Live {
     requests: Requests,
     report: Report,
     config: Config,
+    jobs: Arc<RwLock<()>>,
 }
 
 impl Service for Live {
@@ -105,7 +121,13 @@ impl Service for Live {
     }
 
     fn run(&self, job: &Job) -> Option<Result<Outcome>> {
-        Some(job.run(&*self.overlay.upgrade()?, &self.config))
+        let _running = self.jobs.read();
+        let overlay = self.overlay.upgrade()?;
+        Some(job.run(&overlay, &self.config))
+    }
+
+    fn is_working(&self) -> bool {
+        self.jobs.try_write().is_err()
     }
 }
 

@@ -115,7 +115,7 @@ fn leave_session() -> std::io::Result<()> {
 
 fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Result<()> {
     std::env::set_current_dir("/").context("cannot leave the current folder")?;
-    let device = server.device;
+    let (device, jobs) = (server.device, server.jobs.clone());
     server::spawn("signals", move || {
         let unmounted = stop_signals().wait().map_err(Into::into).and_then(|_| {
             match MountEntry::device_of(&mountpoint).is_ok_and(|shown| shown == device) {
@@ -128,7 +128,10 @@ fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Resu
             log::fatal(error);
         }
         // The main thread ends the process sooner, unless programs still use the mount.
+        // A job that is running ends first, and has that time to send its answer.
+        drop(jobs.write());
         std::thread::sleep(GRACE);
+        let _no_jobs = jobs.write();
         tracing::warn!("stopping while the mount is still in use");
         std::process::exit(unmounted.is_err().into());
     })?;

@@ -77,6 +77,9 @@ fn wait_for_release(server: &Client, entry: &MountEntry) -> Result<()> {
     let same = |other: &&MountEntry| other.device == entry.device && other.kind == entry.kind;
     // A bind mount of ours, or a new mount that has taken over the device number.
     let bound = table.iter().find(same);
+    while server.is_working() {
+        server.wait_for_exit(PATIENCE / 100);
+    }
     if server.wait_for_exit(if bound.is_some() { PATIENCE / 10 } else { PATIENCE }) {
         return Ok(());
     }

@@ -21,6 +21,10 @@ impl Service for Idle {
     fn run(&self, _: &Job) -> Option<Result<Outcome>> {
         Some(Ok(Outcome::Done))
     }
+
+    fn is_working(&self) -> bool {
+        false
+    }
 }
 
 /// The peer's end, which has said all that it will, and ours.

@@ -95,3 +95,35 @@ test_apply_copies_no_removed_file() { # as root userns user
     same "$(status_of merged .copied_bytes)" 0
     same "$(cat <&3) $(cat <&4) $(stat -Lc '%s %h' /dev/fd/3)" 'top deep 4 0'
 }
+
+# Mounts, and starts an apply whose answer is larger than a socket holds. Its id is left in $job.
+start_long_apply() {
+    mount -t tmpfs --mkdir memory memory
+    mkdir -p memory/{lower,upper/new}
+    (cd memory/upper/new && touch {1000..2499}"$(printf %0100d 0)")
+    plyfs mount --lower memory/lower --upper memory/upper merged
+    server=$(status_of merged .pid)
+    plyfs apply merged --json >answer &
+    job=$!
+    until [[ -e memory/lower/new ]]; do :; done
+}
+
+applied_all() {
+    wait "$job"
+    same "$(find memory/lower -type f | wc -l)" 1500
+    contains "$(<answer)" new/1000 new/2499
+}
+
+test_unmount_waits_for_apply() { # as root
+    start_long_apply
+    plyfs unmount merged
+    same "$(ls -A memory/upper)" ''
+    applied_all
+}
+
+test_a_signal_waits_for_apply() { # as root
+    start_long_apply
+    kill "$server"
+    applied_all
+    eventually has_exited "$server"
+}
