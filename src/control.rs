@@ -111,6 +111,10 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
             Some(Reply::Error("it runs another version of plyfs; mount again with this one".into()))
         }
     };
+    // The job is done, and a client that was stopped meanwhile still needs to hear how it went.
+    if matches!(reply, Some(Reply::Outcome(_) | Reply::Failed(_))) {
+        client.set_write_timeout(None)?;
+    }
     send(client, &reply.unwrap_or_else(|| Reply::Error(SHUTTING_DOWN.into())))
 }
 

@@ -78,3 +78,11 @@ fn the_name_of_a_request_is_shown_inertly() {
     let report = r#"{"mountpoint":"/m","backend":"fuse","state":"serving","lowers":[],"data_lowers":[],"requests":{"a\u001b":2}}"#;
     assert!(serde_json::from_str::<Report>(report).unwrap().to_string().contains(r"a\u{1b}"));
 }
+
+#[test]
+fn the_answer_to_a_job_waits_for_its_client() {
+    let (_client, server) = after_sending(br#"{"version":1,"command":"job","job":"refresh"}"#);
+    limit_waits(&server).unwrap();
+    answer_one(&server, &Idle).unwrap();
+    assert_eq!(server.write_timeout().unwrap(), None);
+}

@@ -127,3 +127,11 @@ test_a_signal_waits_for_apply() { # as root
     applied_all
     eventually has_exited "$server"
 }
+
+test_a_stopped_client_gets_its_answer_after_unmount() { # as root
+    start_long_apply
+    kill -STOP "$job"
+    plyfs unmount merged
+    kill -CONT "$job"
+    applied_all
+}
