@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Metadata, Result};
@@ -34,15 +34,24 @@ impl Links {
         self.by_real_file.lock().get(&file).is_some_and(|node| node.strong_count() > 0)
     }
 
-    /// Before all named files are found again.
-    pub(crate) fn keep_only_removed(&self) {
+    /// Before all named files are found again. Returns the others.
+    pub(crate) fn keep_only_removed(&self) -> Vec<(RealFile, Weak<Node>)> {
         self.searched.lock().take();
         let known = std::mem::take(&mut *self.by_real_file.lock());
-        let removed = |node: &Weak<Node>| {
+        let (removed, named): (Vec<_>, _) = known.into_iter().partition(|(_, node)| {
             node.upgrade().is_some_and(|node| node.is_removed() && node.has_upper())
-        };
-        let kept: Vec<_> = known.into_iter().filter(|(_, node)| removed(node)).collect();
-        self.by_real_file.lock().extend(kept);
+        });
+        self.by_real_file.lock().extend(removed);
+        named
+    }
+
+    /// Takes back those of `named` that were not found again.
+    pub(crate) fn restore(&self, named: Vec<(RealFile, Weak<Node>)>) {
+        let mut known = self.by_real_file.lock();
+        let found: HashSet<_> = known.values().map(Weak::as_ptr).collect();
+        for (file, node) in named.into_iter().filter(|(_, node)| !found.contains(&node.as_ptr())) {
+            known.entry(file).or_insert(node);
+        }
     }
 
     /// Lets go of the nodes that are gone, whose memory a weak reference keeps.

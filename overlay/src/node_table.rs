@@ -83,8 +83,10 @@ impl NodeTable {
         self.known.read().files + Arc::strong_count(&self.tally) - 1
     }
 
+    /// Those that the client holds, and those that are pinned. One may come twice.
     pub(crate) fn all(&self) -> Vec<Arc<Node>> {
-        self.known.read().nodes.iter().cloned().collect()
+        let known = self.known.read();
+        known.nodes.iter().chain(known.pinned.values().map(|it| &it.node)).cloned().collect()
     }
 
     pub(crate) fn ids(&self) -> Vec<NodeId> {

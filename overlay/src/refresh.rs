@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use plyfs_layer_index::host::Cached;
 use plyfs_layer_index::{Metadata, Result, Timestamp};
 use rustix::io::Errno;
 
@@ -35,12 +36,14 @@ pub(crate) struct News {
 impl Overlay {
     /// Shows the changes that were made to the lower layers since they were opened or last
     /// refreshed. Its time grows with the files that the client holds, and what has not changed
-    /// stays in the client's cache.
+    /// stays in the client's cache. What cannot be looked up stays as it was, and gives an error.
     pub fn refresh(&self) -> Result<()> {
         self.with_requests_held(|news| {
-            let last = std::mem::replace(&mut *self.refreshed.lock(), Timestamp::now());
+            let (last, now) = (*self.refreshed.lock(), Timestamp::now());
             let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
-            self.rebind(Cause::ChangedSince(since), news)
+            self.rebind(Cause::ChangedSince(since), news)?;
+            *self.refreshed.lock() = now;
+            Ok(())
         })
     }
 
@@ -76,31 +79,51 @@ impl Overlay {
     pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
         self.index.refresh();
         self.nodes.expect_reuse();
-        self.links.keep_only_removed();
+        let linked = self.links.keep_only_removed();
         self.root.keep_positions();
         self.root.state().lower = Some(self.index.root());
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
         while let Some(node) = pending.pop() {
             news.nodes.push((node.clone(), Stale::Listing));
             // A directory that cannot be read must not keep the others stale.
-            outcome = outcome.and(self.reading(&node, |dir| {
+            let read = self.reading(&node, |dir| {
                 for (name, child) in node.known_children() {
                     match self.rebind_child(dir, &name, &child, cause, news) {
-                        Some(_) if child.is_dir() => pending.push(child),
-                        Some(real) if real.is_hard_linked() => shared.push((real, child)),
-                        Some(_) => {}
-                        None => news.names.push((node.clone(), (*name).into())),
+                        Ok(Some(_)) if child.is_dir() => pending.push(child),
+                        Ok(Some(real)) if real.is_hard_linked() => shared.push((real, child)),
+                        Ok(Some(_)) => {}
+                        Ok(None) => news.names.push((node.clone(), (*name).into())),
+                        Err(error) if outcome.is_ok() => {
+                            let path = child.path();
+                            outcome = Err(error.during(format_args!("cannot look up {path:?}")));
+                        }
+                        Err(_) => {}
                     }
                 }
                 self.report_new_names(dir, cause, news)
-            }));
+            });
+            outcome = outcome.and(read);
         }
         for (real, node) in
             shared.into_iter().filter(|(_, node)| self.policy.index || node.has_upper())
         {
             self.links.share(&real, node);
         }
+        if outcome.is_err() {
+            self.links.restore(linked);
+            self.close_named_files();
+        }
         outcome
+    }
+
+    /// The descriptor of a node that was not bound anew may be that of a file in a lower layer by now.
+    fn close_named_files(&self) {
+        for node in self.nodes.all() {
+            let mut state = node.state();
+            if !state.places.is_empty() && !state.caches_lower {
+                state.cached = Cached::default();
+            }
+        }
     }
 
     /// Returns the attributes of the real file, unless the name is no longer that of `node`.
@@ -111,14 +134,18 @@ impl Overlay {
         node: &Arc<Node>,
         cause: Cause,
         news: &mut News,
-    ) -> Option<Metadata> {
+    ) -> Result<Option<Metadata>> {
         let ino = node.state().ino;
         let old_ino = self.nodes.own_number(node, ino).unwrap_or(ino);
         let had_upper = node.has_upper();
         dir.node.forget_child(name, &**node);
         let found = match self.find(dir, name) {
             Ok(Slot::Taken(fresh, Some(real))) => Some((fresh, real)),
-            _ => None,
+            Ok(_) => None,
+            Err(error) => {
+                dir.node.remember_child(name, node);
+                return Err(error);
+            }
         };
         let found = found.filter(|(fresh, _)| {
             let follows_name = node.is_dir() || had_upper || matches!(cause, Cause::Applied);
@@ -131,7 +158,7 @@ impl Overlay {
             if node.is_removed() && !node.is_dir() && !had_upper {
                 node.state().lower = None;
             }
-            return None;
+            return Ok(None);
         };
         if !Arc::ptr_eq(node, &fresh) {
             node.keep_positions();
@@ -150,7 +177,7 @@ impl Overlay {
             _ => None,
         };
         news.nodes.extend(stale.map(|stale| (node.clone(), stale)));
-        Some(real)
+        Ok(Some(real))
     }
 
     /// Lets `node`, which has just been bound anew, show `ino` as before.
