@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use crate::ahead::Ahead;
 use crate::entry::{Data, Dir, Entry, Located, Source};
 use crate::folder::{Folder, Found};
-use crate::host::{Access, Contents, Descriptors, Handle, Object, PORTABLE, is_plain_name};
+use crate::host::{
+    Access, Contents, Descriptors, Handle, Identities, Object, PORTABLE, is_plain_name,
+};
 use crate::image_layer::ImageFiles;
 use crate::listing::{Listing, Unsorted};
 use crate::markers::Markers;
@@ -153,9 +155,37 @@ impl Index {
 
     /// The topmost layer's own attributes for `name`, even where [`lookup`](Self::lookup) refuses it.
     #[doc(hidden)]
-    pub fn peek(&self, dir: &Entry, name: &OsStr) -> Option<Metadata> {
-        let mut parts = as_dir(dir).ok()?.parts.iter();
-        parts.find_map(|part| part.handle(&self.descriptors).ok()?.metadata_of(name).ok()?)
+    pub fn peek(&self, dir: &Entry, name: &OsStr) -> Result<Option<Metadata>> {
+        for part in as_dir(dir)?.parts.iter().filter(|part| part.covered().is_none()) {
+            let found = match part.image_span() {
+                Some((layer, dir)) => layer.image.locate(dir, name)?.map(|it| it.0.metadata()),
+                None => part.handle(&self.descriptors)?.metadata_of(name)?,
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// What the listings of `dir` say of each name, which needs no right to search it.
+    #[doc(hidden)]
+    pub fn identities(&self, dir: &Entry) -> Result<Identities> {
+        let mut all = Identities::new();
+        for part in as_dir(dir)?.parts.iter().rev().filter(|part| part.covered().is_none()) {
+            match part.image_span() {
+                Some((layer, dir)) => {
+                    let mut names = Vec::new();
+                    layer.image.list(dir, |name, _| names.push(name.to_owned()))?;
+                    for name in names {
+                        let found = layer.image.locate(dir, &name)?;
+                        all.insert(name, found.map(|(record, _)| record.metadata().into()));
+                    }
+                }
+                None => all.extend(part.handle(&self.descriptors)?.identities()?),
+            }
+        }
+        Ok(all)
     }
 
     /// What the tree has at `path`. Symlinks are not followed, and `..` is refused.

@@ -76,12 +76,15 @@ impl Numbering {
 
     /// The number of a real file in a layer.
     pub(crate) fn of(&self, real: &Metadata) -> u64 {
+        self.of_file((real.filesystem, real.ino))
+    }
+
+    pub(crate) fn of_file(&self, file @ (filesystem, ino): RealFile) -> u64 {
         let bits = self.layout.ino_bits;
-        match self.place_of(real.filesystem) {
-            Some(place) if real.ino >> bits == 0 => (place as u64) << bits | real.ino,
+        match self.place_of(filesystem) {
+            Some(place) if ino >> bits == 0 => (place as u64) << bits | ino,
             _ => {
-                let (Assigned { numbers, files }, file) =
-                    (&mut *self.assigned.lock(), (real.filesystem, real.ino));
+                let Assigned { numbers, files } = &mut *self.assigned.lock();
                 *numbers.entry(file).or_insert_with(|| {
                     let number = self.spare();
                     files.insert(number, file);

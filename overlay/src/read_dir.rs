@@ -9,7 +9,8 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
+use plyfs_layer_index::host::{Identities, Identity};
+use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 
 use crate::locking::Dir;
@@ -96,6 +97,9 @@ impl Overlay {
                 return Ok(());
             }
         }
+        let mut unsearchable = None;
+        let mut offer =
+            |name: &OsStr, at| self.offer(&node, (name, at), &mut unsearchable, &mut take);
         // Also the lower part of a directory that no longer shows it, so that positions hold.
         let first_lower = directory.positions.lock().first_lower.as_deref().cloned();
         let lower = first_lower.unwrap_or_else(|| node.state().lower.clone());
@@ -105,7 +109,7 @@ impl Overlay {
             let names = self.index.names(lower, start)?;
             directory.was_listed.store(true, Relaxed);
             for (at, name) in names {
-                if !self.offer(&node, name, AFTER_DOTS + u64::from(at) + 1, &mut take) {
+                if !offer(name, AFTER_DOTS + u64::from(at) + 1)? {
                     return Ok(());
                 }
             }
@@ -117,7 +121,7 @@ impl Overlay {
             directory.positions.lock().further.take();
         }
         for (at, name) in remaining {
-            if !self.offer(&node, name, *at, &mut take) {
+            if !offer(name, *at)? {
                 break;
             }
         }
@@ -128,32 +132,49 @@ impl Overlay {
     fn offer(
         &self,
         dir: &Arc<Node>,
-        name: &OsStr,
-        position: u64,
+        (name, position): (&OsStr, u64),
+        unsearchable: &mut Option<Identities>,
         take: &mut impl FnMut(&DirEntry<'_>) -> bool,
-    ) -> bool {
+    ) -> Result<bool> {
         let (ino, kind, found) = match self.lookup_in(dir, name) {
-            Ok(None) => return true,
+            Ok(None) => return Ok(true),
             Ok(Some(found)) => (found.metadata.ino, found.metadata.kind, Some(found)),
             // The name is listed all the same, and whoever uses it gets the error.
-            Err(_) => match self.peek(dir, name) {
-                Some(real) => (self.numbering.of(&real), real.kind, None),
-                None => (self.numbering.spare(), FileKind::File, None),
-            },
+            Err(error) => {
+                let peeked = self.reading(dir, |dir| self.peek(dir, name, unsearchable))?;
+                let Identity { filesystem, ino, kind } = peeked.ok_or(error)?;
+                (self.numbering.of_file((filesystem, ino)), kind, None)
+            }
         };
         let taken = take(&DirEntry { name, position, ino, kind, found });
         if let (false, Some(found)) = (taken, found) {
             self.forget(found.id, 1);
         }
-        taken
+        Ok(taken)
     }
 
-    fn peek(&self, node: &Arc<Node>, name: &OsStr) -> Option<Metadata> {
-        let peeked = self.reading(node, |dir| {
-            let upper = dir.upper.as_ref().and_then(|upper| upper.metadata_of(name).ok()?);
-            Ok(upper.or_else(|| self.index.peek(dir.lower.as_ref()?, name)))
-        });
-        peeked.ok()?
+    /// What the topmost layer with `name` says of it, or its listing if it may not be searched.
+    fn peek(
+        &self,
+        dir: &Dir<'_>,
+        name: &OsStr,
+        unsearchable: &mut Option<Identities>,
+    ) -> Result<Option<Identity>> {
+        if let Some(handle) = &dir.upper
+            && let Some(real) = self.upper()?.metadata_of(handle, name)?
+        {
+            return Ok(Some(real.into()));
+        }
+        let Some(lower) = &dir.lower else { return Ok(None) };
+        if unsearchable.is_none() {
+            match self.index.peek(lower, name) {
+                Err(error) if error.is(Errno::ACCESS) => {
+                    *unsearchable = Some(self.index.identities(lower)?);
+                }
+                peeked => return Ok(peeked?.map(Identity::from)),
+            }
+        }
+        Ok(unsearchable.as_ref().and_then(|listed| *listed.get(name)?))
     }
 
     fn further_names(

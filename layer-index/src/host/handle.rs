@@ -1,6 +1,7 @@
 //! An open file or directory. Names are resolved one at a time and symlinks are never followed, so
 //! nothing reached from a handle lies outside it.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -8,7 +9,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::{Errno, Result};
 
 use super::Handle;
-use crate::FileKind;
+use crate::{Device, FileKind, Metadata};
 
 /// Starts a name that a portable handle has escaped, in which each byte but `a-z0-9._-` is `%` and
 /// two hexadecimal digits.
@@ -25,6 +26,23 @@ pub enum Access {
 
 /// A name in an open directory.
 pub type At<'a> = (&'a Handle, &'a OsStr);
+
+/// What a listing says of a file.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    pub filesystem: Device,
+    pub ino: u64,
+    pub kind: FileKind,
+}
+
+/// By name. Some filesystems list no types.
+pub type Identities = HashMap<OsString, Option<Identity>>;
+
+impl From<Metadata> for Identity {
+    fn from(Metadata { filesystem, ino, kind, .. }: Metadata) -> Self {
+        Self { filesystem, ino, kind }
+    }
+}
 
 /// What a rename does about the new name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

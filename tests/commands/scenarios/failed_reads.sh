@@ -17,3 +17,18 @@ test_refresh_reports_a_failed_lookup_and_cuts_nobody_off() { # as user
     echo kept >&3
     same "$(cat ./*)" $'new\nkept'
 }
+
+test_a_folder_that_cannot_be_searched_lists_true_types() { # as root
+    mkdir base/dir/sub
+    ln -s file base/dir/link
+    mkfifo base/dir/pipe
+    chmod 744 base/dir
+    chown "$PLAIN_UID" . merged /tmp/home
+    as_user plyfs mount --lower base --upper upper merged
+    list() {
+        as_user python3 -c '
+import os, sys
+print(sorted((it.name, it.is_dir(follow_symlinks=False), it.is_symlink(), it.is_file(follow_symlinks=False), it.inode()) for it in os.scandir(sys.argv[1])))' "$1"
+    }
+    same "$(list merged/dir)" "$(list base/dir)"
+}

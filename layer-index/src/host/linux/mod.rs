@@ -4,13 +4,14 @@ mod sys;
 
 use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
 pub use self::sys::NO_XATTR;
-use super::{Access, At, Object, Rename};
+use super::{Access, At, Identities, Identity, Object, Rename};
 use crate::{Device, FileKind, Metadata};
 
 /// Whether handles keep to the calls that macOS has too.
@@ -122,6 +123,17 @@ impl Handle {
         let own =
             sys::without_atime(|no_atime| sys::open_dir(self.as_fd(), ".".as_ref(), no_atime))?;
         sys::list(own.as_fd(), &mut visit)
+    }
+
+    /// The entries of this directory, which need not be searchable.
+    pub fn identities(&self) -> Result<Identities> {
+        let filesystem = self.metadata()?.filesystem;
+        let identify = |entry: fs::DirEntry| {
+            let kind = FileKind::from_mode(entry.file_type().as_raw_mode());
+            let name = OsStr::from_bytes(entry.file_name().to_bytes()).into();
+            (name, kind.map(|kind| Identity { filesystem, ino: entry.ino(), kind }))
+        };
+        fs::Dir::new(self.reopen(Access::Read)?.fd)?.map(|entry| entry.map(identify)).collect()
     }
 
     /// Whether this directory has, or would have to store, `name` in an escaped form.

@@ -134,6 +134,11 @@ impl Handle {
         })
     }
 
+    /// Without `/proc`, a directory that may not be searched cannot be opened again to list it.
+    pub fn identities(&self) -> Result<super::Identities> {
+        Err(Errno::ACCESS)
+    }
+
     pub(super) fn read_link(&self) -> Result<CString> {
         self.known.by_name(|dir, name| fs::readlinkat(dir, name, []))
     }
