@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_kernel_overlay::MountEntry;
+use rustix::io::Errno;
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -121,8 +122,9 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
 fn is_owner_or_root(uid: u32) -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     // A user namespace shows every user that it does not map under this one id.
-    let could_be_anyone = read("/proc/sys/kernel/overflowuid").trim() == uid.to_string()
-        && !read("/proc/self/uid_map").contains(&u32::MAX.to_string());
+    let overflow = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65_534);
+    let could_be_anyone =
+        uid == overflow && !read("/proc/self/uid_map").contains(&u32::MAX.to_string());
     (uid == 0 || uid == geteuid().as_raw()) && !could_be_anyone
 }
 
@@ -138,7 +140,12 @@ impl Client {
         let owner = mount.option("user_id");
         let owner = owner.and_then(|uid| uid.to_str()?.parse().ok());
         for name in rendezvous::names(mount.device)? {
-            let Ok(stream) = connect(&name) else { continue };
+            let stream = match connect(&name) {
+                Ok(stream) => stream,
+                // It is this process that lacks something, which says nothing of the server.
+                Err(error) if is_exhaustion(&error) => return Err(error.into()),
+                Err(_) => continue,
+            };
             let uid = peer_uid(&stream)?;
             if [owner, Some(0), Some(geteuid().as_raw())].contains(&Some(uid)) {
                 return Ok(Some(Self { name, uid }));
@@ -201,6 +208,11 @@ impl Client {
         }
         true
     }
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    let exhausted = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS];
+    Errno::from_io_error(error).is_some_and(|errno| exhausted.contains(&errno))
 }
 
 fn limit_waits(stream: &UnixStream) -> io::Result<()> {

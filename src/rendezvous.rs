@@ -52,7 +52,8 @@ pub(crate) fn names(device: (u32, u32)) -> Result<Vec<String>> {
         let name = |file: fs::DirEntry| {
             Some(file.file_name().to_str()?.strip_prefix('.')?.replace('-', "/"))
         };
-        files.flatten().filter_map(name).collect()
+        let names = files.filter_map(|file| file.map(name).transpose());
+        names.collect::<io::Result<_>>().with_context(|| format!("cannot list {FOLDER}"))?
     } else {
         let table = fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
         let table = String::from_utf8_lossy(&table);

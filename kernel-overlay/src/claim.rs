@@ -1,6 +1,7 @@
 //! Keeps two mounts off one upper. The kernel only logs a warning about that.
 
 use std::fs::{File, Metadata, TryLockError};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -34,8 +35,15 @@ impl Claim {
         if rustix::fs::fgetxattr(&locks[0], opaque, &mut [0; 1]) == Err(Errno::NOTSUP) {
             return Err(Error::NoXattrs(upper.clone()));
         }
-        if let Some(marker) = config.volatile_marker().filter(|marker| marker.exists()) {
-            return Err(Error::Volatile(marker));
+        if let Some(marker) = config.volatile_marker() {
+            match marker.try_exists() {
+                Ok(true) => return Err(Error::Volatile(marker)),
+                // The kernel leaves its folder with no permissions, and looks for the marker itself.
+                Err(cause) if cause.kind() != ErrorKind::PermissionDenied => {
+                    return Err(Error::io("look at", &marker)(cause));
+                }
+                _ => {}
+            }
         }
         Ok(Self { _locks: locks })
     }

@@ -36,6 +36,12 @@ impl Error {
         self.errno == errno
     }
 
+    /// Whether the layers themselves forbid the entry, so that asking again changes nothing.
+    #[doc(hidden)]
+    pub fn is_refusal(&self) -> bool {
+        [Errno::PERM, Errno::ACCESS, Errno::INVAL, Errno::LOOP].contains(&self.errno)
+    }
+
     /// Puts what was being done in front of the cause.
     #[doc(hidden)]
     pub fn during(self, action: impl fmt::Display) -> Self {

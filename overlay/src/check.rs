@@ -83,7 +83,11 @@ fn check_layer(root: &Handle, changes: &ChangeSet<'_>) -> Result<Vec<Finding>> {
 fn flaw_of(merged: &Index, path: &Path, real: &Metadata) -> Result<Option<Flaw>> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
     // A parent that cannot be looked up has a finding of its own.
-    let Ok(Some((dir, _))) = merged.resolve(parent) else { return Ok(None) };
+    let dir = match merged.resolve(parent) {
+        Ok(Some((dir, _))) => dir,
+        Err(error) if error.cause().is_none() => return Err(error),
+        _ => return Ok(None),
+    };
     if is_whiteout_device(real) {
         let hidden = dir.beneath(1).map_or(Ok(None), |lower| merged.lookup(&lower, name));
         return Ok(matches!(hidden, Ok(None)).then_some(Flaw::NeedlessWhiteout));

@@ -187,9 +187,12 @@ impl Overlay {
             return Ok(Some(u64::from_le_bytes(number))
                 .filter(|&number| number < self.numbering.layout.first_spare()));
         }
+        let Some(path) = source_path(&value, real) else { return Ok(None) };
         // A source that is gone or refused costs the copy its old number, and nothing else.
-        let source = source_path(&value, real)
-            .and_then(|path| self.index.resolve(Path::new(OsStr::from_bytes(path))).ok()?);
+        let source = match self.index.resolve(Path::new(OsStr::from_bytes(path))) {
+            Err(error) if error.is_refusal() => None,
+            other => other?,
+        };
         // A name that the source has got since it was copied shows the source itself.
         let has_all_names = |source: &Metadata| {
             let seen = payload(&value, SOURCE_WITH_LINKS, real).filter(|_| self.policy.index);

@@ -21,8 +21,11 @@ pub(crate) fn check_layers(config: &Config) -> Result<()> {
 }
 
 fn check(layer: &Path) -> Result<()> {
-    // Whoever uses the layer says why it cannot be opened.
-    let Ok(root) = Handle::open_root(layer) else { return Ok(()) };
+    let root = match Handle::open_root(layer) {
+        // Whoever uses the layer says why it cannot be opened.
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => return Ok(()),
+        opened => opened?,
+    };
     let ours = [Namespace::User, Namespace::Trusted].map(|space| space.key(PORTABLE_FORMAT));
     let keys = Object::Open(&root).xattr_names()?;
     let Some(key) = keys.iter().find(|key| ours.contains(key)) else { return Ok(()) };

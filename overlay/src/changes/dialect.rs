@@ -31,7 +31,7 @@ impl Config {
         if trusted && !user && self.user_xattr {
             return refuse("has its markers in trusted.overlay.*; leave out userxattr");
         }
-        if !user && !is_real_root() && self.was_mounted_by_another(upper) {
+        if !user && !is_real_root() && self.was_mounted_by_another(upper)? {
             return refuse(
                 "was mounted by another user, and only root can read trusted.overlay.*; run this as root",
             );
@@ -55,10 +55,14 @@ impl Config {
         Ok(config)
     }
 
-    fn was_mounted_by_another(&self, upper: &Path) -> bool {
-        let staging = self.work.as_ref().and_then(|work| staging_folder(work).metadata().ok());
-        let owner = staging.or_else(|| upper.metadata().ok()).map(|found| found.uid());
-        owner.is_some_and(|owner| owner != rustix::process::geteuid().as_raw())
+    fn was_mounted_by_another(&self, upper: &Path) -> Result<bool> {
+        let staging = self.work.as_deref().map(|work| Ok(staging_folder(work).metadata()?));
+        let hidden = [Errno::NOENT, Errno::NOTDIR, Errno::ACCESS];
+        let owner = match staging.unwrap_or(Result::Err(Errno::NOENT.into())) {
+            Err(error) if hidden.iter().any(|&errno| error.is(errno)) => upper.metadata()?,
+            other => other?,
+        };
+        Ok(owner.uid() != rustix::process::geteuid().as_raw())
     }
 }
 

@@ -153,7 +153,13 @@ impl Folder {
 fn resolve_missing(given: &Path) -> io::Result<(PathBuf, PathBuf)> {
     let absolute = std::path::absolute(given)?;
     // A dangling symlink counts as present, and then fails to resolve.
-    let present = |path: &&Path| path.components().as_path().symlink_metadata().is_ok();
+    // So does a name on a failing disk.
+    let is_missing = |error: io::Error| {
+        [ErrorKind::NotFound, ErrorKind::NotADirectory, ErrorKind::PermissionDenied]
+            .contains(&error.kind())
+    };
+    let present =
+        |path: &&Path| !path.components().as_path().symlink_metadata().is_err_and(is_missing);
     let base = absolute.ancestors().find(present);
     let base = base.ok_or(ErrorKind::NotFound)?;
     let existing = base.canonicalize()?;
