@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_kernel_overlay::MountEntry;
+use plyfs_overlay::protocol::guarded;
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
@@ -92,7 +93,9 @@ impl Listener {
                 Ok(thread::Builder::new().spawn_scoped(scope, answer).map(drop)?)
             };
             while !closed.load(SeqCst) {
-                admit().unwrap_or_else(log);
+                guarded(|| Ok(admit()))
+                    .unwrap_or_else(|error| Err(error.into()))
+                    .unwrap_or_else(log);
             }
         })
     }
@@ -105,7 +108,7 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
         Ok((VERSION, "status", _)) => service.status().map(|report| Reply::Status(report.into())),
         Ok((VERSION, "upper", _)) => Some(Reply::Upper(service.upper().map(Into::into))),
         Ok((VERSION, "working", _)) => Some(Reply::Working(service.is_working())),
-        Ok((VERSION, "job", Some(job))) => service.run(job).map(|outcome| {
+        Ok((VERSION, "job", Some(job))) => run_guarded(service, job).map(|outcome| {
             outcome.map_or_else(|error| Reply::Failed(format!("{error:#}")), Reply::Outcome)
         }),
         _ => {
@@ -117,6 +120,11 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
         client.set_write_timeout(None)?;
     }
     send(client, &reply.unwrap_or_else(|| Reply::Error(SHUTTING_DOWN.into())))
+}
+
+/// A panic fails this job alone.
+fn run_guarded(service: &impl Service, job: &Job) -> Option<Result<Outcome>> {
+    guarded(|| Ok(service.run(job))).unwrap_or_else(|error| Some(Err(error.into())))
 }
 
 fn is_owner_or_root(uid: u32) -> bool {

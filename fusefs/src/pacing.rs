@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use plyfs_overlay::Overlay;
-use plyfs_overlay::protocol::Kind;
+use plyfs_overlay::protocol::{Kind, guarded};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::courier::Courier;
@@ -122,9 +122,13 @@ impl Pacing {
         let named = |name: &str| thread::Builder::new().name(name.into());
         thread::scope(|scope| {
             let outcome = named("supervisor")
-                .spawn_scoped(scope, || self.relieve_slow_workers())
-                .and_then(|_| named("courier").spawn_scoped(scope, || self.courier.run()))
-                .and_then(|_| named("scout").spawn_scoped(scope, || self.scout.run(&self.courier)))
+                .spawn_scoped(scope, || persist(|| self.relieve_slow_workers()))
+                .and_then(|_| {
+                    named("courier").spawn_scoped(scope, || persist(|| self.courier.run()))
+                })
+                .and_then(|_| {
+                    named("scout").spawn_scoped(scope, || persist(|| self.scout.run(&self.courier)))
+                })
                 .and_then(|_| session());
             self.stop();
             outcome
@@ -251,4 +255,22 @@ impl Pacing {
         self.parked.notify_all();
         self.supervisor.notify_all();
     }
+}
+
+/// Starts `work` again after each panic, since requests would wait for ever without it.
+fn persist(work: impl Fn()) {
+    let attempt = || {
+        work();
+        Ok(())
+    };
+    while guarded(attempt).is_err() {
+        thread::sleep(PAUSE_WHEN_BUSY);
+    }
+}
+
+#[test]
+fn a_helper_thread_outlives_its_panics() {
+    let runs = Cell::new(0);
+    persist(|| assert!(runs.replace(runs.get() + 1) == 2, "planted"));
+    assert_eq!(runs.get(), 3);
 }

@@ -1,6 +1,7 @@
 //! Binding the nodes that are in use to layers that have changed under them.
 
 use std::ffi::OsStr;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +12,7 @@ use rustix::io::Errno;
 use crate::locking::Dir;
 use crate::lookup::Slot;
 use crate::node::Node;
+use crate::protocol::guarded;
 use crate::{Overlay, Stale};
 
 /// File times come from a clock that may be this many seconds behind.
@@ -50,7 +52,14 @@ impl Overlay {
     /// Runs `work` alone. The client is told afterwards, since it may need a request answered first.
     pub(crate) fn with_requests_held<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
         let (held, mut news) = (self.gate.hold_requests(), News::default());
-        let outcome = work(&mut news);
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut news)));
+        // Files may have moved, and their nodes must not go on writing to them.
+        if outcome.is_err()
+            && let Err(error) = guarded(|| self.rebind(Cause::Applied, &mut news))
+        {
+            tracing::error!("files in use may fail until the next refresh: {error}");
+            self.close_named_files();
+        }
         drop(held);
         for (dir, name) in news.names {
             self.report(&dir, Stale::Name(&name));
@@ -58,7 +67,7 @@ impl Overlay {
         for (node, stale) in news.nodes {
             self.report(&node, stale);
         }
-        outcome
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Gives each upper file a node with all its names, before the files move to a lower layer. What

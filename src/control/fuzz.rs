@@ -6,7 +6,7 @@ use plyfs_fuzz::Fuzzer;
 
 use super::*;
 
-/// Does no job.
+/// Does no job, and panics at a repair.
 struct Idle;
 
 impl Service for Idle {
@@ -18,7 +18,8 @@ impl Service for Idle {
         None
     }
 
-    fn run(&self, _: &Job) -> Option<Result<Outcome>> {
+    fn run(&self, job: &Job) -> Option<Result<Outcome>> {
+        assert!(!matches!(job, Job::Check { repair: true }), "planted");
         Some(Ok(Outcome::Done))
     }
 
@@ -85,4 +86,13 @@ fn the_answer_to_a_job_waits_for_its_client() {
     limit_waits(&server).unwrap();
     answer_one(&server, &Idle).unwrap();
     assert_eq!(server.write_timeout().unwrap(), None);
+}
+
+#[test]
+fn a_panic_fails_its_job_alone() {
+    let request = br#"{"version":1,"command":"job","job":{"check":{"repair":true}}}"#;
+    let (client, server) = after_sending(request);
+    answer_one(&server, &Idle).unwrap();
+    let reply = receive(&client, LONGEST_REQUEST).unwrap();
+    assert!(matches!(reply, Reply::Failed(cause) if cause.contains("panicked")));
 }
