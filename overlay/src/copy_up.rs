@@ -31,7 +31,6 @@ pub(crate) enum Need {
 
 /// What a node takes over when its copy is shown.
 pub(crate) struct Copy {
-    pub(crate) handle: Arc<Handle>,
     storage: Storage,
     ino: u64,
     keeps_number: bool,
@@ -40,12 +39,26 @@ pub(crate) struct Copy {
     stored_stat: bool,
     bare: bool,
     /// How much data came along.
-    size: u64,
+    pub(crate) size: u64,
 }
+
+/// A copy in the work folder, and its open file.
+pub(crate) type StagedCopy = (Staged, Arc<Handle>, Copy);
 
 impl Overlay {
     /// No lock may be held.
     pub(crate) fn copy_up(&self, upper: &Upper, node: &Arc<Node>, need: Need) -> Result<()> {
+        self.copy_up_with(upper, node, need, None)
+    }
+
+    /// The same, with a copy that is `ready` and synced.
+    pub(crate) fn copy_up_with(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        need: Need,
+        ready: Option<StagedCopy>,
+    ) -> Result<()> {
         match node.storage() {
             Storage::Upper => return Ok(()),
             Storage::Both if node.is_dir() || need == Need::Attributes => return Ok(()),
@@ -59,24 +72,35 @@ impl Overlay {
             let missing: Vec<_> =
                 place.parent.lineage().take_while(|dir| !dir.has_upper()).collect();
             for dir in missing.iter().rev() {
-                self.copy_up_alone(upper, dir, Need::Attributes)?;
+                self.copy_up_alone(upper, dir, Need::Attributes, None)?;
             }
         }
-        self.copy_up_alone(upper, node, need)
+        self.copy_up_alone(upper, node, need, ready)
     }
 
-    fn copy_up_alone(&self, upper: &Upper, node: &Arc<Node>, need: Need) -> Result<()> {
+    fn copy_up_alone(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        need: Need,
+        ready: Option<StagedCopy>,
+    ) -> Result<()> {
         let _copying = node.copying.lock();
         let state = node.state();
         let (storage, source) = (state.storage, state.visible_lower());
         drop(state);
         match (storage, source) {
             (Storage::Lower, Some(source)) => {
-                let (staged, copy) = self.stage_copy(upper, node, &source, need)?;
-                let (keeps_number, size) = (copy.keeps_number, copy.size);
+                let is_synced = ready.is_some();
+                let staged =
+                    ready.map_or_else(|| self.stage_copy(upper, node, &source, need), Ok)?;
+                let Copy { keeps_number, size, .. } = staged.2;
+                if size > 0 && !is_synced {
+                    upper.sync(&staged.1)?;
+                }
                 match self.shares_names(node) {
-                    true => self.publish_under_all_names(upper, node, staged, copy)?,
-                    false => self.publish(upper, node, staged, copy)?,
+                    true => self.publish_under_all_names(upper, node, staged)?,
+                    false => self.publish(upper, node, staged)?,
                 }
                 self.copy_ups.fetch_add(1, Relaxed);
                 sys::probes::copied_up(|| node.path(), size);
@@ -96,13 +120,14 @@ impl Overlay {
         Ok(())
     }
 
-    fn stage_copy(
+    /// Its data must be synced before it shows.
+    pub(crate) fn stage_copy(
         &self,
         upper: &Upper,
         node: &Arc<Node>,
         source: &Entry,
         need: Need,
-    ) -> Result<(Staged, Copy)> {
+    ) -> Result<StagedCopy> {
         let lower = self.index.metadata(source)?;
         if lower.kind != node.kind {
             return Err(Errno::STALE.into());
@@ -166,18 +191,21 @@ impl Overlay {
         if length == lower.size {
             sys::restore_times(&file, &lower)?;
         }
-        if has_data {
-            upper.sync(&file)?;
-        }
         let storage = if defer_data || node.is_dir() { Storage::Both } else { Storage::Upper };
         let (handle, size) = (Arc::new(file), if has_data { length } else { 0 });
         Ok((
             staged,
-            Copy { handle, storage, ino, keeps_number, is_found_again, stored_stat, bare, size },
+            handle,
+            Copy { storage, ino, keeps_number, is_found_again, stored_stat, bare, size },
         ))
     }
 
-    fn publish(&self, upper: &Upper, node: &Arc<Node>, staged: Staged, copy: Copy) -> Result<()> {
+    fn publish(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        (staged, file, copy): StagedCopy,
+    ) -> Result<()> {
         if let Some(Place { parent, name }) = node.place() {
             let locked = self.lock([&parent])?;
             if node.is_at(&parent, &name) {
@@ -185,7 +213,7 @@ impl Overlay {
                 self.expect_copies(upper, dir)?;
                 return upper.keeping_times(dir.writable()?, || {
                     upper.publish(staged, (dir.writable()?, &name))?;
-                    self.take_over(node, copy, None);
+                    self.take_over(node, file, copy, None);
                     Ok(())
                 });
             }
@@ -194,7 +222,7 @@ impl Overlay {
             return Err(Errno::NOENT.into());
         }
         // The file was removed but is still open, so its copy stays in the work folder.
-        self.take_over(node, copy, Some(Anchor::Parked(staged)));
+        self.take_over(node, file, copy, Some(Anchor::Parked(staged)));
         Ok(())
     }
 
@@ -211,12 +239,18 @@ impl Overlay {
     }
 
     /// From here on every descriptor and mapping of the client's reaches the copy.
-    pub(crate) fn take_over(&self, node: &Arc<Node>, copy: Copy, anchor: Option<Anchor>) {
+    pub(crate) fn take_over(
+        &self,
+        node: &Arc<Node>,
+        file: Arc<Handle>,
+        copy: Copy,
+        anchor: Option<Anchor>,
+    ) {
         if !copy.is_found_again && anchor.is_none() {
             self.nodes.pin(node, copy.ino, copy.ino);
         }
         let mut state = node.state();
-        state.cache_upper(self.index.descriptors(), copy.handle);
+        state.cache_upper(self.index.descriptors(), file);
         state.set_anchor(anchor);
         (state.ino, state.copied, state.hard_linked) = (copy.ino, copy.keeps_number, false);
         (state.storage, state.stored_stat, state.bare) =

@@ -12,11 +12,11 @@ use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
 use crate::Overlay;
-use crate::copy_up::Copy;
+use crate::copy_up::StagedCopy;
 use crate::node::Node;
 use crate::numbering::RealFile;
 use crate::places::Place;
-use crate::upper::{Staged, Upper};
+use crate::upper::Upper;
 
 #[derive(Default)]
 pub(crate) struct Links {
@@ -134,16 +134,15 @@ impl Overlay {
         &self,
         upper: &Upper,
         node: &Arc<Node>,
-        mut staged: Staged,
-        copy: Copy,
+        (mut staged, file, copy): StagedCopy,
     ) -> Result<()> {
         let places = node.state().places.clone();
-        let real = copy.handle.metadata()?;
+        let real = file.metadata()?;
         staged.begin_linking()?;
         upper.sync(upper.work().dir())?;
         let outcome = places
             .iter()
-            .try_for_each(|place| self.link_unnoticed(upper, &copy.handle, place))
+            .try_for_each(|place| self.link_unnoticed(upper, &file, place))
             .and_then(|()| self.sync_parents(upper, &places))
             // Durable before any write to the copy, or the next mount would undo that write too.
             .and_then(|()| staged.delete())
@@ -156,7 +155,7 @@ impl Overlay {
             return undone.and(Err(error));
         }
         self.links.share(&real, node.clone());
-        self.take_over(node, copy, None);
+        self.take_over(node, file, copy, None);
         Ok(())
     }
 

@@ -127,6 +127,10 @@ impl Overlay {
     }
 
     fn prepare_move(&self, upper: &Upper, planned: &Move<'_>) -> Result<()> {
+        if self.policy.dir_rename == DirRename::CopySubtree {
+            let merged = planned.moving().filter(|node| has_lower_entries(node));
+            self.copy_up_entries(upper, merged.cloned().collect())?;
+        }
         for node in planned.moving() {
             self.copy_up(upper, node, Need::Attributes)?;
             if !node.is_dir() {

@@ -6,7 +6,8 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::Object;
+use foldhash::HashSet;
+use plyfs_layer_index::host::{Access, Object};
 use plyfs_layer_index::markers::{OPAQUE, ORIGIN, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
@@ -16,9 +17,64 @@ use crate::locking::Dir;
 use crate::lookup::Slot;
 use crate::node::{Node, Storage};
 use crate::upper::Upper;
-use crate::{Overlay, Stale};
+use crate::{Overlay, Stale, sys};
+
+/// The most that one rename copies. The client's kernel keeps other renames and lookups waiting
+/// meanwhile. Past these it gets `EXDEV`, as from kernel overlayfs, and `mv` copies file by file.
+const MOST_ENTRIES: usize = 4096;
+const MOST_BYTES: u64 = 256 << 20;
 
 impl Overlay {
+    /// Copies up all that is in the directories `tops`. The copies show only once all are made, so
+    /// a failure gives their space back, and they reach the disk together.
+    pub(crate) fn copy_up_entries(&self, upper: &Upper, tops: Vec<Arc<Node>>) -> Result<()> {
+        let mut copies = Vec::new();
+        for node in self.entries_to_copy(tops)? {
+            let Some(source) = self.lower_only(&node) else { continue };
+            let (staged, file, copy) = self.stage_copy(upper, &node, &source, Need::Data)?;
+            if copy.size > 0 && upper.is_durable() {
+                sys::start_writing(&file)?;
+            }
+            copies.push((node, staged, copy));
+        }
+        for (_, staged, _) in copies.iter().filter(|(.., copy)| copy.size > 0) {
+            upper.sync(&staged.inspect()?)?;
+        }
+        for (node, staged, copy) in copies {
+            let file = upper.open(staged.at().0, staged.at().1, node.kind, Access::Inspect)?;
+            let ready = Some((staged, file.into(), copy));
+            unless_removed(&node, self.copy_up_with(upper, &node, Need::Data, ready))?;
+        }
+        Ok(())
+    }
+
+    /// Each once, and parents first.
+    fn entries_to_copy(&self, mut found: Vec<Arc<Node>>) -> Result<Vec<Arc<Node>>> {
+        let (mut seen, mut bytes, mut next) = (HashSet::default(), 0_u64, 0);
+        while let Some(node) = found.get(next).cloned() {
+            next += 1;
+            if !node.is_dir() {
+                continue;
+            }
+            for name in self.reading(&node, |dir| self.all_names(dir))? {
+                let Some(child) = self.child(&node, &name)? else { continue };
+                let lower = child.state().visible_lower();
+                let Some(lower) = lower.filter(|_| seen.insert(Arc::as_ptr(&child))) else {
+                    continue;
+                };
+                if child.kind == FileKind::File {
+                    let real = self.index.metadata(&lower)?;
+                    bytes = bytes.saturating_add(real.size.min(real.blocks.saturating_mul(512)));
+                }
+                if seen.len() > MOST_ENTRIES || bytes > MOST_BYTES {
+                    return Err(Errno::XDEV.into());
+                }
+                found.push(child);
+            }
+        }
+        Ok(found)
+    }
+
     pub(crate) fn copy_up_subtree(&self, upper: &Upper, top: &Arc<Node>) -> Result<()> {
         let mut open: Vec<(Arc<Node>, Vec<OsString>)> = Vec::new();
         let mut next = Some(top.clone());

@@ -38,6 +38,15 @@ pub(crate) fn order_data(file: &Handle) -> Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
         | libc::SYNC_FILE_RANGE_WRITE
         | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    write_out(file, flags)
+}
+
+/// Starts to write `file` to the disk, so that one commit serves the syncs of many files.
+pub(crate) fn start_writing(file: &Handle) -> Result<()> {
+    write_out(file, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+fn write_out(file: &Handle, flags: u32) -> Result<()> {
     // SAFETY: the call takes no pointer.
     match unsafe { libc::sync_file_range(file.as_fd().as_raw_fd(), 0, 0, flags) } {
         0 => Ok(()),

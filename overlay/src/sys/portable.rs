@@ -22,6 +22,10 @@ pub(crate) fn order_data(file: &Handle) -> Result<()> {
     file.sync(true)
 }
 
+pub(crate) fn start_writing(_file: &Handle) -> Result<()> {
+    Ok(())
+}
+
 pub(crate) fn make_room_for_descriptors(
     _any: &Handle,
     _count: usize,

@@ -1,0 +1,31 @@
+# shellcheck shell=bash disable=SC2016 # perl expands them
+# No request does work without a bound, or leaves behind what it did in vain.
+
+rename() {
+    perl -e 'rename shift, shift or die "$!\n"' "$@"
+}
+
+test_a_large_lower_folder_is_left_to_mv() { # as root
+    mount -t tmpfs --mkdir memory memory
+    mkdir -p memory/lower/{many/sub,large}
+    (cd memory/lower/many/sub && touch {1..4096})
+    head -c 129M /dev/zero >memory/lower/large/one
+    ln memory/lower/large/{one,two}
+    plyfs mount --lower memory/lower --upper memory/upper merged
+    for name in many large; do
+        exits 18 rename merged/$name merged/new
+    done
+    same "$(ls -A memory/upper)" ''
+    rm merged/large/{one,two}
+    rename merged/large merged/new
+}
+
+test_a_failed_rename_gives_its_space_back() { # as root userns
+    mount -t tmpfs -o size=1M --mkdir small small
+    mkdir top/big
+    head -c 2M /dev/urandom | split -b 100K - top/big/
+    plyfs mount --lower top --upper small/upper merged
+    exits 28 rename merged/big merged/new
+    same "$(ls -A small/upper)" ''
+    head -c 900K /dev/zero >merged/file
+}
