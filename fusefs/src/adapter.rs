@@ -15,7 +15,7 @@ use fuser::{
 };
 use plyfs_overlay::protocol::{
     EXECUTE, Intent, Kind, LONGEST_COPY, granted_to_root, new_file, rename_mode, sync_after_write,
-    xattr_list, xattr_mode,
+    work_for, xattr_list, xattr_mode,
 };
 use plyfs_overlay::{
     AttributeChange, Caller, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root,
@@ -407,6 +407,10 @@ impl Filesystem for Adapter {
         self.change(request, data, move |adapter, caller, data| {
             adapter.serve_written(caller, Kind::Write, reply, |overlay| {
                 let _held = adapter.admit(caller, ino, Intent::Use)?;
+                // Pages of the cache must arrive whatever becomes of the process that sent them.
+                if flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
+                    work_for(None);
+                }
                 let count = overlay.write(node(ino), offset, data, unprivileged.as_ref())?;
                 if let Some(data_only) = sync_after_write(opened.0 as u32, false) {
                     overlay.sync(node(ino), data_only)?;

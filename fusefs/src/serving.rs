@@ -8,7 +8,9 @@ use fuser::{
     Errno, FileHandle, FopenFlags, Generation, INodeNo, Notifier, ReplyAttr, ReplyCreate,
     ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr,
 };
-use plyfs_overlay::protocol::{FOREVER, Intent, Kind, Privileges, Report, Steward, guarded};
+use plyfs_overlay::protocol::{
+    FOREVER, Intent, Kind, Privileges, Report, Steward, guarded, work_for,
+};
 use plyfs_overlay::{
     Caller, Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result,
 };
@@ -84,6 +86,7 @@ impl Adapter {
         self.requests.count(kind);
         let pacing = self.pacing.as_ref().filter(|_| !is_draining());
         pacing.inspect(|pacing| pacing.begin(kind));
+        work_for(Some(waiter).filter(|&waiter| waiter != 0));
         let outcome = guarded(|| work(&self.overlay));
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
         match pacing {

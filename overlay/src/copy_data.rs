@@ -7,9 +7,12 @@ use plyfs_layer_index::host::{Contents, Handle};
 use rustix::fs;
 use rustix::io::Errno;
 
+use crate::protocol::unless_killed;
 use crate::sys;
 
 const CHUNK: u64 = 1 << 20;
+/// After this much, a copy looks whether anyone still waits for it.
+const STRETCH: u64 = 16 << 20;
 
 /// Copies at most `limit` bytes into `to`, which holds no other data. Returns how many were not holes.
 pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64> {
@@ -29,7 +32,7 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
     while let Some(Range { start, end }) = from.data_within(offset..size)? {
         offset = start;
         while offset < end {
-            let (file, at, length) = from.locate(offset, (end - offset).min(1 << 30) as usize);
+            let (file, at, length) = from.locate(offset, (end - offset).min(STRETCH) as usize);
             let count = match in_kernel.then(|| sys::copy_range(file, at, to, offset, length)) {
                 None => copy_through_memory(from, to, offset, end)?,
                 Some(Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::NOTSUP | Errno::INVAL)) => {
@@ -39,6 +42,9 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
                 Some(Err(Errno::INTR)) => continue,
                 Some(other) => other?,
             };
+            if (copied + count as u64) / STRETCH > copied / STRETCH {
+                unless_killed()?;
+            }
             offset += count as u64;
             copied += count as u64;
         }

@@ -16,6 +16,7 @@ use crate::copy_up::StagedCopy;
 use crate::node::Node;
 use crate::numbering::RealFile;
 use crate::places::Place;
+use crate::protocol::unless_killed;
 use crate::upper::Upper;
 
 #[derive(Default)]
@@ -111,6 +112,7 @@ impl Overlay {
         let _no_directory_moves = self.renaming.lock();
         let (mut files, mut pending) = (HashMap::default(), vec![self.root.clone()]);
         while let Some(dir) = pending.pop() {
+            unless_killed()?;
             let names = match self.reading(&dir, |dir| self.all_names(dir)) {
                 Err(error) if hidden(&error) || error.is(Errno::NOENT) => continue,
                 other => other?,

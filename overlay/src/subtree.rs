@@ -16,6 +16,7 @@ use crate::copy_up::Need;
 use crate::locking::Dir;
 use crate::lookup::Slot;
 use crate::node::{Node, Storage};
+use crate::protocol::unless_killed;
 use crate::upper::Upper;
 use crate::{Overlay, Stale, sys};
 
@@ -36,6 +37,9 @@ impl Overlay {
                 sys::start_writing(&file)?;
             }
             copies.push((node, staged, copy));
+            if copies.len() % 64 == 0 {
+                unless_killed()?;
+            }
         }
         for (_, staged, _) in copies.iter().filter(|(.., copy)| copy.size > 0) {
             upper.sync(&staged.inspect()?)?;

@@ -8,6 +8,7 @@ mod report;
 mod requests;
 mod retention;
 mod steward;
+mod waiter;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +24,8 @@ pub use report::Report;
 pub use requests::{Kind, Requests};
 pub use retention::Pin;
 pub use steward::{Intent, Steward};
+pub(crate) use waiter::unless_killed;
+pub use waiter::work_for;
 
 /// Every change goes through the client's kernel, so nothing that it caches goes stale.
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);

@@ -86,6 +86,17 @@ pub(crate) fn may_keep_setgid(pid: u32, uid: u32, group: u32) -> Option<bool> {
     Some(capabilities & CAP_FSETID != 0 || field("Groups:")?.any(|gid| gid.parse() == Ok(group)))
 }
 
+/// Whether a signal is ending the thread `id`. The kernel marks that with a pending `SIGKILL`.
+pub(crate) fn is_being_killed(id: u32) -> bool {
+    let pending = || {
+        let status = std::fs::read(format!("/proc/{id}/status")).ok()?;
+        let mut lines = status.split(|&byte| byte == b'\n');
+        let digits = lines.find_map(|line| line.strip_prefix(b"SigPnd:\t"))?;
+        u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    pending().is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 != 0)
+}
+
 /// The type and bytes of the handle by which the kernel's index knows a file.
 pub(crate) fn file_handle(dir: &Handle, name: &OsStr) -> Result<(u8, Vec<u8>)> {
     #[repr(C)]

@@ -41,6 +41,10 @@ pub(crate) fn may_keep_setgid(_pid: u32, _uid: u32, _group: u32) -> Option<bool>
     None
 }
 
+pub(crate) fn is_being_killed(_id: u32) -> bool {
+    false
+}
+
 pub(crate) fn file_handle(_dir: &Handle, _name: &OsStr) -> Result<(u8, Vec<u8>)> {
     Err(Errno::NOTSUP)
 }

@@ -29,3 +29,22 @@ test_a_failed_rename_gives_its_space_back() { # as root userns
     same "$(ls -A small/upper)" ''
     head -c 900K /dev/zero >merged/file
 }
+
+test_a_copy_up_ends_with_its_killed_caller() { # as root
+    mount -t tmpfs --mkdir memory memory
+    mkdir memory/lower
+    head -c 40M /dev/zero >memory/lower/large
+    plyfs mount --lower memory/lower --upper memory/upper merged
+    # The server is held after its first stretch of the copy, until the caller has been killed.
+    strace -f -p "$(status_of merged .pid)" -o trace -e copy_file_range,pwrite64 \
+        -e inject=copy_file_range:delay_exit=60s:when=1 2>attached &
+    local tracer=$!
+    eventually grep -q attached attached
+    chmod 600 merged/large &
+    local caller=$!
+    eventually grep -q copy_file_range trace
+    kill -KILL $caller
+    kill $tracer
+    exits 137 wait $caller
+    same "$(ls -A memory/upper) $(du -sm memory/upper.work | cut -f 1)" ' 0'
+}
