@@ -25,9 +25,14 @@ pub fn mount_table() -> io::Result<Vec<MountEntry>> {
 impl MountEntry {
     /// The mount that shows at the canonical path `mountpoint`, if one is rooted there.
     pub fn at(mountpoint: &Path) -> io::Result<Option<Self>> {
-        let device = Self::device_of(mountpoint)?;
-        let mut table = mount_table()?.into_iter();
-        Ok(table.rfind(|entry| entry.mountpoint == mountpoint && entry.device == device))
+        let device = Self::device_of(mountpoint);
+        let mut mounts = mount_table()?.into_iter().filter(|entry| entry.mountpoint == mountpoint);
+        match device {
+            Ok(device) => Ok(mounts.rfind(|entry| entry.device == device)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(error),
+            // A mount whose disk has failed answers nothing, and must still be found.
+            Err(error) => mounts.next_back().map(Some).ok_or(error),
+        }
     }
 
     /// The device that holds the directory `path`. Works on a dead or foreign FUSE mount too.

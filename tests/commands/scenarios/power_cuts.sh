@@ -54,3 +54,15 @@ test_a_synchronous_direct_write_is_on_the_disk() { # as root
     cut_power
     same "$(cat merged/{libaio,psync} | tr -d '\0' | wc -c)" 32768
 }
+
+test_a_mount_on_a_failed_disk_is_unmounted() { # as root
+    for backend in kernel fuse; do
+        new_disk xfs
+        mount_layers --backend $backend
+        xfs_io -x -c shutdown disk
+        plyfs status >/dev/null
+        plyfs unmount merged
+        same "$(type_of merged)" ''
+        eventually umount disk
+    done
+}
