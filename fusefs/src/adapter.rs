@@ -18,7 +18,7 @@ use plyfs_overlay::protocol::{
     work_for, xattr_list, xattr_mode,
 };
 use plyfs_overlay::{
-    AttributeChange, Caller, FileKind, Found, NewFile, Overlay, PORTABLE, is_real_root,
+    AttributeChange, Caller, FileKind, Found, NewFile, NewTime, Overlay, PORTABLE, is_real_root,
 };
 use rustix::io::Errno as Os;
 
@@ -119,7 +119,7 @@ impl Filesystem for Adapter {
         size: Option<u64>,
         atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
-        _: Option<SystemTime>,
+        ctime: Option<SystemTime>,
         handle: Option<FileHandle>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -138,6 +138,15 @@ impl Filesystem for Adapter {
             adapter.serve_attr(caller, Kind::SetAttr, node(ino), reply, |overlay| {
                 let _held =
                     adapter.admit(caller, ino, Intent::Change(&mut change, handle.is_some()))?;
+                // Under `writeback` the kernel sends its times after an `unlink`, for the ctime's sake.
+                if adapter.writeback && ctime.is_some() {
+                    let (now, mut idle) =
+                        (overlay.metadata(node(ino))?, AttributeChange::default());
+                    idle.mtime = Some(NewTime::At(now.mtime));
+                    if change == idle {
+                        return Ok(now);
+                    }
+                }
                 overlay.set_attributes(node(ino), &change, &caller)
             });
         });

@@ -48,3 +48,11 @@ test_a_copy_up_ends_with_its_killed_caller() { # as root
     exits 137 wait $caller
     same "$(ls -A memory/upper) $(du -sm memory/upper.work | cut -f 1)" ' 0'
 }
+
+test_deleting_copies_nothing_under_writeback() { # as root user
+    plyfs mount -o writeback --lower top --lower base --upper upper merged
+    echo new >merged/next
+    mv merged/next merged/dir/file
+    rm merged/both
+    same "$(status_of merged .copied_bytes)" 0
+}
