@@ -74,8 +74,10 @@ impl Overlay {
         let at = (dir.writable()?, name);
         let anchor = self.anchor_for(upper, node, at.0, name)?;
         if !node.has_upper() {
+            upper.expect_whiteout(at.0)?;
             upper.add_whiteout(at)?;
         } else if self.covers_lower(dir, name) {
+            upper.expect_whiteout(at.0)?;
             upper.replace(upper.work().stage_whiteout()?, at)?;
         } else {
             match upper.remove(at, node.kind) {

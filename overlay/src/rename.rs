@@ -199,6 +199,9 @@ impl Overlay {
             anchor = self.anchor_for(upper, replaced, new.0, new.1)?;
         }
         let needs_whiteout = self.covers_lower(old_dir, from.1);
+        if needs_whiteout {
+            upper.expect_whiteout(old.0)?;
+        }
         // A directory cannot replace a whiteout, so they change places.
         let swap_with_whiteout = source.is_dir() && matches!(slot, Slot::Whiteout);
         match (swap_with_whiteout, needs_whiteout) {

@@ -45,6 +45,7 @@ impl Overlay {
         }
         let (upper, handle) = (self.upper()?, dir.writable()?);
         if upper.metadata_of(handle, name)?.is_none() {
+            upper.expect_whiteout(handle)?;
             upper.add_whiteout((handle, name))?;
             upper.remove((handle, &whiteout_of(name)), FileKind::File)?;
         }

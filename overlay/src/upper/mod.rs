@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub(crate) use plyfs_layer_index::host::At;
 use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
-use plyfs_layer_index::markers::Markers;
+use plyfs_layer_index::markers::{Markers, OPAQUE};
 use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};
 use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
@@ -33,6 +33,8 @@ pub(crate) struct Upper {
     access: Arc<OwnerAccess>,
     rules: Rules,
     durable: bool,
+    /// Its filesystem holds no whiteout devices. The portable format says so in its own way.
+    has_whiteout_files: bool,
 }
 
 impl Upper {
@@ -132,7 +134,25 @@ impl Upper {
             return self.exchange_and_white_out(from, to);
         }
         let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
-        self.as_owner(&objects, || Ok(from.0.rename_leaving_whiteout(from.1, to)?))
+        match self.as_owner(&objects, || Ok(from.0.rename_leaving_whiteout(from.1, to)?)) {
+            // Overlayfs lacks that call.
+            Err(error) if error.is(Errno::INVAL) => self.exchange_and_white_out(from, to),
+            other => other,
+        }
+    }
+
+    /// Readies `dir` for a whiteout. The kernel heeds one that is a file only in a marked directory
+    /// of a layer whose root is marked too.
+    pub(crate) fn expect_whiteout(&self, dir: &Handle) -> Result<()> {
+        if !self.has_whiteout_files {
+            return Ok(());
+        }
+        for dir in [&self.root, dir].map(Object::Open) {
+            if self.marker(dir, OPAQUE)?.is_none() {
+                self.set_marker(dir, OPAQUE, b"x")?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn link(&self, file: &Handle, to: At<'_>) -> Result<()> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result, Rules};
 use rustix::fs::{self, FlockOperation};
@@ -54,7 +54,8 @@ impl Upper {
         let notes = work.reopen(Access::Inspect).map_err(|errno| unusable(errno.into()))?;
         let access = Arc::new(OwnerAccess::noting_in(notes));
         let work = Work::new(work, access.clone(), rules.namespace);
-        let upper = Self { root, work, work_parent, access, rules, durable };
+        let mut upper =
+            Self { root, work, work_parent, access, rules, durable, has_whiteout_files: false };
         if let Some(feature) = upper.incompatible_feature().map_err(unusable)? {
             let marker = feature_marker(work_path, &feature);
             return Err(match feature == VOLATILE {
@@ -114,7 +115,7 @@ impl Upper {
         })
     }
 
-    fn try_filesystem(&self, path: &Path) -> std::result::Result<(), OpenError> {
+    fn try_filesystem(&mut self, path: &Path) -> std::result::Result<(), OpenError> {
         let needs = |feature, outcome: Result<()>| match outcome {
             // A full upper is mounted, so that files can be deleted from it.
             Err(error) if !error.is(Errno::NOSPC) && !error.is(Errno::DQUOT) => {
@@ -131,6 +132,8 @@ impl Upper {
             needs(kind.key(), self.announce_overrides(kind))?;
         }
         let moved = self.work.stage_whiteout().and_then(|whiteout| {
+            self.has_whiteout_files =
+                !PORTABLE && whiteout.inspect()?.metadata()?.kind == FileKind::File;
             self.rename_leaving_whiteout(whiteout.at(), self.work.reserve().at())
         });
         needs("whiteouts", moved)

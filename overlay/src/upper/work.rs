@@ -54,10 +54,14 @@ pub(crate) fn make((dir, name): At<'_>, shape: Shape<'_>, permissions: u32) -> R
     Ok(dir.make(name, shape.kind, permissions, shape.rdev, shape.target)?)
 }
 
-/// A 0:0 device or, where plain users cannot make one, an empty file with a marker.
+/// A 0:0 device or, where that cannot be made, an empty file with a marker. Overlayfs refuses the
+/// device, and macOS lets no plain user make one.
 pub(crate) fn make_whiteout(at: At<'_>, namespace: Namespace) -> Result<()> {
     if !PORTABLE {
-        return make(at, Shape::plain(FileKind::CharDevice), 0).map(drop);
+        match make(at, Shape::plain(FileKind::CharDevice), 0) {
+            Err(error) if error.is(Errno::PERM) => {}
+            made => return made.map(drop),
+        }
     }
     let file = make(at, Shape::plain(FileKind::File), 0o644)?;
     Ok(Object::Open(&file).set_xattr(&namespace.key(WHITEOUT), b"y", XattrFlags::empty())?)
