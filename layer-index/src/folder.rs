@@ -13,7 +13,7 @@ use crate::host::{Cached, Descriptors, Handle, Object};
 use crate::image_layer::{ImageFiles, ImageLayer};
 use crate::markers::{Markers, is_whiteout_device};
 use crate::oci_markers::OPAQUE_FILE;
-use crate::{Error, Metadata, Result, Rules};
+use crate::{Error, Layers, Metadata, Result, Rules};
 
 pub(crate) struct Folder {
     /// The layer's place in the stack; 0 is the top.
@@ -45,12 +45,15 @@ pub(crate) enum Found {
 }
 
 impl Folder {
-    pub(crate) fn open_layer(path: &Path, layer: usize) -> Result<Arc<Self>> {
-        let root = Handle::open_root(path).map_err(|errno| {
+    pub(crate) fn open_layer(path: &Path, layer: usize, of: &Layers) -> Result<Arc<Self>> {
+        let root = match of.crosses_mounts {
+            true => Handle::open_root_crossing(path),
+            // Without the right to mount there is no view, and `Place::Covered` takes its place.
+            false => Handle::open_root(path).map(|root| root.read_only_view().unwrap_or(root)),
+        };
+        let root = root.map_err(|errno| {
             Error::from(errno).during(format_args!("cannot open the layer {}", path.display()))
         })?;
-        // Without the right to mount there is no view, and `Place::Covered` takes its place.
-        let root = root.read_only_view().unwrap_or(root);
         let place = Place::Root(Arc::new(root), path.into());
         Ok(Arc::new(Self { layer, place }))
     }
@@ -191,6 +194,9 @@ impl Folder {
                 Markers { whiteout: true, .. } => Found::Whiteout,
                 markers => Found::Other(metadata, markers, None),
             });
+        }
+        if rules.hidden.contains(&(metadata.filesystem, metadata.ino)) {
+            return Ok(Found::Nothing);
         }
         match dir.open_dir(name) {
             Err(Errno::XDEV) => {

@@ -32,6 +32,10 @@ pub struct Layers {
     pub image: Option<ImageFiles>,
     /// Folders that only hold the data of metacopy files.
     pub data: Vec<PathBuf>,
+    /// Show what is mounted inside the folders, which the kernel does not.
+    pub crosses_mounts: bool,
+    /// Directories to leave out, wherever they lie in the folders. They need not exist.
+    pub hidden: Vec<PathBuf>,
 }
 
 /// A stack of layers as one read-only tree.
@@ -48,20 +52,29 @@ pub struct Index {
 
 impl Index {
     /// Opens `layers`. Beside one descriptor for each folder, at most `descriptors` are kept open.
-    pub fn open(layers: &Layers, rules: Rules, descriptors: usize) -> Result<Self> {
+    pub fn open(layers: &Layers, mut rules: Rules, descriptors: usize) -> Result<Self> {
         let count = layers.folders.len() + usize::from(layers.image.is_some());
         if count == 0 || count > MOST_LAYERS {
             let cause = format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {count}");
             return Err(Error::because(Errno::INVAL, cause));
         }
         let open = |paths: &[PathBuf], first| {
-            let roots =
-                paths.iter().zip(first..).map(|(path, layer)| Folder::open_layer(path, layer));
+            let roots = paths
+                .iter()
+                .zip(first..)
+                .map(|(path, layer)| Folder::open_layer(path, layer, layers));
             roots.collect::<Result<Vec<_>>>()
         };
         let (mut roots, data_roots) = (open(&layers.folders, 0)?, open(&layers.data, count)?);
         if let Some(image) = &layers.image {
             roots.push(Folder::open_image(image, roots.len())?);
+        }
+        for path in &layers.hidden {
+            match Handle::open_root(path).and_then(|dir| dir.metadata()) {
+                Ok(dir) => rules.hidden.push((dir.filesystem, dir.ino)),
+                Err(Errno::NOENT) => {}
+                Err(errno) => return Err(Error::from(errno).during(format_args!("{path:?}"))),
+            }
         }
         let descriptors = Descriptors::new(descriptors);
         if rules.oci_whiteouts {

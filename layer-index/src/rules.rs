@@ -1,6 +1,6 @@
 //! Which markers count when layers are read.
 
-use crate::Namespace;
+use crate::{Device, Namespace};
 
 /// How layers are read.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,8 @@ pub struct Rules {
     pub oci_whiteouts: bool,
     /// Believe the owners, modes and types that container tools keep in attributes.
     pub stat_override: Option<StatOverride>,
+    /// The filesystem and inode of each of [`Layers::hidden`](crate::Layers::hidden).
+    pub(crate) hidden: Vec<(Device, u64)>,
 }
 
 /// The attribute in which a file's owner, mode and type are kept. Where one is in use, all are read.

@@ -135,8 +135,9 @@ impl Overlay {
         };
         let mut overlay = Self::assemble(index, upper, policy)?;
         let top = config.lowers.first().filter(|_| overlay.upper.is_some());
-        overlay.apply_target =
-            top.map(|top| Handle::open_root(top)).transpose().map_err(Error::from)?;
+        let open =
+            if config.crosses_mounts { Handle::open_root_crossing } else { Handle::open_root };
+        overlay.apply_target = top.map(|top| open(top)).transpose().map_err(Error::from)?;
         if let (Some(upper), Some(path)) = (&overlay.upper, &config.upper) {
             let unusable = |error| OpenError::Unusable { path: path.clone(), error };
             overlay.absorb_kernel_index(upper).map_err(unusable)?;

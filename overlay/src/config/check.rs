@@ -48,7 +48,7 @@ impl Config {
             config.work = Some(work.path.clone());
             folders.extend([upper, work]);
         }
-        require_disjoint(&folders, config.nested_layers)?;
+        require_disjoint(&folders, config.nested_layers || config.crosses_mounts)?;
         if config.oci_whiteouts || config.stat_override.is_some() {
             let marked =
                 |role| folders.iter().filter(|f| f.role == role).find_map(Folder::stat_override);

@@ -40,6 +40,11 @@ pub struct Config {
     /// Let [`Config::checked`] accept folders inside a lower, as when a container's storage lies in
     /// the home folder that it overlays.
     pub nested_layers: bool,
+    /// Show what is mounted inside the lower folders. The upper and work folder may then lie in
+    /// a lower, and are left out of it.
+    pub crosses_mounts: bool,
+    /// Further folders to leave out of the lowers.
+    pub hidden: Vec<PathBuf>,
     /// Where changes are staged, on the upper's filesystem.
     pub work: Option<PathBuf>,
     /// Keep overlay attributes under `user.overlay.` even as real root.
@@ -90,8 +95,28 @@ impl Config {
     pub(crate) fn layers(&self) -> Layers {
         let mut layers = Layers::default();
         (layers.folders, layers.data) = (self.lowers.clone(), self.data_lowers.clone());
-        layers.image = self.image.clone();
+        (layers.image, layers.crosses_mounts) = (self.image.clone(), self.crosses_mounts);
+        let own = self.upper.iter().chain(&self.work).filter(|_| self.crosses_mounts);
+        layers.hidden = self.hidden.iter().chain(own).cloned().collect();
         layers
+    }
+
+    /// The overlay that holds what `plyfs run` changed outside the top lower of this
+    /// [checked](Self::checked) configuration. Its folders lie in the work folder, if they exist.
+    pub fn outside(&self) -> Option<Self> {
+        let home = self.work.as_ref()?.join("outside");
+        Some(Self {
+            lowers: vec!["/".into()],
+            upper: Some(home.join("upper")),
+            work: Some(home.join("work")),
+            create_upper: true,
+            crosses_mounts: true,
+            hidden: self.hidden.iter().chain(&self.upper).chain(&self.work).cloned().collect(),
+            user_xattr: self.user_xattr,
+            volatile: self.volatile,
+            no_sync: self.no_sync,
+            ..Self::default()
+        })
     }
 
     /// The folder that a `volatile` mount creates, and that makes later mounts refuse the upper.

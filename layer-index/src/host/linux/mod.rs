@@ -23,11 +23,12 @@ pub struct Handle {
     access: Access,
     /// Known to be a directory of a filesystem whose cached attributes are always right.
     is_local: bool,
+    crosses_mounts: bool,
 }
 
 impl Handle {
     fn new(fd: OwnedFd, access: Access) -> Self {
-        Self { fd, access, is_local: false }
+        Self { fd, access, is_local: false, crosses_mounts: false }
     }
 
     pub fn access(&self) -> Access {
@@ -42,6 +43,11 @@ impl Handle {
         Ok(Self { is_local: sys::is_local(root.as_fd()), ..root })
     }
 
+    /// As [`open_root`](Self::open_root), but the directories below lead into what is mounted on them.
+    pub fn open_root_crossing(path: &Path) -> Result<Self> {
+        Ok(Self { crosses_mounts: true, ..Self::open_root(path)? })
+    }
+
     /// Opens a regular file by its path, for reading.
     pub fn open_file(path: &Path) -> Result<Self> {
         Self::opened_with(Access::Read, |flags| fs::open(path, flags, Mode::empty()))
@@ -53,15 +59,23 @@ impl Handle {
         Ok(self.beside(Self::new(sys::clone_mount_read_only(self.as_fd())?, Access::Inspect)))
     }
 
-    /// Opens a subdirectory. Fails with `EXDEV` where something is mounted on it.
+    /// Opens a subdirectory. Where something is mounted on it, that fails with `EXDEV`, unless the
+    /// root was opened to cross mounts.
     pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
-        let opened = Self::readable_if_allowed(|access| sys::open_dir(self.as_fd(), name, access));
-        opened.map(|dir| self.beside(dir))
+        match Self::readable_if_allowed(|access| sys::open_dir(self.as_fd(), name, access)) {
+            Err(Errno::XDEV) if self.crosses_mounts => {
+                let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let open = |access| fs::openat(self, name, flags | access, Mode::empty());
+                let root = Self::readable_if_allowed(open)?;
+                Ok(Self { is_local: sys::is_local(root.as_fd()), crosses_mounts: true, ..root })
+            }
+            opened => opened.map(|dir| self.beside(dir)),
+        }
     }
 
     /// For `other`, which is on the same filesystem.
     fn beside(&self, other: Self) -> Self {
-        Self { is_local: self.is_local, ..other }
+        Self { is_local: self.is_local, crosses_mounts: self.crosses_mounts, ..other }
     }
 
     fn readable_if_allowed(open: impl Fn(OFlags) -> Result<OwnedFd>) -> Result<Self> {
@@ -86,7 +100,8 @@ impl Handle {
     /// Opens the same regular file or directory again, even if it has no name any more.
     pub fn reopen(&self, access: Access) -> Result<Self> {
         let path = sys::path_of(self.as_fd());
-        Self::opened_with(access, |flags| fs::open(&path, flags, Mode::empty()))
+        let opened = Self::opened_with(access, |flags| fs::open(&path, flags, Mode::empty()));
+        opened.map(|again| self.beside(again))
     }
 
     fn opened_with(access: Access, open: impl Fn(OFlags) -> Result<OwnedFd>) -> Result<Self> {
@@ -143,7 +158,7 @@ impl Handle {
 
     /// Another descriptor for the same open file.
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(Self::new(rustix::io::fcntl_dupfd_cloexec(self, 0)?, self.access))
+        Ok(self.beside(Self::new(rustix::io::fcntl_dupfd_cloexec(self, 0)?, self.access)))
     }
 
     pub(super) fn read_link(&self) -> Result<CString> {

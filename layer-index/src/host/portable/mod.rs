@@ -35,12 +35,13 @@ pub struct Handle {
     fd: Option<Arc<OwnedFd>>,
     access: Access,
     known: Arc<Known>,
+    crosses_mounts: bool,
 }
 
 impl Handle {
     fn opened(fd: OwnedFd, access: Access) -> Result<Self> {
         let known = Known::of(&sys::stat(fd.as_fd())?);
-        Ok(Self { fd: Some(fd.into()), access, known })
+        Ok(Self { fd: Some(fd.into()), access, known, crosses_mounts: false })
     }
 
     pub fn access(&self) -> Access {
@@ -50,6 +51,11 @@ impl Handle {
     /// Opens the directory that a user named.
     pub fn open_root(path: &Path) -> Result<Self> {
         Self::opened(sys::open(fs::CWD, path.as_os_str(), DIRECTORY)?, Access::Read)
+    }
+
+    /// As [`open_root`](Self::open_root), but the directories below lead into what is mounted on them.
+    pub fn open_root_crossing(path: &Path) -> Result<Self> {
+        Ok(Self { crosses_mounts: true, ..Self::open_root(path)? })
     }
 
     /// Opens a regular file by its path, for reading.
@@ -62,13 +68,14 @@ impl Handle {
         Err(Errno::NOTSUP)
     }
 
-    /// Opens a subdirectory. Fails with `EXDEV` where something is mounted on it.
+    /// Opens a subdirectory. Where something is mounted on it, that fails with `EXDEV`, unless the
+    /// root was opened to cross mounts.
     pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
         let found = self.open(name, Access::Inspect)?;
         if found.known.kind != FileKind::Directory {
             return Err(Errno::NOTDIR);
         }
-        if found.known.identity.0 != self.known.identity.0 {
+        if found.known.identity.0 != self.known.identity.0 && !self.crosses_mounts {
             return Err(Errno::XDEV);
         }
         match found.reopen(Access::Read) {
@@ -81,8 +88,8 @@ impl Handle {
     pub fn open(&self, name: &OsStr, access: Access) -> Result<Self> {
         let (dir, still) = (self.directory()?, places::hold_still());
         let (stored, metadata) = dir.find(name)?.ok_or(Errno::NOENT)?;
-        let found =
-            Self { fd: None, access: Access::Inspect, known: Known::at(&metadata, &dir, &stored) };
+        let known = Known::at(&metadata, &dir, &stored);
+        let found = Self { fd: None, access: Access::Inspect, known, ..*self };
         drop(still);
         match access {
             Access::Inspect => Ok(found),
@@ -103,14 +110,14 @@ impl Handle {
             _ => return Err(Errno::STALE),
         };
         let fd = self.known.by_name(|dir, name| sys::open(dir, name, flags | OFlags::NOFOLLOW))?;
-        let again = Self::opened(fd, access)?;
+        let again = Self { crosses_mounts: self.crosses_mounts, ..Self::opened(fd, access)? };
         // Someone may have swapped the file since its name was checked.
         Arc::ptr_eq(&again.known, &self.known).then_some(again).ok_or(Errno::STALE)
     }
 
     /// Another handle for the same open file.
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(Self { fd: self.fd.clone(), access: self.access, known: self.known.clone() })
+        Ok(Self { fd: self.fd.clone(), known: self.known.clone(), ..*self })
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
