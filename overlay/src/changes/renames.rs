@@ -19,7 +19,7 @@ use crate::numbering::source_path;
 impl ChangeSet<'_> {
     pub(super) fn pairs_with_renames(&self) -> Result<Vec<Pair>> {
         let mut moved = HashSet::new();
-        let mut pairs = self.pairs(|pair| {
+        let trace = |pair: &mut Pair| {
             let (None, Some(new)) = (&pair.old, &pair.new) else { return Ok(()) };
             let Some(origin) = self.origin(&pair.old_path, new)? else { return Ok(()) };
             let old =
@@ -28,6 +28,12 @@ impl ChangeSet<'_> {
                 (pair.old, pair.old_path, pair.renamed) = (old.map(Seen::new), origin, true);
             }
             Ok(())
+        };
+        let mut pairs = self.pairs_where(trace, |pair| match (&pair.old, &pair.new) {
+            (Some(old), Some(new)) if !pair.renamed && new.metadata.is_dir() => {
+                Ok(self.difference(old, new)?.is_some())
+            }
+            _ => Ok(true),
         })?;
         pairs.retain(|pair| pair.new.is_some() || !moved.contains(&pair.old_path));
         self.match_by_contents(&mut pairs)?;

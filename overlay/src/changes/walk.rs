@@ -1,8 +1,8 @@
 //! Finding the entries that may differ between the two trees.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Entry, Error, Index, Result};
@@ -12,6 +12,7 @@ use super::{ChangeSet, Seen, is_same_file};
 /// What the two trees have for one entry. At least one has something.
 pub(super) struct Pair {
     pub(super) path: PathBuf,
+    /// Empty for a new entry, once its own entries have been found.
     pub(super) old_path: PathBuf,
     pub(super) old: Option<Seen>,
     pub(super) new: Option<Seen>,
@@ -27,9 +28,15 @@ impl Pair {
 
 impl ChangeSet<'_> {
     /// Parents come before their entries, which are sorted. `trace` may find where a new entry was before.
-    pub(super) fn pairs(
+    pub(super) fn pairs(&self, trace: impl FnMut(&mut Pair) -> Result<()>) -> Result<Vec<Pair>> {
+        self.pairs_where(trace, |_| Ok(true))
+    }
+
+    /// Only those that `matter`. The paths of all the directories in a deep tree take much memory.
+    pub(super) fn pairs_where(
         &self,
         mut trace: impl FnMut(&mut Pair) -> Result<()>,
+        matter: impl Fn(&Pair) -> Result<bool>,
     ) -> Result<Vec<Pair>> {
         let root = |index: &Index| -> Result<Option<Seen>> {
             let root = index.root().beneath(0);
@@ -44,7 +51,12 @@ impl ChangeSet<'_> {
             let start = pending.len();
             self.children(&pair, &mut pending).map_err(|error| pair.blame(error))?;
             pending[start..].reverse();
-            pairs.push(pair);
+            if pair.old.is_none() {
+                pair.old_path = PathBuf::new();
+            }
+            if matter(&pair).map_err(|error| pair.blame(error))? {
+                pairs.push(pair);
+            }
         }
         Ok(pairs)
     }
@@ -61,7 +73,7 @@ impl ChangeSet<'_> {
                 (old, new) => old.is_none() && new.is_none(),
             };
             if !unchanged {
-                let (path, old_path) = (pair.path.join(&name), pair.old_path.join(&name));
+                let (path, old_path) = (join(&pair.path, &name), join(&pair.old_path, &name));
                 found.push(Pair { path, old_path, old, new, renamed: false });
             }
         }
@@ -91,6 +103,13 @@ impl ChangeSet<'_> {
             .filter(|name| plyfs_layer_index::host::is_plain_name(name))
             .collect())
     }
+}
+
+/// Unlike `Path::join`, it leaves no spare room.
+fn join(dir: &Path, name: &OsStr) -> PathBuf {
+    let mut path = PathBuf::with_capacity(dir.as_os_str().len() + 1 + name.len());
+    path.extend([dir.as_os_str(), name]);
+    path
 }
 
 fn directory(seen: &Option<Seen>) -> Option<&Entry> {
