@@ -1,10 +1,11 @@
 //! Finding what is needless or broken in an upper layer and its work folder.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::markers::{REDIRECT, is_whiteout_device};
-use plyfs_layer_index::{Index, Metadata, Result};
+use plyfs_layer_index::{Entry, Index, Metadata, Result};
 use rustix::io::Errno;
 
 use crate::refresh::Cause;
@@ -70,9 +71,12 @@ impl Overlay {
 }
 
 fn check_layer(root: &Handle, changes: &ChangeSet<'_>) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    visit_layer(root, |_, path, real| {
-        let flaw = flaw_of(changes.tree(Side::After), path, real)?;
+    let (merged, mut findings) = (changes.tree(Side::After), Vec::new());
+    let mut way = Way { merged, path: PathBuf::new(), dirs: vec![(0, Some(merged.root()))] };
+    visit_layer(root, |(_, name), path, real| {
+        // A parent that cannot be looked up has a finding of its own.
+        let Some(dir) = way.go_to(path.parent().unwrap_or(path))? else { return Ok(()) };
+        let flaw = flaw_of(merged, dir, name, real)?;
         findings.extend(flaw.map(|flaw| Finding { path: path.into(), flaw, repaired: false }));
         Ok(())
     })?;
@@ -80,19 +84,39 @@ fn check_layer(root: &Handle, changes: &ChangeSet<'_>) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn flaw_of(merged: &Index, path: &Path, real: &Metadata) -> Result<Option<Flaw>> {
-    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
-    // A parent that cannot be looked up has a finding of its own.
-    let dir = match merged.resolve(parent) {
-        Ok(Some((dir, _))) => dir,
-        Err(error) if error.cause().is_none() => return Err(error),
-        _ => return Ok(None),
-    };
+/// The merged directories down to the one that a walk is in.
+struct Way<'a> {
+    merged: &'a Index,
+    path: PathBuf,
+    /// Each with the length of its path.
+    dirs: Vec<(usize, Option<Entry>)>,
+}
+
+impl Way<'_> {
+    /// The parent of `path` must be on the way.
+    fn go_to(&mut self, path: &Path) -> Result<Option<&Entry>> {
+        if path.as_os_str() != self.path.as_os_str()
+            && let Some((parent, name)) = path.parent().zip(path.file_name())
+        {
+            while self.dirs.pop_if(|(length, _)| *length > parent.as_os_str().len()).is_some() {}
+            let above = self.dirs.last().and_then(|(_, dir)| dir.as_ref());
+            let found = match above.map_or(Ok(None), |dir| self.merged.lookup(dir, name)) {
+                Err(error) if error.cause().is_some() => None,
+                other => other?,
+            };
+            self.dirs.push((path.as_os_str().len(), found.map(|(entry, _)| entry)));
+            path.clone_into(&mut self.path);
+        }
+        Ok(self.dirs.last().and_then(|(_, dir)| dir.as_ref()))
+    }
+}
+
+fn flaw_of(merged: &Index, dir: &Entry, name: &OsStr, real: &Metadata) -> Result<Option<Flaw>> {
     if is_whiteout_device(real) {
         let hidden = dir.beneath(1).map_or(Ok(None), |lower| merged.lookup(&lower, name));
         return Ok(matches!(hidden, Ok(None)).then_some(Flaw::NeedlessWhiteout));
     }
-    match merged.lookup(&dir, name) {
+    match merged.lookup(dir, name) {
         Ok(Some((entry, _))) if entry.is_dir() && entry.beneath(1).is_none() => {
             let redirect = merged.xattr(&entry, &merged.rules().namespace.key(REDIRECT))?;
             Ok(redirect.map(|_| Flaw::BrokenRedirect))

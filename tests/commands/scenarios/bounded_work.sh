@@ -56,3 +56,15 @@ test_deleting_copies_nothing_under_writeback() { # as root user
     rm merged/both
     same "$(status_of merged .copied_bytes)" 0
 }
+
+test_the_calls_for_a_deep_tree_follow_its_depth() { # as root
+    perl -e 'for $layer (@ARGV) {
+        mkdir $layer; chdir $layer;
+        mkdir "d" and chdir "d" or die for 1 .. 400;
+        open my $file, ">", "file"; print $file $layer;
+        chdir "/tmp/case" }' top upper
+    for command in diff check; do
+        strace -f -e trace=%file -o calls plyfs $command --lower top --upper upper
+        same "$(($(wc -l <calls) < 400 * 50))" 1
+    done
+}
