@@ -18,8 +18,11 @@ use plyfs_overlay::{
 use crate::backlog::{Backlog, is_draining};
 use crate::convert::{Sender, attr, blank_attr, node};
 use crate::mount::checks_permissions;
-use crate::pacing::Pacing;
+use crate::pacing::{Pacing, WORKERS};
 use crate::{Requests, sys};
+
+/// Each backlog takes a worker too, and the rest are for reads.
+const MOST_CHANGES: usize = WORKERS - 3;
 
 pub(crate) struct Adapter {
     pub(crate) overlay: Arc<Overlay>,
@@ -37,6 +40,8 @@ pub(crate) struct Adapter {
     pub(crate) notifier: Arc<OnceLock<Notifier>>,
     pub(crate) seeks: Backlog,
     changes: Backlog,
+    /// Each change that has a worker to itself holds a clone.
+    changing: Arc<()>,
 }
 
 impl Adapter {
@@ -61,6 +66,7 @@ impl Adapter {
             notifier: Arc::default(),
             seeks: Backlog::default(),
             changes: Backlog::default(),
+            changing: Arc::default(),
         }
     }
 
@@ -96,7 +102,7 @@ impl Adapter {
     }
 
     /// Has `serve` answer a request that changes something, and lends it the request's `payload`.
-    /// While a job holds changes back they queue up, or they would leave no worker for reads.
+    /// Changes that wait for a job, or for one long copy-up, must leave workers for the reads.
     pub(crate) fn change<P: ToOwned<Owned: Send + 'static> + ?Sized>(
         &self,
         request: impl Sender,
@@ -104,9 +110,11 @@ impl Adapter {
         serve: impl FnOnce(&Self, Caller, &P) + Send + 'static,
     ) {
         let caller = request.caller();
-        if !self.overlay.holds_changes() {
+        let share = self.changing.clone();
+        if Arc::strong_count(&share) <= MOST_CHANGES && !self.overlay.holds_changes() {
             return serve(self, caller, payload);
         }
+        drop(share);
         let payload = payload.to_owned();
         self.changes.add(self, Box::new(move |adapter| serve(adapter, caller, payload.borrow())));
     }

@@ -1,9 +1,9 @@
-//! Reads while a job holds changes back, on a real mount. Needs root, or sudo.
+//! Reads while writers wait, on a real mount. Needs root, or sudo.
 #![cfg(target_os = "linux")]
 
 mod common;
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::{fs, thread};
 
 use plyfs_fusefs::Mount;
@@ -17,6 +17,14 @@ fn reads_pass_any_number_of_waiting_writers() {
     if std::process::id() != 1 {
         return common::run_again_in_namespaces();
     }
+    for is_job in [true, false] {
+        read_beside_writers(is_job);
+    }
+}
+
+/// The writers wait for a job, or else in the middle of their copy-ups.
+fn read_beside_writers(is_job: bool) {
+    static COPYING: RwLock<()> = RwLock::new(());
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
     let lowers = (0..WRITERS).map(|number| format!("lower/{number}"));
@@ -29,10 +37,12 @@ fn reads_pass_any_number_of_waiting_writers() {
     (config.upper, config.work) = (Some(path("upper")), Some(path("work")));
     let config = config.checked().unwrap();
     let overlay = Arc::new(Overlay::open(&config).unwrap());
+    overlay.observe(|_, _| drop(COPYING.read()));
     let mount = Mount::new(overlay.clone(), &config, &path("merged")).unwrap();
     let (requests, server) = (mount.requests(), thread::spawn(|| mount.serve()));
     thread::scope(|scope| {
-        let held = overlay.changes().unwrap();
+        let _job = is_job.then(|| overlay.changes().unwrap());
+        let _copying = (!is_job).then(|| COPYING.write());
         for number in 0..WRITERS {
             scope.spawn(move || fs::create_dir(path(&format!("merged/{number}/new"))).unwrap());
         }
@@ -41,7 +51,7 @@ fn reads_pass_any_number_of_waiting_writers() {
             thread::yield_now();
         }
         assert_eq!(fs::read(path("merged/file")).unwrap(), b"data");
-        assert_eq!(held.list().unwrap(), []);
+        assert!(!is_job || !path("upper/0").exists());
     });
     assert_eq!(overlay.changes().unwrap().list().unwrap().len(), WRITERS);
     rustix::mount::unmount(path("merged"), rustix::mount::UnmountFlags::empty()).unwrap();
