@@ -182,6 +182,9 @@ impl Overlay {
         else {
             return Ok(());
         };
+        if node.is_dir() {
+            self.order_arrivals(upper, id)?;
+        }
         if matches!(node.kind, FileKind::File | FileKind::Directory) {
             let file = self.upper_handle(&node, Access::Read)?;
             // It may take long, and every read would queue behind a job that waits for it.

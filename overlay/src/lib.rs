@@ -28,6 +28,7 @@ mod node;
 mod node_table;
 mod numbering;
 mod open;
+mod ordering;
 mod overlay;
 mod ownership;
 mod places;

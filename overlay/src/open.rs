@@ -184,6 +184,7 @@ impl Overlay {
             policy,
             numbering,
             links: Default::default(),
+            arrivals: Default::default(),
             renaming: Default::default(),
             identifying: Default::default(),
             pins: Arc::default(),

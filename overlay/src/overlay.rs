@@ -18,6 +18,7 @@ use crate::node::Node;
 use crate::node_table::NodeTable;
 use crate::numbering::Numbering;
 use crate::open::Policy;
+use crate::ordering::Arrivals;
 use crate::upper::Upper;
 use crate::{NodeId, sys};
 
@@ -38,6 +39,7 @@ pub struct Overlay {
     pub(crate) policy: Policy,
     pub(crate) numbering: Numbering,
     pub(crate) links: Links,
+    pub(crate) arrivals: Arrivals,
     /// Held while a directory moves, so that ancestry can be relied on.
     pub(crate) renaming: Mutex<()>,
     /// Shared from looking at an upper file until its node can be found, and exclusive to link one

@@ -16,7 +16,7 @@ use crate::lookup::{Slot, check_name};
 use crate::node::{Node, Storage};
 use crate::open::DirRename;
 use crate::upper::Upper;
-use crate::{NodeId, Overlay, Stale, sys};
+use crate::{NodeId, Overlay, Stale};
 
 /// The kernel's default `redirect_max`.
 const LONGEST_REDIRECT: usize = 256;
@@ -87,6 +87,9 @@ impl Overlay {
                     self.lock([&old_parent, &new_parent].into_iter().chain(&planned.replaced))?;
                 if self.try_move(upper, &locked, &planned)? {
                     drop(locked);
+                    if planned.replaced.is_none() && planned.source.kind == FileKind::File {
+                        self.arrivals.note(to.0, &planned.source);
+                    }
                     // A directory's listing names its parent.
                     for dir in planned.moving().filter(|node| node.is_dir() && from.0 != to.0) {
                         self.report(dir, Stale::Listing);
@@ -146,15 +149,6 @@ impl Overlay {
             planned.moving().try_for_each(|node| self.order_data(upper, node))?;
         }
         self.copy_up(upper, planned.to.0, Need::Attributes)
-    }
-
-    /// Keeps a power cut from replacing a file by an empty one. The program may have called `syncfs`,
-    /// which FUSE does not pass on, and the upper's filesystem does not see a lower file replaced.
-    fn order_data(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
-        if node.kind != FileKind::File || !upper.is_durable() {
-            return Ok(());
-        }
-        Ok(sys::order_data(&*self.upper_handle(node, Access::Read)?)?)
     }
 
     /// Lets a metacopy file find its data under any name.

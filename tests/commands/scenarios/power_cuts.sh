@@ -21,20 +21,20 @@ cut_power() {
     mount_layers
 }
 
-test_a_replaced_file_is_never_empty() { # as root
+test_a_renamed_file_is_never_empty() { # as root
     for type in ext4 xfs; do
         new_disk $type
         mount_layers
         echo old >merged/own
         sync -f disk
-        for name in both own; do
+        for name in both own free; do
             echo new >merged/next
             sync -f merged
             mv merged/next merged/$name
         done
         sync merged
         cut_power
-        same "$type $(cat merged/{both,own} | xargs)" "$type new new"
+        same "$type $(cat merged/{both,own,free} | xargs)" "$type new new new"
         plyfs unmount merged
         eventually umount disk
     done
