@@ -46,6 +46,17 @@ fn the_other_cache_modes_are_virtiofsds() {
 }
 
 #[test]
+fn only_a_guest_that_caches_no_data_is_told_of_holes() {
+    for (cache, answer) in [(Cache::Always, Err(Errno::NOSYS)), (Cache::Never, Ok(10))] {
+        let mut options = Options::default();
+        options.cache = cache;
+        let (guest, hole) = (Guest::with(options), LseekIn { whence: 4, ..LseekIn::default() });
+        let found = guest.call(Opcode::Lseek, guest.node("file"), &[hole.as_slice()]);
+        assert_eq!(found.map(|reply| parse::<u64>(&reply)), answer);
+    }
+}
+
+#[test]
 fn data_crosses_scattered_memory_unchanged() {
     let guest = Guest::new();
     let (file, data) = (guest.node("file"), Vec::from_iter((0..1 << 20).map(|n| (n % 251) as u8)));
