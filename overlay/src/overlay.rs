@@ -42,9 +42,9 @@ pub struct Overlay {
     pub(crate) arrivals: Arrivals,
     /// Held while a directory moves, so that ancestry can be relied on.
     pub(crate) renaming: Mutex<()>,
-    /// Shared from looking at an upper file until its node can be found, and exclusive to link one
-    /// or to remove its metacopy marker. An outdated link count would give a file two nodes, and an
-    /// outdated marker would copy the lower data over later writes.
+    /// Shared from looking at an upper file until its node can be found, and exclusive to link one,
+    /// to remove its metacopy marker or to make it opaque. An outdated link count would give a file
+    /// two nodes, and an outdated marker would bring back lower data or entries.
     pub(crate) identifying: RwLock<()>,
     /// Each removed file that holds a descriptor holds a clone.
     pub(crate) pins: Arc<()>,

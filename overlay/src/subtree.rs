@@ -119,8 +119,10 @@ impl Overlay {
             if upper.marker(object, ORIGIN)?.is_none() {
                 upper.set_marker(object, ORIGIN, b"")?;
             }
+            let no_lookups = self.identifying.write();
             upper.set_marker(object, OPAQUE, b"y")?;
             dir.node.state().storage = Storage::Upper;
+            drop(no_lookups);
             self.report(dir.node, Stale::Attributes);
             upper.remove_marker(object, REDIRECT)?;
         } else if self.has_opaque_file(handle)? {
