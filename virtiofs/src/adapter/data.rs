@@ -68,13 +68,16 @@ impl Adapter {
 
     pub(super) fn seek(&self, request: &mut Request<'_>) -> Result<Reply> {
         let LseekIn { offset, whence, .. } = request.take()?;
+        let (offset, what) = seek_target(offset as i64, whence)?;
+        let found = self.overlay.seek(request.node(), offset, what);
         // A guest cannot be made to send what was written to a mapping, which may lie in any hole.
         // After this answer it takes the whole of each file for data.
-        if self.options.cache.holds_data() && !self.overlay.is_read_only() {
-            return Err(Errno::NOSYS.into());
+        let is_in_doubt = self.options.cache.holds_data() && !self.overlay.is_read_only();
+        match found {
+            Err(error) if !is_in_doubt || !error.is(Errno::NXIO) => Err(error),
+            Ok(offset) if !is_in_doubt => Ok(Reply::of(LseekOut { offset })),
+            _ => Err(Errno::NOSYS.into()),
         }
-        let (offset, what) = seek_target(offset as i64, whence)?;
-        Ok(Reply::of(LseekOut { offset: self.overlay.seek(request.node(), offset, what)? }))
     }
 }
 

@@ -112,6 +112,7 @@ fn run(guest: &Guest, seed: u64) -> usize {
         }
         match unframe(&reply) {
             Err(Errno::IO) => panic!("the server failed or panicked at {}", context()),
+            Err(Errno::NOSYS) if opcode == Opcode::Lseek as u32 => {}
             Err(Errno::NOSYS) if opcode == sound => panic!("a call is filtered at {}", context()),
             Err(Errno::NOTCONN) => drop(guest.send(&init()).unwrap()),
             Err(_) => {}
