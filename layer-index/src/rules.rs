@@ -1,6 +1,9 @@
 //! Which markers count when layers are read.
 
-use crate::{Device, Namespace};
+use std::path::Path;
+
+use crate::host::{Handle, Object};
+use crate::{Device, Error, Namespace, Result};
 
 /// How layers are read.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +40,15 @@ pub enum StatOverride {
 impl StatOverride {
     /// All of them.
     pub const ALL: [Self; 3] = [Self::Security, Self::Containers, Self::Legacy];
+
+    /// The one on the root of `layer`, which says that its files have it.
+    #[doc(hidden)]
+    pub fn announced_by(layer: &Path) -> Result<Option<Self>> {
+        let keys = Handle::open_root(layer).and_then(|root| Object::Open(&root).xattr_names());
+        let blame = |errno| Error::from(errno).during(format_args!("cannot open {layer:?}"));
+        let keys = keys.map_err(blame)?;
+        Ok(Self::ALL.into_iter().find(|kind| keys.iter().any(|key| key == kind.key())))
+    }
 
     /// The attribute's name.
     pub fn key(self) -> &'static str {
