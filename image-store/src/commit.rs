@@ -11,7 +11,7 @@ use crate::carried::with_image_owner;
 use crate::config::Config;
 use crate::date::{LAST_SECOND, rfc_3339};
 use crate::digest::Digest;
-use crate::error::refuse;
+use crate::error::{Context, refuse};
 use crate::layer::Packer;
 use crate::{Imported, Platform, Store, catalog};
 
@@ -93,7 +93,7 @@ impl Store {
             chains.position(|chain| self.index_path(chain).file_name() == base.index.file_name())
         };
         let cut = |config: Config| layers_in(&config).map(|count| config.first_layers(count));
-        if let Some(found) = self.config(&base.name).ok().and_then(cut) {
+        if let Some(found) = self.config(&base.name).if_there()?.and_then(cut) {
             return found;
         }
         self.images()?.into_iter().find_map(|(_, config)| cut(config)).unwrap_or_else(|| {

@@ -8,6 +8,13 @@ use serde_json::{Value, json};
 use crate::Platform;
 use crate::digest::Digest;
 use crate::error::{Context, refuse};
+use crate::go_json::{self, Keys, or_empty};
+
+#[rustfmt::skip]
+const KEYS: Keys = &[
+    "os", "architecture", "variant", "created", "history", "empty_layer", "rootfs", "diff_ids",
+    "config", "Env", "WorkingDir", "User", "Entrypoint", "Cmd",
+];
 
 /// What an image says about the program to run in it. Whatever it leaves unsaid is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,7 +22,7 @@ use crate::error::{Context, refuse};
 #[non_exhaustive]
 pub struct Process {
     /// Each is `NAME=VALUE`.
-    #[serde(deserialize_with = "or_empty")]
+    #[serde(deserialize_with = "words")]
     pub env: Vec<String>,
     /// Where the program starts.
     #[serde(deserialize_with = "or_empty")]
@@ -24,10 +31,10 @@ pub struct Process {
     #[serde(deserialize_with = "or_empty")]
     pub user: String,
     /// What comes before the command.
-    #[serde(deserialize_with = "or_empty")]
+    #[serde(deserialize_with = "words")]
     pub entrypoint: Vec<String>,
     /// The command, if the user gives none.
-    #[serde(deserialize_with = "or_empty")]
+    #[serde(deserialize_with = "words")]
     pub cmd: Vec<String>,
 }
 
@@ -48,17 +55,23 @@ struct Rootfs {
     diff_ids: Vec<Digest>,
 }
 
-/// Go writes an empty list as `null`.
-pub(crate) fn or_empty<'a, D: Deserializer<'a>, T: Default + Deserialize<'a>>(
-    from: D,
-) -> Result<T, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or_default())
+/// Docker also takes one string for a list of one.
+fn words<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "Env, Entrypoint and Cmd must be lists of strings")]
+    enum Words {
+        One(String),
+        List(Option<Vec<Option<String>>>),
+    }
+    Ok(match Words::deserialize(from)? {
+        Words::One(word) => vec![word],
+        Words::List(list) => list.into_iter().flatten().map(Option::unwrap_or_default).collect(),
+    })
 }
 
 impl Config {
     pub(crate) fn parse(bytes: Vec<u8>) -> io::Result<Self> {
-        let parsed =
-            serde_json::from_slice(&bytes).about("this is not an image's configuration")?;
+        let parsed = go_json::parse(&bytes, KEYS).about("this is not an image's configuration")?;
         Ok(Self { bytes, ..parsed })
     }
 
@@ -80,7 +93,7 @@ impl Config {
         if count == self.diff_ids().len() {
             return Ok(self);
         }
-        let mut fields: Value = serde_json::from_slice(&self.bytes)?;
+        let mut fields: Value = go_json::parse(&self.bytes, KEYS)?;
         fields["rootfs"]["diff_ids"] = json!(self.diff_ids()[..count]);
         if let Some(Value::Array(history)) = fields.get_mut("history") {
             let mut layers = (0..history.len()).filter(|&at| history[at]["empty_layer"] != true);
@@ -92,7 +105,7 @@ impl Config {
 
     /// That of this image with one more layer, whose entry in the history is `step`.
     pub(crate) fn with_layer(&self, diff_id: Digest, step: Value) -> io::Result<Self> {
-        let mut config: serde_json::Map<_, _> = serde_json::from_slice(&self.bytes)?;
+        let mut config: serde_json::Map<_, _> = go_json::parse(&self.bytes, KEYS)?;
         let diff_ids = [self.diff_ids(), &[diff_id]].concat();
         config.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
         if let Some(created) = step.get("created") {

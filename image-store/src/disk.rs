@@ -1,19 +1,46 @@
 //! Finding files, and writing them durably.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::error::Context;
+use crate::error::{Context, refuse};
 
-const TEMPORARY_PREFIX: &str = ".plyfs-tmp-";
+pub(crate) const TEMPORARY_PREFIX: &str = ".plyfs-tmp-";
 
 /// The path in an environment variable, unless it is empty.
 pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// `path` with `~` as the home folder. A shell leaves that alone after `oci:` or `--store=`.
+pub(crate) fn with_home(path: &Path) -> io::Result<PathBuf> {
+    let Ok(rest) = path.strip_prefix("~") else { return Ok(path.into()) };
+    let home = std::env::home_dir().filter(|home| home.is_absolute());
+    let home = home.ok_or_else(|| refuse("there is no home folder for ~; write the whole path"))?;
+    Ok(home.iter().chain(rest).collect())
+}
+
+/// What is at `path`, following symlinks. A failure to find out is an error.
+pub(crate) fn find(path: &Path) -> io::Result<Option<Metadata>> {
+    use ErrorKind::{InvalidFilename, NotADirectory, NotFound};
+    match path.metadata() {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => {
+            Ok(None)
+        }
+        found => found.map(Some).at(path),
+    }
+}
+
+pub(crate) fn exists(path: &Path) -> io::Result<bool> {
+    Ok(find(path)?.is_some())
+}
+
+pub(crate) fn is_folder(path: &Path) -> io::Result<bool> {
+    Ok(find(path)?.is_some_and(|found| found.is_dir()))
 }
 
 /// What `folder` holds, which is nothing if it is missing.

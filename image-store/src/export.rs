@@ -16,7 +16,7 @@ use crate::disk::{holding, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
 use crate::manifest::{self, Descriptor};
-use crate::parallel::in_parallel;
+use crate::parallel::{Turn, in_parallel};
 use crate::{Store, Transfer, layer};
 
 /// Nearly the size of the usual level 6, in much less time.
@@ -41,16 +41,17 @@ impl Store {
         let tag = to.tag.unwrap_or(split_tag(name).1);
         let send = |destination: &dyn Destination| self.send(&config, destination, how).map(Some);
         let digest = match to.form {
-            Form::Layout => send(&Layout::open(to.path, tag)?)?,
+            Form::Layout => send(&Layout::open(&to.path, tag)?)?,
             Form::OciArchive => {
-                let archive = Archive::create(to.path, tag)?;
+                let archive = Archive::create(&to.path, name, to.tag)?;
                 send(&archive).and_then(|digest| archive.finish().map(|()| digest))?
             }
             Form::DockerArchive => {
-                let archive = Archive::create(to.path, to.tag.unwrap_or(name))?;
-                self.each_layer(&config, |number, diff_id, stop| {
+                let archive = Archive::create(&to.path, name, to.tag)?;
+                self.each_layer(&config, |number, diff_id, stop, turn| {
                     let mut tar = temporary_in(archive.scratch())?;
                     self.rebuild(diff_id, how.watch(&mut tar, (number, "packing"), None, stop))?;
+                    turn.wait();
                     archive.add_saved_layer(diff_id, tar.reopen()?)
                 })?;
                 archive.finish_saved(&config).map(|()| None)?
@@ -61,7 +62,7 @@ impl Store {
                 let places = [self.root.join(crate::store::SCRATCH), std::env::temp_dir()];
                 let scratch = crate::disk::private_folder_in(&places[0])
                     .or_else(|_| crate::disk::private_folder_in(&places[1]))?;
-                send(&crate::registry::Registry::to_push(to.path, scratch.path(), how)?)?
+                send(&crate::registry::Registry::to_push(&to.path, scratch.path(), how)?)?
             }
             #[cfg(not(feature = "registry"))]
             Form::Registry => return Err(crate::location::no_registries()),
@@ -82,12 +83,15 @@ impl Store {
         to: &dyn Destination,
         how: &Transfer<'_>,
     ) -> io::Result<Digest> {
-        let layers = self.each_layer(config, |number, diff_id, stop| {
+        let layers = self.each_layer(config, |number, diff_id, stop, turn| {
             let file = Hashing::new(temporary_in(to.scratch())?);
             let mut gzip = GzEncoder::new(file, flate2::Compression::new(GZIP_LEVEL));
             self.rebuild(diff_id, how.watch(&mut gzip, (number, "packing"), None, stop))?;
             let file = gzip.finish()?;
             let blob = Descriptor::new(manifest::GZIP_LAYER, file.result());
+            if to.keeps_order() {
+                turn.wait();
+            }
             let mut sent = how.watch(io::sink(), (number, "sending"), Some(blob.size), stop);
             to.add_blob(&blob, file.inner, &mut sent).map(|()| blob)
         })?;
@@ -102,12 +106,12 @@ impl Store {
     fn each_layer<R: Send + Sync>(
         &self,
         config: &Config,
-        work: impl Fn(usize, Digest, &AtomicBool) -> io::Result<R> + Sync,
+        work: impl Fn(usize, Digest, &AtomicBool, &Turn<'_>) -> io::Result<R> + Sync,
     ) -> io::Result<HashMap<Digest, R>> {
         let mut seen = HashSet::new();
         let layers: Vec<_> = (1..).zip(config.diff_ids()).filter(|it| seen.insert(it.1)).collect();
-        let done = in_parallel(&layers, |&(number, &id), stop| {
-            Ok((id, work(number, id, stop).about(format_args!("layer {number} ({id})"))?))
+        let done = in_parallel(&layers, |&(number, &id), stop, turn| {
+            Ok((id, work(number, id, stop, turn).about(format_args!("layer {number} ({id})"))?))
         })?;
         Ok(done.into_iter().collect())
     }

@@ -57,7 +57,7 @@ fn is_taken<T>(outcome: io::Result<T>) -> bool {
 fn fuzzed_manifests_and_indexes() {
     let blobs = Documents([CONFIG.into(), manifest_text()]);
     Fuzzer::text("manifests", &[manifest_text(), index_text()]).rounds(1000).run(move |bytes| {
-        let top = serde_json::from_slice(bytes).map_err(io::Error::from);
+        let top = manifest::Document::parse(bytes);
         is_taken(top.and_then(|top| manifest::choose(&blobs, top, None)))
     });
 }

@@ -78,11 +78,15 @@ impl Store {
             return Err(refuse(format_args!("it has {listed} layers, but {stated} diff IDs")));
         }
         let mut seen = HashSet::new();
-        let mut missing: Vec<_> = (1..).zip(&layers.list).zip(diff_ids).collect();
-        missing.retain(|&(_, &id)| seen.insert(id) && !self.has_layer(id));
+        let mut missing = Vec::new();
+        for (layer, diff_id) in (1..).zip(&layers.list).zip(diff_ids) {
+            if seen.insert(diff_id) && !self.has_layer(*diff_id)? {
+                missing.push((layer, diff_id));
+            }
+        }
         // The largest one decides when all are done.
         missing.sort_by_key(|((_, layer), _)| Reverse(layer.size()));
-        in_parallel(&missing, |&((number, layer), &diff_id), stop| {
+        in_parallel(&missing, |&((number, layer), &diff_id), stop, _| {
             let stream = layers.open(layer);
             let stream = stream.map(|raw| how.watch(raw, (number, "reading"), layer.size(), stop));
             (stream.and_then(|stream| ingest(staging, layer, stream, diff_id)))

@@ -14,9 +14,11 @@ mod error;
 mod export;
 #[cfg(test)]
 mod fuzz;
+mod go_json;
 mod import;
 mod layer;
 mod location;
+mod lock;
 mod manifest;
 mod merge;
 mod parallel;

@@ -3,8 +3,9 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use crate::disk::{exists, is_folder, with_home};
 use crate::error::refuse;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,18 +23,26 @@ pub(crate) enum Form {
 pub(crate) struct Location<'a> {
     pub(crate) form: Form,
     /// For a registry, the reference.
-    pub(crate) path: &'a Path,
+    pub(crate) path: PathBuf,
     pub(crate) tag: Option<&'a str>,
 }
 
 impl<'a> Location<'a> {
     pub(crate) fn parse(text: &'a OsStr) -> io::Result<Self> {
-        Some(Self::split(text))
-            .filter(|location| !location.path.as_os_str().is_empty())
-            .ok_or_else(|| refuse("the path or the reference is empty"))
+        let location = Self::split(text)?;
+        let mut names = location.path.iter();
+        match (names.next(), names.next()) {
+            (None, _) => Err(refuse("the path or the reference is empty")),
+            (Some(first), Some(_))
+                if first.as_bytes().starts_with(b"~") && !exists(first.as_ref())? =>
+            {
+                Err(refuse(format_args!("write the whole path of the home folder {first:?}")))
+            }
+            _ => Ok(location),
+        }
     }
 
-    fn split(text: &'a OsStr) -> Self {
+    fn split(text: &'a OsStr) -> io::Result<Self> {
         const PREFIXES: [(&str, Form); 6] = [
             ("oci:", Form::Layout),
             ("oci-archive:", Form::OciArchive),
@@ -46,24 +55,30 @@ impl<'a> Location<'a> {
         let stated =
             |(prefix, form): (&str, _)| Some((form, text.strip_prefix(prefix.as_bytes())?));
         let (form, rest) = PREFIXES.into_iter().find_map(stated).unwrap_or((Form::Unstated, text));
-        let path = |end: usize| Path::new(OsStr::from_bytes(&rest[..end]));
-        let whole = Self { form, path: path(rest.len()), tag: None };
-        if matches!(form, Form::Folder | Form::Tar | Form::Registry) {
-            return whole;
+        let path = |end: usize| with_home(OsStr::from_bytes(&rest[..end]).as_ref());
+        let whole = || Ok(Self { form, path: path(rest.len())?, tag: None });
+        if matches!(form, Form::Folder | Form::Tar | Form::Registry) || !rest.contains(&b':') {
+            return whole();
         }
         // Both a path and a tag may hold colons. The path is the longest that exists, or else ends
         // at the first colon that is not in the name of an existing folder.
-        let ends = (0..=rest.len()).filter(|&at| rest.get(at).is_none_or(|&byte| byte == b':'));
-        let is_placed = |&end: &usize| path(end).parent().is_some_and(Path::is_dir);
-        let end = (ends.clone().rfind(|&end| path(end).exists()))
-            .or_else(|| ends.clone().rfind(|end| is_placed(end) && !has_colon(path(*end))))
-            .or_else(|| ends.clone().next());
-        let split = end.and_then(|end| Some((end, str::from_utf8(rest.get(end + 1..)?).ok()?)));
-        split.map_or(whole, |(end, tag)| Self {
-            form,
-            path: path(end),
-            tag: Some(tag).filter(|tag| !tag.is_empty()),
-        })
+        let (mut first, mut placed, mut existing) = (None, None, None);
+        for end in (0..=rest.len()).filter(|&at| rest.get(at).is_none_or(|&byte| byte == b':')) {
+            let path = path(end)?;
+            first.get_or_insert(end);
+            if exists(&path)? {
+                existing = Some(end);
+            } else if !has_colon(&path) && path.parent().map_or(Ok(false), is_folder)? {
+                placed = Some(end);
+            }
+        }
+        let end = existing.or(placed).or(first);
+        match end.and_then(|end| Some((end, str::from_utf8(rest.get(end + 1..)?).ok()?))) {
+            Some((end, tag)) => {
+                Ok(Self { form, path: path(end)?, tag: Some(tag).filter(|tag| !tag.is_empty()) })
+            }
+            None => whole(),
+        }
     }
 }
 

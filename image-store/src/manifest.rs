@@ -7,22 +7,29 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Platform;
-use crate::config::{Config, or_empty};
+use crate::config::Config;
 use crate::digest::{Digest, Verified};
 use crate::error::{Context, refuse};
+use crate::go_json::{self, Keys, or_empty};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 pub(crate) const GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 pub(crate) const TAG: &str = "org.opencontainers.image.ref.name";
+pub(crate) const NAME: &str = "io.containerd.image.name";
 pub(crate) const LARGEST_DOCUMENT: u64 = 32 << 20;
 const MOST_DOCUMENTS: u32 = 100;
+#[rustfmt::skip]
+const KEYS: Keys = &[
+    "config", "layers", "manifests", "mediaType", "digest", "size", "annotations", "artifactType",
+    "platform", "os", "architecture", "variant",
+];
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub(crate) media_type: String,
     pub(crate) digest: Digest,
     pub(crate) size: u64,
@@ -58,6 +65,12 @@ pub(crate) trait Blobs: Sync {
     }
 }
 
+impl Document {
+    pub(crate) fn parse(bytes: &[u8]) -> io::Result<Self> {
+        go_json::parse(bytes, KEYS)
+    }
+}
+
 impl Descriptor {
     pub(crate) fn new(media_type: &str, (digest, size): (Digest, u64)) -> Self {
         let (platform, annotations, artifact_type) = Default::default();
@@ -73,12 +86,15 @@ impl Descriptor {
         format!("blobs/sha256/{}", self.digest.hex())
     }
 
-    /// Not an attestation or a signature.
+    /// Not an attestation, a signature or some other file that an index lists.
     pub(crate) fn may_be_image(&self) -> bool {
-        !self.annotations.contains_key("vnd.docker.reference.type")
+        let kind = &self.media_type;
+        (kind.is_empty() || kind.contains("manifest") || kind.contains("index"))
+            && !self.annotations.contains_key("vnd.docker.reference.type")
             && self.platform.as_ref().is_none_or(|platform| platform.os != "unknown")
-            && (self.artifact_type.as_ref())
-                .is_none_or(|kind| kind == CONFIG || kind.contains("docker.container.image"))
+            && (self.artifact_type.as_ref()).is_none_or(|kind| {
+                kind.is_empty() || kind == CONFIG || kind.contains("docker.container.image")
+            })
     }
 
     fn read(&self, stream: io::Result<Box<dyn Read + '_>>) -> io::Result<Vec<u8>> {
@@ -137,7 +153,7 @@ impl Search<'_> {
         let any = any && offers.len() == 1;
         let rank = |offer: Descriptor| match &offer.platform {
             Some(platform) => Some((self.distance(platform, any)?, offer)),
-            None => Some((u8::MAX, offer)),
+            None => Some((u32::MAX, offer)),
         };
         let mut offers: Vec<_> = offers.into_iter().filter_map(rank).collect();
         offers.sort_by_key(|&(distance, _)| distance);
@@ -147,7 +163,7 @@ impl Search<'_> {
                 return Err(refuse(format_args!("plyfs reads at most {MOST_DOCUMENTS} manifests")));
             }
             let document = (offer.read(self.blobs.manifest(&offer)))
-                .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+                .and_then(|bytes| Document::parse(&bytes))
                 .about(format_args!("manifest {}", offer.digest))?;
             // An index's word on the platform counts for more than the configuration's.
             if let Some(found) = self.visit(document, any || offer.platform.is_some())? {
@@ -157,7 +173,7 @@ impl Search<'_> {
         Ok(None)
     }
 
-    fn distance(&mut self, offered: &Platform, any: bool) -> Option<u8> {
+    fn distance(&mut self, offered: &Platform, any: bool) -> Option<u32> {
         self.others.insert(offered.to_string());
         self.wanted.distance(offered).or(any.then_some(0))
     }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, MOST_BLOBS, Tree};
+use rustix::io::Errno;
 
 use crate::digest::Digest;
 use crate::error::{Context, refuse};
@@ -18,9 +19,9 @@ pub(crate) struct Merge {
 
 impl Merge {
     /// Goes on from a stored index, if that is sound.
-    pub(crate) fn read(index: &Path) -> Option<Self> {
-        let index = erofs::Image::open(index).ok()?;
-        Some(Self { tree: index.to_tree().ok()?, blobs: index.blobs().ok()? })
+    pub(crate) fn read(index: &Path) -> io::Result<Option<Self>> {
+        let read = |index: erofs::Image| Ok(Self { tree: index.to_tree()?, blobs: index.blobs()? });
+        if_sound(erofs::Image::open(index).and_then(read))
     }
 
     /// Puts a layer on top.
@@ -39,5 +40,18 @@ impl Merge {
     pub(crate) fn write(&self, index: &File) -> io::Result<()> {
         erofs::write(&self.tree, &self.blobs, index, 1)?;
         Ok(())
+    }
+}
+
+/// `None` if a stored EROFS file is missing or damaged, which writing it anew puts right. Any other
+/// failure says nothing about the file.
+pub(crate) fn if_sound<T>(read: plyfs_layer_index::Result<T>) -> io::Result<Option<T>> {
+    match read {
+        Err(error) if error.is(Errno::NOENT) => Ok(None),
+        Err(error) if error.is(Errno::IO) => {
+            tracing::warn!("a stored file is not used: {error}");
+            Ok(None)
+        }
+        read => Ok(Some(read?)),
     }
 }

@@ -1,7 +1,7 @@
 //! Freeing what no image, mount or pin needs.
 
 use std::collections::HashSet;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,7 @@ use crate::Store;
 use crate::digest::Digest;
 use crate::disk::{disk_space, sync_folder};
 use crate::error::Context;
+use crate::lock::{open_to_lock, try_lock};
 use crate::store::{INDEXES, LAYERS};
 
 /// What [`Store::prune`] did.
@@ -34,7 +35,7 @@ impl Store {
             return Ok(pruned);
         }
         let lock = self.lock_file()?;
-        if lock.try_lock().is_err() {
+        if !try_lock(&lock).at(&self.root)? {
             tracing::warn!("waiting for imports and exports to end");
             lock.lock().at(&self.root)?;
         }
@@ -67,11 +68,10 @@ impl Store {
 
     fn remove_unless_mounted(&self, index: &Path, pruned: &mut Pruned) -> io::Result<bool> {
         // A mount that opened it meanwhile gets its lock after this, and finds it unlinked.
-        let file = File::open(index).at(index)?;
-        match file.try_lock() {
-            Ok(()) => remove(index, pruned).map(|()| true),
-            Err(TryLockError::WouldBlock) => Ok(false),
-            Err(TryLockError::Error(error)) => Err(error).at(index),
+        let file = open_to_lock(index, &mut File::options()).at(index)?;
+        match try_lock(&file).at(index)? {
+            true => remove(index, pruned).map(|()| true),
+            false => Ok(false),
         }
     }
 }

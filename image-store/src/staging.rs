@@ -11,9 +11,9 @@ use tempfile::{TempDir, TempPath};
 
 use crate::config::Config;
 use crate::digest::Digest;
-use crate::disk::{sync_folder, temporary_in};
+use crate::disk::{exists, sync_folder, temporary_in};
 use crate::error::Context;
-use crate::merge::Merge;
+use crate::merge::{Merge, if_sound};
 use crate::store::{INDEXES, LAYERS, SCRATCH};
 use crate::{Imported, Store, catalog, layer};
 
@@ -38,9 +38,9 @@ impl Store {
         Ok(Staging { store: self, name, folder: TempDir::new_in(self.root.join(SCRATCH))?, _lock })
     }
 
-    pub(crate) fn has_layer(&self, diff_id: Digest) -> bool {
+    pub(crate) fn has_layer(&self, diff_id: Digest) -> io::Result<bool> {
         let [blob, recipe] = self.layer_paths(diff_id);
-        is_sound(&blob) && recipe.exists()
+        Ok(is_sound(&blob)? && exists(&recipe)?)
     }
 }
 
@@ -85,13 +85,13 @@ impl Staging<'_> {
         let (store, diff_ids) = (self.store, config.diff_ids());
         let chains = Digest::chains(diff_ids);
         let chain = chains[diff_ids.len()];
-        let index = match is_sound(&store.index_path(chain)) {
+        let index = match is_sound(&store.index_path(chain))? {
             true => None,
             false => Some(self.merge(diff_ids, &chains, &new)?),
         };
         let mut new_layers = 0;
         for StagedLayer { diff_id, files: [blob, recipe] } in new {
-            if !store.has_layer(diff_id) {
+            if !store.has_layer(diff_id)? {
                 let [blob_path, recipe_path] = store.layer_paths(diff_id);
                 recipe.persist(&recipe_path).at(&recipe_path)?;
                 place(blob, &blob_path)?;
@@ -114,8 +114,12 @@ impl Staging<'_> {
         chains: &[Digest],
         new: &[StagedLayer],
     ) -> io::Result<TempPath> {
-        let stored = |count| Some((count, Merge::read(&self.store.index_path(chains[count]))?));
-        let (merged, mut merge) = (1..ids.len()).rev().find_map(stored).unwrap_or_default();
+        let stored = |count| {
+            let merge = Merge::read(&self.store.index_path(chains[count])).transpose()?;
+            Some(merge.map(|merge| (count, merge)))
+        };
+        let (merged, mut merge) =
+            (1..ids.len()).rev().find_map(stored).transpose()?.unwrap_or_default();
         for (below, &id) in ids.iter().enumerate().skip(merged) {
             let paths = match new.iter().find(|layer| layer.diff_id == id) {
                 Some(layer) => layer.files.each_ref().map(|path| path.to_path_buf()),
@@ -131,15 +135,15 @@ impl Staging<'_> {
 }
 
 /// Whether an EROFS file is there, and whole as far as its superblock tells.
-fn is_sound(path: &Path) -> bool {
-    erofs::Image::open(path).is_ok()
+fn is_sound(path: &Path) -> io::Result<bool> {
+    Ok(if_sound(erofs::Image::open(path))?.is_some())
 }
 
 /// A sound file that is already there stays, since a mount may hold its lock.
 fn place(file: TempPath, path: &Path) -> io::Result<()> {
     match file.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed),
-        Err(failed) if !is_sound(path) => failed.path.persist(path),
+        Err(failed) if !is_sound(path)? => failed.path.persist(path),
         _ => Ok(()),
     }
     .at(path)

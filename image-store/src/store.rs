@@ -9,8 +9,12 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use crate::digest::Digest;
-use crate::disk::{is_vacant, paths_in, replace_with, sync_folder, sync_parent, variable};
+use crate::disk::{
+    exists, is_folder, is_vacant, paths_in, replace_with, sync_folder, sync_parent, variable,
+    with_home,
+};
 use crate::error::{Context, refuse};
+use crate::lock::try_lock;
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";
@@ -37,6 +41,9 @@ impl Store {
         let folder = folder.map(Path::to_owned).or_else(usual_folder).ok_or_else(|| {
             refuse("there is no home folder for the image store; give --store or set PLYFS_STORE")
         })?;
+        // A store that is in a folder named `~` stays where it is.
+        let is_literal = folder.starts_with("~") && exists(&folder.join(VERSION_FILE))?;
+        let folder = if is_literal { folder } else { with_home(&folder)? };
         let store = Self { root: std::path::absolute(&folder).at(&folder)? };
         store.exists()?;
         Ok(store)
@@ -93,7 +100,7 @@ impl Store {
     /// The same, for adding to the store.
     pub(crate) fn lock_to_add(&self) -> io::Result<File> {
         let lock = self.lock_file()?;
-        if lock.try_lock().is_ok() {
+        if try_lock(&lock).at(&self.root)? {
             self.clear_scratch()?;
             lock.unlock()?;
         }
@@ -111,7 +118,7 @@ impl Store {
     /// Removes what killed processes left. It needs the lock, exclusively.
     pub(crate) fn clear_scratch(&self) -> io::Result<()> {
         paths_in(&self.root.join(SCRATCH))?.iter().try_for_each(|path| {
-            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.at(path)
+            if is_folder(path)? { fs::remove_dir_all(path) } else { fs::remove_file(path) }.at(path)
         })
     }
 

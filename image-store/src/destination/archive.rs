@@ -3,6 +3,7 @@
 use std::env;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -15,19 +16,25 @@ use crate::digest::Digest;
 use crate::disk::{private_folder_in, replace, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::split_tag;
-use crate::manifest::{Descriptor, MANIFEST};
+use crate::manifest::{Descriptor, MANIFEST, NAME};
 
 pub(crate) struct Archive<'a> {
     tar: Mutex<tar::Builder<File>>,
     /// The file, and the name that it gets once it is whole. A pipe or a device has neither.
     staged: Option<(NamedTempFile, PathBuf)>,
     scratch: TempDir,
-    tag: &'a str,
+    /// The image's name in the store, and the name or tag that was asked for.
+    name: &'a str,
+    tag: Option<&'a str>,
 }
 
 impl<'a> Archive<'a> {
-    pub(crate) fn create(path: &Path, tag: &'a str) -> io::Result<Self> {
+    pub(crate) fn create(path: &Path, name: &'a str, tag: Option<&'a str>) -> io::Result<Self> {
         let (file, staged, scratch) = match path.metadata().if_there()? {
+            // Opening it anew fails for a socket, or for another user's pipe.
+            _ if path == Path::new("/dev/stdout") => {
+                (io::stdout().as_fd().try_clone_to_owned()?.into(), None, env::temp_dir())
+            }
             Some(old) if !old.is_file() => (File::create(path)?, None, env::temp_dir()),
             old => {
                 let path =
@@ -39,7 +46,7 @@ impl<'a> Archive<'a> {
             }
         };
         let scratch = private_folder_in(&scratch)?;
-        Ok(Self { tar: Mutex::new(tar::Builder::new(file)), staged, scratch, tag })
+        Ok(Self { tar: Mutex::new(tar::Builder::new(file)), staged, scratch, name, tag })
     }
 
     pub(crate) fn finish(self) -> io::Result<()> {
@@ -55,10 +62,7 @@ impl<'a> Archive<'a> {
     pub(crate) fn finish_saved(self, config: &Config) -> io::Result<()> {
         let name = format!("{}.json", Digest::of(&config.bytes).hex());
         let layers: Vec<_> = config.diff_ids().iter().map(saved_layer).collect();
-        // Docker refuses a whole archive over a name that it would not give.
-        let (repository, tag) = split_tag(self.tag);
-        let is_fit = self.tag.is_ascii() && !self.tag.contains(['@', '+']);
-        let tags = Vec::from_iter(is_fit.then(|| format!("{}:{tag}", repository.to_lowercase())));
+        let tags = Vec::from_iter(as_docker_names(self.tag.unwrap_or(self.name)));
         let manifest = json!([{ "Config": name, "RepoTags": tags, "Layers": layers }]);
         self.add_bytes(&name, &config.bytes)?;
         self.add_bytes("manifest.json", manifest.to_string().as_bytes())?;
@@ -80,6 +84,30 @@ impl<'a> Archive<'a> {
     }
 }
 
+/// `REPOSITORY:TAG`, unless Docker and podman would refuse the whole archive over it.
+fn as_docker_names(name: &str) -> Option<String> {
+    let (repository, tag) = split_tag(name);
+    let repository = repository.to_ascii_lowercase();
+    let is_word = |part: &str| {
+        let ends = [part.bytes().next(), part.bytes().last()];
+        let mut marks = part.split(|c: char| c.is_ascii_alphanumeric());
+        ends.iter().all(|end| end.is_some_and(|end| end.is_ascii_alphanumeric()))
+            && marks.all(|run| matches!(run, "." | "_" | "__") || run.bytes().all(|it| it == b'-'))
+    };
+    let is_port = |port: &str| port.parse::<u16>().is_ok();
+    let without_port = match repository.split_once(':') {
+        Some((host, rest)) => {
+            let (_, path) = rest.split_once('/').filter(|(port, _)| is_port(port))?;
+            format!("{host}/{path}")
+        }
+        None => repository.clone(),
+    };
+    let is_tag = (1..=128).contains(&tag.len())
+        && !tag.starts_with(['.', '-'])
+        && tag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    (is_tag && without_port.split('/').all(is_word)).then(|| format!("{repository}:{tag}"))
+}
+
 fn saved_layer(diff_id: &Digest) -> String {
     format!("{}.tar", diff_id.hex())
 }
@@ -87,6 +115,10 @@ fn saved_layer(diff_id: &Digest) -> String {
 impl Destination for Archive<'_> {
     fn scratch(&self) -> &Path {
         self.scratch.path()
+    }
+
+    fn keeps_order(&self) -> bool {
+        true
     }
 
     fn add_blob(
@@ -99,9 +131,14 @@ impl Destination for Archive<'_> {
     }
 
     fn add_manifest(&self, manifest: &[u8]) -> io::Result<()> {
-        let image = Descriptor::of(MANIFEST, manifest);
+        let (repository, own_tag) = split_tag(self.name);
+        let (mut image, tag) = (Descriptor::of(MANIFEST, manifest), self.tag.unwrap_or(own_tag));
+        // Without this, podman and containerd take the tag for the whole name.
+        let name =
+            if tag.contains(['/', ':']) { tag.into() } else { format!("{repository}:{tag}") };
+        image.annotations.extend(as_docker_names(&name).map(|name| (NAME.into(), name)));
         self.add_bytes(&image.path(), manifest)?;
         self.add_bytes("oci-layout", LAYOUT_MARK)?;
-        self.add_bytes("index.json", &index_with(None, image, self.tag)?)
+        self.add_bytes("index.json", &index_with(None, image, tag)?)
     }
 }

@@ -1,6 +1,6 @@
 //! Adding an image to an OCI layout.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use tempfile::NamedTempFile;
 use super::{Destination, LAYOUT_MARK, index_with};
 use crate::disk::{is_vacant, replace, replace_with, sync_folder};
 use crate::error::{Context, refuse};
+use crate::lock::FolderLock;
 use crate::manifest::{Descriptor, MANIFEST};
 
 pub(crate) struct Layout<'a> {
@@ -48,8 +49,7 @@ impl Destination for Layout<'_> {
         let (image, index) = (Descriptor::of(MANIFEST, manifest), self.folder.join("index.json"));
         replace_with(&self.folder.join(image.path()), manifest, self.folder)?;
         // Other exports may be adding their tags.
-        let lock = File::open(self.folder)?;
-        lock.lock()?;
+        let _lock = FolderLock::wait_for(self.folder)?;
         let old = fs::read(&index).if_there()?;
         replace_with(&index, &index_with(old.as_deref(), image, self.tag).at(&index)?, self.folder)
     }

@@ -20,6 +20,11 @@ pub(crate) trait Destination: Sync {
     /// Where blobs are to be prepared.
     fn scratch(&self) -> &Path;
 
+    /// Whether the order in which blobs are added shows in the result.
+    fn keeps_order(&self) -> bool {
+        false
+    }
+
     /// Takes `file`. If that is slow, what has gone is also written to `progress`.
     fn add_blob(
         &self,

@@ -1,6 +1,6 @@
 //! The OCI rules for putting a layer's entries onto the tree of the earlier layers.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -15,6 +15,8 @@ use super::{in_entry, limits};
 use crate::error::refuse;
 
 const NAME_MAX: usize = 255;
+/// Starts the names of AUFS's own files, which Docker once left in layers.
+const AUFS_PREFIX: &[u8] = b".wh..wh.";
 const WHITEOUT: Body = Body::CharDevice(Device { major: 0, minor: 0 });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,14 +38,36 @@ pub(super) struct Applier<'a> {
     linked: HashSet<(InodeId, OsString)>,
     /// Directories with nothing of the earlier layers left below them.
     cleared: HashSet<InodeId>,
+    /// What this layer has at paths that the tree does not show, for hard links to them.
+    unseen: HashMap<Vec<OsString>, Unseen>,
     entries: u64,
     name_bytes: u64,
 }
 
+#[derive(Clone, Copy)]
+enum Unseen {
+    /// AUFS keeps a file with several names in a folder of its own.
+    File(InodeId),
+    /// Kernel overlayfs makes its whiteouts as links to one device.
+    Whiteout,
+}
+
 impl<'a> Applier<'a> {
     pub(super) fn new(tree: &'a mut Tree, onto: Onto, device: u16) -> Self {
-        let (first_own, (entered, linked, cleared)) = (tree.next_id(), Default::default());
-        Self { tree, onto, device, first_own, entered, linked, cleared, entries: 0, name_bytes: 0 }
+        let (first_own, (entered, linked, cleared, unseen)) = (tree.next_id(), Default::default());
+        let (entries, name_bytes) = (0, 0);
+        Self {
+            tree,
+            onto,
+            device,
+            first_own,
+            entered,
+            linked,
+            cleared,
+            unseen,
+            entries,
+            name_bytes,
+        }
     }
 
     pub(super) fn run(mut self, tar: &mut TarReader<'_>) -> io::Result<()> {
@@ -53,33 +77,41 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn apply(&mut self, path: &[u8], content: Content) -> io::Result<()> {
+    fn apply(&mut self, path: &[u8], mut content: Content) -> io::Result<()> {
         self.count(path.len())?;
-        let names = clean(path)?;
+        let names = clean(path, path.starts_with(b"/"))?;
+        if let Content::Inode(Inode { body: Body::File(extent), .. }) = &mut content {
+            extent.device = self.device;
+        }
         let Some((&name, ancestors)) = names.split_last() else {
             return match content {
                 Content::Inode(inode) if is_dir(&inode) => self.update_directory(Tree::ROOT, inode),
                 _ => Err(refuse("the root must be a directory")),
             };
         };
+        let is_aufs = |name: &OsStr| name.as_bytes().starts_with(AUFS_PREFIX);
+        if ancestors.iter().copied().any(is_aufs) || is_aufs(name) && name != OPAQUE_FILE {
+            return self.set_aside(&names, content);
+        }
+        if !self.unseen.is_empty() {
+            self.unseen.remove(&owned(&names));
+        }
         if let Some(hidden) = hidden_by(name) {
             return self.delete(ancestors, (name != OPAQUE_FILE).then_some(hidden));
         }
         if name.len() > NAME_MAX {
             return Err(too_long());
         }
-        let mut inode = match content {
+        let inode = match content {
             Content::HardLink(target) => return self.link(ancestors, name, &target),
             // No overlay can show that device, which is its whiteout.
             Content::Inode(inode) if inode.body == WHITEOUT => {
+                self.unseen.insert(owned(&names), Unseen::Whiteout);
                 return self.delete(ancestors, Some(name));
             }
             Content::Inode(inode) => inode,
         };
         let dir = self.enter(ancestors)?;
-        if let Body::File(extent) = &mut inode.body {
-            extent.device = self.device;
-        }
         match self.child(dir, name).filter(|&old| is_dir(&inode) && is_dir(&self.tree[old])) {
             Some(old) => self.update_directory(old, inode),
             None => self.add(dir, name, inode).map(drop),
@@ -98,14 +130,32 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn link(&mut self, ancestors: &[&OsStr], name: &OsStr, target: &[u8]) -> io::Result<()> {
-        let (names, shown) = (clean(target)?, OsStr::from_bytes(target));
-        let found = match names.split_last() {
-            Some((name, ancestors)) => {
+    fn set_aside(&mut self, names: &[&OsStr], content: Content) -> io::Result<()> {
+        let file = match content {
+            Content::HardLink(target) => self.find(&clean(&target, true)?)?,
+            Content::Inode(inode) => Some(self.weigh(&inode).map(|()| self.tree.add(inode))?),
+        };
+        self.unseen.extend(file.map(|file| (owned(names), Unseen::File(file))));
+        Ok(())
+    }
+
+    /// What a hard link to `names` means.
+    fn find(&mut self, names: &[&OsStr]) -> io::Result<Option<InodeId>> {
+        Ok(match (self.unseen.get(&owned(names)), names.split_last()) {
+            (Some(&Unseen::File(file)), _) => Some(file),
+            (_, Some((name, ancestors))) => {
                 self.walk(ancestors, false)?.and_then(|dir| self.child(dir, name))
             }
-            None => Some(Tree::ROOT),
-        };
+            (_, None) => Some(Tree::ROOT),
+        })
+    }
+
+    fn link(&mut self, ancestors: &[&OsStr], name: &OsStr, target: &[u8]) -> io::Result<()> {
+        let (names, shown) = (clean(target, true)?, OsStr::from_bytes(target));
+        if let Some(Unseen::Whiteout) = self.unseen.get(&owned(&names)) {
+            return self.delete(ancestors, Some(name));
+        }
+        let found = self.find(&names)?;
         let file = match found {
             Some(file) if !is_dir(&self.tree[file]) => file,
             _ if self.onto == Onto::Nothing => return Ok(()),
@@ -269,15 +319,21 @@ fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &OsStr> {
     path.split(|&byte| byte == b'/').map(OsStr::from_bytes)
 }
 
-/// The names of a path in a tar, which may start with `/` or `./`.
-fn clean(path: &[u8]) -> io::Result<Vec<&OsStr>> {
+fn owned(names: &[&OsStr]) -> Vec<OsString> {
+    names.iter().map(Into::into).collect()
+}
+
+/// The names of a path in a tar, which may start with `/` or `./`. If it `is_rooted`, the root is
+/// its own parent.
+fn clean(path: &[u8], is_rooted: bool) -> io::Result<Vec<&OsStr>> {
     let mut names = Vec::new();
     for name in split(path) {
         match name.as_bytes() {
             b"" | b"." => {}
-            b".." => drop(
-                names.pop().ok_or_else(|| refuse("its path or link leaves the image's root"))?,
-            ),
+            b".." if names.is_empty() && !is_rooted => {
+                return Err(refuse("its path leaves the image's root"));
+            }
+            b".." => drop(names.pop()),
             bytes if bytes.contains(&0) => {
                 return Err(refuse("its path or link holds a NUL byte"));
             }

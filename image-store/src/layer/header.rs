@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::error::refuse;
 
-pub(super) const BLOCK: usize = 512;
+pub(crate) const BLOCK: usize = 512;
 
 pub(super) const MODE: Range<usize> = 100..108;
 pub(super) const UID: Range<usize> = 108..116;
@@ -17,6 +17,10 @@ pub(super) const MINOR: Range<usize> = 337..345;
 const CHECKSUM: Range<usize> = 148..156;
 
 pub(super) struct Header(pub(super) [u8; BLOCK]);
+
+pub(crate) fn is_tar_header(bytes: &[u8]) -> bool {
+    bytes.try_into().is_ok_and(|block| Header(block).is_sound())
+}
 
 impl Header {
     pub(super) fn is_sound(&self) -> bool {
@@ -32,12 +36,18 @@ impl Header {
     }
 
     pub(super) fn path(&self) -> Vec<u8> {
-        let (name, is_ustar) = (until_nul(&self.0[..100]), &self.0[257..263] == b"ustar\0");
         let prefix_end = if &self.0[508..] == b"tar\0" { 476 } else { 500 };
-        match until_nul(&self.0[345..prefix_end]) {
-            prefix if is_ustar && !prefix.is_empty() => [prefix, b"/", name].concat(),
-            _ => name.into(),
-        }
+        let (name, prefix) = (until_nul(&self.0[..100]), until_nul(&self.0[345..prefix_end]));
+        let has_prefix = match &self.0[257..263] {
+            b"ustar\0" => true,
+            // GNU tar keeps two times there, but Go before 1.8 wrote a prefix over them.
+            b"ustar " => {
+                let is_time = |field| self.number::<i128>(field).is_ok();
+                prefix.is_ascii() && !(is_time(345..357) && is_time(357..369))
+            }
+            _ => false,
+        };
+        if has_prefix && !prefix.is_empty() { [prefix, b"/", name].concat() } else { name.into() }
     }
 
     pub(super) fn link(&self) -> &[u8] {

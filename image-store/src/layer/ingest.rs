@@ -113,4 +113,8 @@ impl Source for Ingest<'_> {
         }
         Ok(block as u32)
     }
+
+    fn remark(&self, text: std::fmt::Arguments<'_>) {
+        tracing::warn!("{text}");
+    }
 }

@@ -21,6 +21,7 @@ use std::io;
 use plyfs_layer_index::erofs::Tree;
 
 use self::apply::{Applier, Onto};
+pub(crate) use self::header::{BLOCK, is_tar_header};
 pub(crate) use self::ingest::ingest;
 pub(crate) use self::pack::{Packer, pack_folder};
 pub(crate) use self::recipe::rebuild;

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::oci_markers::{is_marker, whiteout_of};
 use plyfs_layer_index::{
-    Device, Entry, FileKind, Index, Layers, Metadata, Namespace, Rules, Timestamp,
+    Device, Entry, FileKind, Index, Layers, Metadata, Namespace, Rules, StatOverride, Timestamp,
 };
 use tar::{EntryType, Header};
 
 use super::header::BLOCK;
 use super::{in_entry, pax};
-use crate::carried::xattrs_of;
+use crate::carried::{with_image_owner, xattrs_of};
 use crate::error::refuse;
 
 pub(crate) struct Packer<'a> {
@@ -31,11 +31,12 @@ pub(crate) fn pack_folder(folder: &Path, out: &mut dyn Write) -> io::Result<()> 
     layers.folders.push(folder.into());
     rules.namespace =
         if plyfs_overlay::is_real_root() { Namespace::Trusted } else { Namespace::User };
+    rules.stat_override = StatOverride::announced_by(folder)?;
     let index = Index::open(&layers, rules, DESCRIPTORS)?;
     let mut packer = Packer::new(&index, out, None);
     let mut pending = vec![(PathBuf::new(), index.root(), index.metadata(&index.root())?)];
     while let Some((path, entry, metadata)) = pending.pop() {
-        packer.add(&path, &entry, &metadata)?;
+        packer.add(&path, &entry, &with_image_owner(&index, &entry, metadata)?)?;
         if !metadata.is_dir() {
             continue;
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -24,6 +25,9 @@ pub(super) trait Source {
 
     /// Passes the data of a file, and returns the block of the blob at which that starts.
     fn file(&mut self, layout: &Layout) -> io::Result<u32>;
+
+    /// Tells the user of an oddity. A stored layer is read again and again, and says nothing.
+    fn remark(&self, _text: fmt::Arguments<'_>) {}
 }
 
 pub(super) struct TarEntry {
@@ -91,9 +95,20 @@ impl<'a> TarReader<'a> {
                 b'x' | b'X' => pax.extend(&data)?,
                 b'L' => pax.0.push(("path".into(), until_nul(&data).into())),
                 b'K' => pax.0.push(("linkpath".into(), until_nul(&data).into())),
-                // Container tools ignore global records and volume labels.
+                b'g' => self.pass_global(&data),
+                // A volume's label.
                 _ => {}
             }
+        }
+    }
+
+    /// Container tools ignore global records, where GNU tar applies them to all later entries.
+    fn pass_global(&self, data: &[u8]) {
+        let mut global = Records::default();
+        if global.extend(data).is_ok()
+            && let Some(key) = ["uid", "gid", "mtime"].iter().find(|key| global.get(key).is_some())
+        {
+            self.source.remark(format_args!("a global PAX header sets {key}, and is ignored"));
         }
     }
 
@@ -107,6 +122,7 @@ impl<'a> TarReader<'a> {
             let fits = Device::from_packed(device.packed()) == device;
             fits.then_some(device).ok_or_else(|| refuse("Linux has no such device number"))
         };
+        let stored = || pax.number("size")?.map_or_else(|| header.number(header::SIZE), Ok);
         let body = match header.kind() {
             b'1' => return Ok(Content::HardLink(link.into())),
             b'2' if link.is_empty() || link.len() > LONGEST_TARGET || link.contains(&0) => {
@@ -118,20 +134,41 @@ impl<'a> TarReader<'a> {
             b'5' => Body::Directory(BTreeMap::new()),
             0 if path.ends_with(b"/") => Body::Directory(BTreeMap::new()),
             b'6' => Body::Fifo,
-            0 | b'0' | b'7' | b'S' => {
-                let stored = pax.number("size")?.map_or_else(|| header.number(header::SIZE), Ok)?;
+            // From an incremental backup, with a list of its names as data.
+            b'D' => self.skip(stored()?).map(|()| Body::Directory(BTreeMap::new()))?,
+            b'M' => {
+                return Err(refuse(
+                    "it goes on from another volume; unpack all with `tar -M`, and import the folder",
+                ));
+            }
+            kind => {
+                // As POSIX says.
+                if ![0, b'0', b'7', b'S'].contains(&kind) {
+                    self.source.remark(format_args!(
+                        "the entry \"{}\" has the unknown type '{}', and is taken as a file",
+                        path.escape_ascii(),
+                        kind.escape_ascii()
+                    ));
+                }
+                let stored = stored()?;
                 let layout = Layout::read(self.source, header, pax, stored)?;
                 let block = self.source.file(&layout)?;
                 self.skip_padding(stored)?;
-                Body::File(Extent { device: 0, block, size: layout.size })
-            }
-            other => {
-                return Err(refuse(format_args!("its type '{}' is unknown", other.escape_ascii())));
+                // Only now, since stored recipes have a file's record for such a folder.
+                match layout.size == 0 && path.ends_with(b"/") {
+                    true => Body::Directory(BTreeMap::new()),
+                    false => Body::File(Extent { device: 0, block, size: layout.size }),
+                }
             }
         };
-        let id = |key, field| match pax.number(key)?.map_or_else(|| header.number(field), Ok)? {
-            u32::MAX => Err(refuse(format_args!("Linux has no such owner as its {key}"))),
-            id => Ok(id),
+        let id = |key, field| -> io::Result<u32> {
+            match pax.number::<i64>(key)?.map_or_else(|| header.number(field), Ok)? {
+                // To chown(2) this means no change, so the entry stays root's.
+                -1 | 0xffff_ffff => Ok(0),
+                // Some systems have signed ids, and call nobody -2.
+                id @ -0x8000_0000..0xffff_ffff => Ok(id as u32),
+                id => Err(refuse(format_args!("Linux has no such {key} as {id}"))),
+            }
         };
         let whole_seconds =
             || header.number(header::MTIME).map(|seconds| Timestamp { seconds, nanoseconds: 0 });
@@ -143,9 +180,17 @@ impl<'a> TarReader<'a> {
             uid: id("uid", header::UID)?,
             gid: id("gid", header::GID)?,
             mtime: pax.time("mtime")?.map_or_else(whole_seconds, Ok)?,
-            xattrs: xattrs(pax, body.kind())?,
+            xattrs: xattrs(self.source, pax, body.kind())?,
             body,
         }))
+    }
+
+    fn skip(&mut self, size: u64) -> io::Result<()> {
+        limits::NAMES.check(size)?;
+        for done in (0..size).step_by(BLOCK) {
+            read_exactly(self.source, &mut [0; BLOCK][..(size - done).min(BLOCK as u64) as usize])?;
+        }
+        self.skip_padding(size)
     }
 
     /// Some writers leave out the last entry's.
@@ -156,7 +201,11 @@ impl<'a> TarReader<'a> {
 }
 
 /// The attributes that a Linux filesystem would hold after unpacking. The others stay in the recipe.
-fn xattrs(pax: &Records, kind: FileKind) -> io::Result<BTreeMap<OsString, Vec<u8>>> {
+fn xattrs(
+    source: &dyn Source,
+    pax: &Records,
+    kind: FileKind,
+) -> io::Result<BTreeMap<OsString, Vec<u8>>> {
     let mut xattrs = BTreeMap::new();
     for (key, name) in
         [("SCHILY.acl.access", ACCESS_ACL), ("SCHILY.acl.default", "system.posix_acl_default")]
@@ -164,9 +213,9 @@ fn xattrs(pax: &Records, kind: FileKind) -> io::Result<BTreeMap<OsString, Vec<u8
         let is_also_binary = pax.get(&format!("SCHILY.xattr.{name}")).is_some();
         match pax.get(key).filter(|_| !is_also_binary).map(acl_text::parse) {
             Some(Some(acl)) => drop(xattrs.insert(name.into(), acl)),
-            Some(None) => {
-                tracing::warn!("an ACL names users or groups without their ids, and is left out")
-            }
+            Some(None) => source.remark(format_args!(
+                "an ACL names users or groups without their ids, and is left out"
+            )),
             None => {}
         }
     }

@@ -10,9 +10,9 @@ use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
 use super::helper;
-use crate::config::or_empty;
 use crate::disk::variable;
 use crate::error::{Context, refuse};
+use crate::go_json::or_empty;
 
 /// What Docker calls its own registry in these files.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";

@@ -60,7 +60,7 @@ impl Registry {
             let stated = Digest::try_from(stated.to_owned())?;
             Digest::of(&top).expect(stated, "digest").about("its manifest")?;
         }
-        Ok((registry, serde_json::from_slice(&top).about("its manifest")?))
+        Ok((registry, Document::parse(&top).about("its manifest")?))
     }
 
     pub(crate) fn to_push(

@@ -6,18 +6,22 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use serde::de::DeserializeOwned;
 use tar::EntryType;
 
-use super::compression::{Compression, MAGIC_BYTES, decompress};
+use super::compression::{Compression, decompress};
+use crate::digest::Digest;
+use crate::disk::{exists, find, paths_in};
 use crate::error::{Context, refuse};
-use crate::layer::limits;
-use crate::manifest::{Blobs, Descriptor, read_document};
+use crate::layer::{BLOCK, limits};
+use crate::manifest::{Blobs, Descriptor, LARGEST_DOCUMENT, read_document};
 
 pub(crate) enum Files {
     Folder(PathBuf),
     Archive(File, HashMap<PathBuf, Member>),
 }
+
+/// What `skopeo copy` writes for `dir:`, with the blobs beside the manifest.
+pub(super) struct Copied(pub(super) Files);
 
 pub(crate) enum Member {
     Data {
@@ -38,7 +42,7 @@ struct Rationed<'a>(io::Take<&'a File>);
 
 /// The tar at `path`, or if that is compressed or a pipe, a plain copy without a name in `scratch`.
 pub(super) fn seekable(path: &Path, scratch: &Path) -> io::Result<File> {
-    let (file, mut start) = (File::open(path)?, [0; MAGIC_BYTES]);
+    let (file, mut start) = (File::open(path)?, [0; BLOCK]);
     if file.metadata()?.is_file() {
         let count = file.read_at(&mut start, 0)?;
         if Compression::of(&start[..count])? == Compression::None {
@@ -59,7 +63,10 @@ impl Files {
         let mut members = HashMap::new();
         let mut tar = tar::Archive::new(Rationed((&file).take(MOST_HEADER_BYTES)));
         for entry in tar.entries_with_seek()? {
-            let entry = entry.map_err(|_| refuse("it is no image archive, or a damaged one"))?;
+            let entry = entry.map_err(|error| match error.raw_os_error() {
+                Some(_) => error,
+                None => refuse("it is no image archive, or a damaged one"),
+            })?;
             let (path, target) = (clean(&entry.path()?), entry.link_name()?.unwrap_or_default());
             let member = match entry.header().entry_type() {
                 EntryType::Link => Member::Link(clean(&target)),
@@ -102,8 +109,19 @@ impl Files {
         Err(io::Error::new(io::ErrorKind::NotFound, format!("the archive has no {name:?}")))
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.open(name).is_ok()
+    /// The size of a regular file, if there is one.
+    pub(super) fn size(&self, name: &str) -> io::Result<Option<u64>> {
+        match self {
+            Self::Folder(folder) => {
+                let found = find(&folder.join(clean(name.as_ref())))?;
+                Ok(found.filter(|found| found.is_file()).map(|found| found.len()))
+            }
+            Self::Archive(..) => Ok(self.open(name).if_there()?.map(|(_, size)| size)),
+        }
+    }
+
+    pub(super) fn has(&self, name: &str) -> io::Result<bool> {
+        Ok(self.size(name)?.is_some())
     }
 
     /// Tells an OCI archive that was cut off before its index from a layer.
@@ -111,8 +129,31 @@ impl Files {
         matches!(self, Self::Archive(_, members) if members.keys().any(|it| it.starts_with("blobs/sha256")))
     }
 
-    pub(super) fn json<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
-        serde_json::from_slice(&read_document(self.open(name)?.0)?).about(name)
+    /// Whether there is an `ID/layer.tar`, as in all archives of Docker before version 25.
+    pub(super) fn has_layer_folders(&self) -> io::Result<bool> {
+        let is_id = |path: &Path| Digest::in_name(path).is_some();
+        match self {
+            Self::Folder(folder) => {
+                let folders = paths_in(folder)?.into_iter().filter(|path| is_id(path));
+                let mut found = folders.map(|path| exists(&path.join("layer.tar")));
+                found.find(|found| !matches!(found, Ok(false))).unwrap_or(Ok(false))
+            }
+            Self::Archive(_, members) => Ok(members.keys().any(|path| {
+                path.iter().count() == 2
+                    && path.ends_with("layer.tar")
+                    && path.parent().is_some_and(is_id)
+            })),
+        }
+    }
+
+    pub(super) fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        read_document(self.open(name)?.0).about(name)
+    }
+
+    /// A file that could be one of an image's documents, if there is one.
+    pub(super) fn document(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        let size = self.size(name)?.filter(|&size| size <= LARGEST_DOCUMENT);
+        size.map(|_| self.read(name)).transpose()
     }
 }
 
@@ -123,6 +164,16 @@ impl Blobs for Files {
 
     fn member(&self, name: &str) -> io::Result<Box<dyn Read + '_>> {
         Ok(self.open(name)?.0)
+    }
+}
+
+impl Blobs for Copied {
+    fn blob(&self, blob: &Descriptor) -> io::Result<Box<dyn Read + '_>> {
+        self.0.member(&blob.digest.hex())
+    }
+
+    fn manifest(&self, manifest: &Descriptor) -> io::Result<Box<dyn Read + '_>> {
+        self.0.member(&format!("{}.manifest.json", manifest.digest.hex()))
     }
 }
 

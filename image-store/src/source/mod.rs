@@ -6,19 +6,21 @@ mod files;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 pub(crate) use self::compression::decompress;
-use self::files::{Files, seekable};
+use self::files::{Copied, Files, seekable};
 use crate::Transfer;
-use crate::config::{Config, or_empty};
+use crate::config::Config;
 use crate::digest::Digest;
+use crate::disk::{exists, is_folder};
 use crate::error::{Context, refuse};
+use crate::go_json::{self, or_empty};
 use crate::location::{Form, Location, split_tag};
-use crate::manifest::{self, Blobs, Descriptor, Document, read_document};
+use crate::manifest::{self, Blobs, Descriptor, Document};
 
 pub(crate) enum Source {
     Image(Box<Config>, Layers),
@@ -39,7 +41,7 @@ struct Saved {
     config: String,
     #[serde(default, deserialize_with = "or_empty")]
     repo_tags: Vec<String>,
-    #[serde(deserialize_with = "or_empty")]
+    #[serde(default, deserialize_with = "or_empty")]
     layers: Vec<String>,
 }
 
@@ -53,8 +55,12 @@ pub(crate) enum Layer {
 }
 
 pub(crate) fn open(at: &Location<'_>, scratch: &Path, how: &Transfer<'_>) -> io::Result<Source> {
-    let path = at.path;
-    let archive = || seekable(path, scratch).and_then(Files::archive);
+    let path = &*at.path;
+    let folder = || Files::Folder(path.into());
+    let archive = || match is_folder(path)? {
+        true => Ok(folder()),
+        false => seekable(path, scratch).and_then(Files::archive),
+    };
     let single = |source| match at.tag {
         None => Ok(source),
         Some(tag) => Err(refuse(format_args!("{path:?} is a single layer, without a tag {tag:?}"))),
@@ -67,34 +73,63 @@ pub(crate) fn open(at: &Location<'_>, scratch: &Path, how: &Transfer<'_>) -> io:
         }
         #[cfg(not(feature = "registry"))]
         Form::Registry => Err(crate::location::no_registries()),
-        Form::Unstated if !path.try_exists()? => {
+        Form::Unstated if !exists(path)? => {
             Err(refuse("there is no such file or folder; for a registry, write docker://REFERENCE"))
         }
-        Form::Layout => from_layout(Files::Folder(path.into()), at.tag, how),
+        Form::Layout => from_layout(folder(), at.tag, how),
         Form::OciArchive => from_layout(archive()?, at.tag, how),
         Form::DockerArchive => from_saved(archive()?, at.tag, how),
         Form::Tar => Ok(Source::Tar(File::open(path)?)),
-        Form::Unstated if path.join("oci-layout").exists() => {
-            from_layout(Files::Folder(path.into()), at.tag, how)
+        Form::Folder if is_copied(&folder())? => from_copied(folder(), at.tag, how),
+        Form::Folder => Ok(Source::Folder(path.into())),
+        Form::Unstated if is_folder(path)? => {
+            from_any(folder(), at.tag, how)?.map_or_else(|| single(Source::Folder(path.into())), Ok)
         }
-        Form::Unstated if !path.is_dir() => {
+        Form::Unstated => {
             let mut tar = seekable(path, scratch)?;
-            match Files::archive(tar.try_clone()?) {
-                Ok(files) if is_saved(&files) && !files.has("index.json") => {
-                    from_saved(files, at.tag, how)
-                }
-                Ok(files) if files.has("oci-layout") || files.has_blobs() => {
-                    from_layout(files, at.tag, how)
-                }
-                _ => tar.rewind().and_then(|()| single(Source::Tar(tar))),
-            }
+            let image = match Files::archive(tar.try_clone()?) {
+                Ok(files) => from_any(files, at.tag, how)?,
+                Err(error) if error.raw_os_error().is_some() => return Err(error),
+                // The reader of layers takes more, and says better what is wrong.
+                Err(_) => None,
+            };
+            image.map_or_else(|| tar.rewind().and_then(|()| single(Source::Tar(tar))), Ok)
         }
-        Form::Folder | Form::Unstated => single(Source::Folder(path.into())),
     }
 }
 
-fn is_saved(files: &Files) -> bool {
-    files.json::<Vec<Saved>>("manifest.json").is_ok_and(|images| !images.is_empty())
+/// The image that `files` are in any form, or `None` if they are just files.
+fn from_any(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result<Option<Source>> {
+    let listed = files.document("manifest.json")?;
+    let is_saved = listed.is_some_and(|it| saved_images(&it).is_ok_and(|list| !list.is_empty()));
+    let is_layout = files.has("oci-layout")? || files.has_blobs();
+    if is_copied(&files)? {
+        from_copied(files, tag, how).map(Some)
+    } else if is_saved && !(is_layout && index_serves(&files, tag, how)?) {
+        from_saved(files, tag, how).map(Some)
+    } else if is_layout {
+        from_layout(files, tag, how).map(Some)
+    } else if files.has_layer_folders()? {
+        from_saved(files, tag, how).map(Some)
+    } else {
+        Ok(None)
+    }
+}
+
+/// Docker writes both lists. Its index can be empty, or name platforms that the archive lacks.
+fn index_serves(files: &Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result<bool> {
+    let Some(index) = layout_index(files, tag).if_there()? else { return Ok(false) };
+    Ok(!index.manifests.is_empty()
+        && manifest::choose(files, index, how.platform.as_ref()).if_there()?.is_some())
+}
+
+fn is_copied(files: &Files) -> io::Result<bool> {
+    let is_marked = |text: Vec<u8>| text.starts_with(b"Directory Transport Version: ");
+    Ok(files.has("manifest.json")? && files.document("version")?.is_some_and(is_marked))
+}
+
+fn saved_images(list: &[u8]) -> io::Result<Vec<Saved>> {
+    go_json::parse(list, &["Config", "RepoTags", "Layers"]).about("manifest.json")
 }
 
 fn from_manifest(origin: Box<dyn Blobs>, top: Document, how: &Transfer<'_>) -> io::Result<Source> {
@@ -103,23 +138,43 @@ fn from_manifest(origin: Box<dyn Blobs>, top: Document, how: &Transfer<'_>) -> i
     Ok(Source::Image(config.into(), Layers { list, origin }))
 }
 
+fn from_copied(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result<Source> {
+    if let Some(tag) = tag {
+        return Err(refuse(format_args!("it holds one image, without a tag {tag:?}")));
+    }
+    let top = Document::parse(&files.read("manifest.json")?).about("manifest.json")?;
+    from_manifest(Box::new(Copied(files)), top, how)
+}
+
 fn from_layout(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result<Source> {
-    let mut index: Document = files.json("index.json")?;
-    index.manifests.retain(Descriptor::may_be_image);
-    index.manifests = tagged(index.manifests, tag, |image| {
-        let keys = ["io.containerd.image.name", manifest::TAG];
-        keys.iter().filter_map(|&key| image.annotations.get(key).cloned()).collect()
-    })?;
+    let index = layout_index(&files, tag)?;
     from_manifest(Box::new(files), index, how)
 }
 
+/// The index, with only the images that `tag` means.
+fn layout_index(files: &Files, tag: Option<&str>) -> io::Result<Document> {
+    let mut index = Document::parse(&files.read("index.json")?).about("index.json")?;
+    index.manifests.retain(Descriptor::may_be_image);
+    index.manifests = tagged(index.manifests, tag, |image| {
+        let keys = [manifest::NAME, manifest::TAG];
+        keys.iter().filter_map(|&key| image.annotations.get(key).cloned()).collect()
+    })?;
+    Ok(index)
+}
+
 fn from_saved(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result<Source> {
-    let images =
-        tagged(files.json("manifest.json")?, tag, |image: &Saved| image.repo_tags.clone())?;
+    if !files.has("manifest.json")? && files.has_layer_folders()? {
+        return Err(refuse(
+            "it is from `docker save`, but has no manifest.json: it is cut short, or older than \
+             Docker 1.10; save the image again",
+        ));
+    }
+    let images = saved_images(&files.read("manifest.json")?)?;
+    let images = tagged(images, tag, |image| image.repo_tags.clone())?;
     let [image] = <[_; 1]>::try_from(images).map_err(|images| {
         refuse(format_args!("it holds {} such images; choose one with :@0, :@1...", images.len()))
     })?;
-    let bytes = read_document(files.open(&image.config)?.0)?;
+    let bytes = files.read(&image.config)?;
     if let Some(stated) = Digest::in_name(image.config.as_ref()) {
         Digest::of(&bytes).expect(stated, "digest").about("the configuration")?;
     }
@@ -128,8 +183,8 @@ fn from_saved(files: Files, tag: Option<&str>, how: &Transfer<'_>) -> io::Result
     {
         return Err(refuse(format_args!("its image is for {}, not {asked}", config.platform)));
     }
-    let member = |name: String| Layer::Member { size: files.open(&name).ok().map(|it| it.1), name };
-    let list = image.layers.into_iter().map(member).collect();
+    let member = |name: String| Ok(Layer::Member { size: files.size(&name)?, name });
+    let list = image.layers.into_iter().map(member).collect::<io::Result<_>>()?;
     Ok(Source::Image(config.into(), Layers { list, origin: Box::new(files) }))
 }
 
@@ -154,9 +209,10 @@ fn tagged<T>(
     let left: BTreeSet<_> = images.iter().filter_map(|it| names(it).into_iter().next()).collect();
     match (left.len() > 1, tag) {
         (true, _) => Err(refuse(format_args!("it holds several images; add :TAG, one of {all:?}"))),
-        (_, Some(tag)) if images.is_empty() => {
-            Err(refuse(format_args!("it has no tag {tag:?}; it has {all:?}")))
-        }
+        (_, Some(tag)) if images.is_empty() => Err(io::Error::new(
+            ErrorKind::NotFound,
+            format!("it has no tag {tag:?}; it has {all:?}"),
+        )),
         _ => Ok(images),
     }
 }

@@ -13,11 +13,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
+use rustix::io::Errno;
 
 use self::writer::write_tree;
 use crate::Store;
-use crate::disk::paths_in;
+use crate::disk::{exists, paths_in};
 use crate::error::Context;
+use crate::lock::FolderLock;
 use crate::store::{INDEXES, UNPACKED};
 
 const OWNED: &str = "owned";
@@ -43,18 +45,17 @@ impl Unpacked {
         let store = image.blobs.parent().ok_or(ErrorKind::InvalidInput)?;
         let home = store.join(UNPACKED).join(image.index.file_name().unwrap_or_default());
         let root = home.join(if real_owners { OWNED } else { SQUASHED });
-        if !root.exists() {
+        if !exists(&root)? {
             fs::create_dir_all(&home)?;
             // It holds setuid files and devices.
             fs::set_permissions(&home, Permissions::from_mode(0o700))?;
-            let lock = File::open(&home)?;
-            lock.lock()?;
-            if !root.exists() {
+            let _lock = FolderLock::wait_for(&home)?;
+            if !exists(&root)? {
                 announce();
                 let partial = home.join(PARTIAL);
                 remove_tree(&partial)?;
                 let written = write_tree(&index, &partial, real_owners)
-                    .and_then(|()| sys::sync_filesystem(&lock))
+                    .and_then(|()| sys::sync_filesystem(&File::open(&home)?))
                     .and_then(|()| fs::rename(&partial, &root));
                 written.or_else(|error| remove_tree(&partial).and(Err(error)))?;
             }
@@ -68,7 +69,7 @@ impl Store {
     pub(crate) fn prune_unpacked(&self) -> io::Result<()> {
         for home in paths_in(&self.root.join(UNPACKED))? {
             let name = home.file_name().unwrap_or_default();
-            if self.root.join(INDEXES).join(name).exists() || is_mounted(name) {
+            if exists(&self.root.join(INDEXES).join(name))? || is_mounted(name)? {
                 continue;
             }
             // First out of sight, so that no mount takes half of it for the whole.
@@ -77,24 +78,34 @@ impl Store {
                     remove_tree(&home.join(PARTIAL))?;
                 }
             }
-            fs::remove_dir(home)?;
+            // A killed process leaves its lock.
+            fs::remove_dir_all(home)?;
         }
         Ok(())
     }
 }
 
 /// A kernel mount has no process to hold a lock, but every mount table that has it names its layers.
-fn is_mounted(name: &OsStr) -> bool {
+fn is_mounted(name: &OsStr) -> io::Result<bool> {
     let name = format!("/{UNPACKED}/{}/", name.display());
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .filter_map(|process| fs::read(process.path().join("mountinfo")).ok())
-        .any(|table| String::from_utf8_lossy(&table).contains(&name))
+    // Not a process, one that has ended, or one that is hidden from us.
+    let no_table =
+        [Errno::NOENT, Errno::NOTDIR, Errno::SRCH, Errno::INVAL, Errno::ACCESS, Errno::PERM];
+    for path in paths_in("/proc".as_ref())?.iter().map(|process| process.join("mountinfo")) {
+        match fs::read(&path) {
+            Err(error) if Errno::from_io_error(&error).is_some_and(|it| no_table.contains(&it)) => {
+            }
+            Err(error) => return Err(error).at(&path),
+            Ok(table) if String::from_utf8_lossy(&table).contains(&name) => return Ok(true),
+            Ok(_) => {}
+        }
+    }
+    Ok(false)
 }
 
 /// Also where modes forbid it.
 fn remove_tree(root: &Path) -> io::Result<()> {
-    let mut pending = Vec::from_iter(root.exists().then(|| root.to_owned()));
+    let mut pending = Vec::from_iter(exists(root)?.then(|| root.to_owned()));
     if pending.is_empty() {
         return Ok(());
     }

@@ -4,7 +4,7 @@ mod lower;
 mod seed;
 mod upper;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,8 +13,9 @@ use plyfs_layer_index::erofs;
 use plyfs_layer_index::host::Contents;
 use plyfs_overlay::ChangeSet;
 
-use crate::disk::{private_file_in, replace, sync_parent};
+use crate::disk::{private_file_in, replace, sync_folder, sync_parent};
 use crate::error::Context;
+use crate::lock::FolderLock;
 use crate::{Image, Store};
 
 /// How the read-only disk is stored.
@@ -78,13 +79,17 @@ impl Store {
         let folder = std::path::absolute(folder).at(folder)?;
         let lower_name = if options.format == DiskFormat::Raw { "lower.raw" } else { "lower.vmdk" };
         let disks = Disks { lower: folder.join(lower_name), upper: folder.join("upper.ext4") };
-        let refuse_to_replace = || match disks.upper.symlink_metadata() {
-            Ok(_) if !options.replace => {
-                let cause = "exists, and may hold a VM's state; give --force to replace it";
-                Err(io::Error::new(ErrorKind::AlreadyExists, format!("{:?} {cause}", disks.upper)))
-            }
-            _ => Ok(()),
-        };
+        let refuse_to_replace =
+            || match disks.upper.symlink_metadata().if_there().at(&disks.upper)? {
+                Some(_) if !options.replace => {
+                    let cause = "exists, and may hold a VM's state; give --force to replace it";
+                    Err(io::Error::new(
+                        ErrorKind::AlreadyExists,
+                        format!("{:?} {cause}", disks.upper),
+                    ))
+                }
+                _ => Ok(()),
+            };
         refuse_to_replace()?;
         let _no_pruning = self.lock_to_read()?;
         let index = erofs::Image::open(&image.files.index)?;
@@ -92,8 +97,7 @@ impl Store {
         let plan = upper::Plan::new(&index, options)?;
         fs::create_dir_all(&folder).at(&folder)?;
         // Of two that write here at once, the second must find the first one's disks.
-        let lock = File::open(&folder).at(&folder)?;
-        lock.lock().at(&folder)?;
+        let _lock = FolderLock::wait_for(&folder)?;
         refuse_to_replace()?;
 
         // Both are whole before either gets its name.
@@ -113,7 +117,7 @@ impl Store {
         }
         // Last, so that a failed run loses no VM's state, and leaves nothing in the way of the next.
         upper.persist(&disks.upper).at(&disks.upper)?;
-        lock.sync_all().at(&folder)?;
+        sync_folder(&folder)?;
         sync_parent(&folder)?;
         Ok(disks)
     }

@@ -163,3 +163,40 @@ test_a_killed_prune_loses_nothing() { # as root
     }
     survives_kills check plyfs image prune
 }
+
+# NFS grants an exclusive lock only on a file that is open for writing.
+test_exclusive_locks_are_on_writable_files() { # as userns
+    traced() { strace --follow-forks --decode-fds=path --trace openat,flock -A -o trace plyfs "$@"; }
+    traced image import base app
+    traced image export app oci:out
+    traced vm-disk --image app --size 16M --format raw disks
+    traced mount --backend kernel --image app merged
+    plyfs unmount merged
+    traced image remove app
+    traced image prune
+    awk '/openat.* = [0-9]+</ { flags[$NF] = $0 }
+        /flock.*LOCK_EX/ { file = $2; gsub(/^flock\(|,$/, "", file); print file, flags[file] ~ /O_RDWR|O_WRONLY/ }' \
+        trace >locks
+    contains "$(<locks)" /out/ /disks/ /unpacked/ /indexes/
+    same "$(grep -v ' 1$' locks || true)" ''
+    same "$(find out disks store -name '.plyfs*')" ''
+}
+
+test_a_failure_to_look_is_not_absence() { # as root
+    # failing PATH ERROR CALLS COMMAND...
+    failing() { strace --follow-forks --trace-path "$1" --inject "$3:error=$2" -o /dev/null "${@:4}"; }
+    plyfs image import base app
+    local index=("$PWD"/store/indexes/*) before
+    before=$(stat -c %i "${index[0]}")
+    exits 1 failing "${index[0]}" EMFILE openat,open plyfs image import base app
+    said 'Too many open files'
+    same "$(stat -c %i "${index[0]}")" "$before"
+
+    mkdir -p "store/unpacked/${index[0]##*/}/owned" disks
+    exits 1 failing "${index[0]}" EIO statx plyfs image prune
+    [[ -d store/unpacked/${index[0]##*/}/owned ]]
+
+    echo state >disks/upper.ext4
+    exits 1 failing "$PWD/disks/upper.ext4" EIO statx plyfs vm-disk --image app --size 16M disks
+    same "$(head -c 5 disks/upper.ext4)" state
+}

@@ -46,6 +46,11 @@ rules! {
     hard_link_through_a_symlinked_folder: ["d/a=text l->d", "b=>l/a"] => "b=text d/ d/a=text l->d";
     hard_link_to_a_symlink: ["f l->f m=>l"] => "f l->f m->f";
     hard_link_to_itself: ["f=text f=>f"] => "f=text";
+    root_is_its_own_parent: ["/../f=text l=>../f"] => "f=text l=text";
+    aufs_files_are_left_out: [".wh..wh.aufs .wh..wh.orph/ .wh..wh.orph/f kept"] => "kept";
+    aufs_keeps_linked_files_aside: [".wh..wh.plnk/ .wh..wh.plnk/1.2=text a=>.wh..wh.plnk/1.2"] => "a=text";
+    aufs_links_may_come_in_any_order: ["a=text .wh..wh.plnk/1=>a b=>./.wh..wh.plnk/1"] => "a=text b=text";
+    aufs_whiteouts_are_links: ["f g", ".wh..wh.aufs .wh.f=>.wh..wh.aufs"] => "g";
     names_differ_by_case: ["PAM.7=1 pam.7=2", ".wh.Pam.7"] => "PAM.7=1 pam.7=2";
     names_differ_by_unicode_form: ["\u{e9}=1 e\u{301}=2"] => "e\u{301}=2 \u{e9}=1";
     names_that_sort_before_the_dots: ["+ - ... .a"] => "+ - ... .a";
@@ -140,10 +145,11 @@ fn devices_keep_their_numbers_and_device_zero_deletes() {
         })
     };
     let built = Built::new(&[
-        layer("gone"),
+        layer("gone also"),
         device("null", EntryType::Char, 1, 3),
         device("disk", EntryType::Block, 4095, 0xfffff),
-        device("gone", EntryType::Char, 0, 0),
+        // The kernel makes one whiteout and links to it, and tar records that.
+        [device("gone", EntryType::Char, 0, 0), layer("also=>gone")].concat(),
     ]);
     assert_eq!(built.words(""), ["disk", "null"]);
     assert_eq!(built.inode("null").body, Body::CharDevice(Device { major: 1, minor: 3 }));
@@ -178,4 +184,22 @@ fn every_name_of_a_large_directory_is_found_and_no_other() {
 fn five_hundred_layers_keep_their_own_data() {
     let built = Built::new(&(0..500).map(|n| layer(&format!("{n}={n}"))).collect::<Vec<_>>());
     (0..500).map(|n| n.to_string()).for_each(|n| assert_eq!(built.read(&n, 0, 9), n.as_bytes()));
+}
+
+#[test]
+fn signed_ids_wrap_and_no_id_is_root() {
+    // As podman unpacks them.
+    for (text, id) in [("-2", u32::MAX - 1), ("-1", 0), ("4294967295", 0)] {
+        let built = Built::new(&[entry("f", &[("uid", text.as_bytes())], |it| it.set_uid(7))]);
+        assert_eq!(built.inode("f").uid, id);
+    }
+}
+
+#[test]
+fn prefix_in_a_gnu_header_as_old_go_wrote_it() {
+    let tar = entry("f", &[], |header| {
+        header.as_mut_bytes()[257..265].copy_from_slice(b"ustar  \0");
+        header.as_mut_bytes()[345..352].copy_from_slice(b"usr/lib");
+    });
+    assert_eq!(Built::new(&[tar]).words(""), ["usr/", "usr/lib/", "usr/lib/f"]);
 }

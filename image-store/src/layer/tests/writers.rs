@@ -5,10 +5,11 @@ use std::os::unix::fs::MetadataExt;
 
 use plyfs_layer_index::Timestamp;
 use plyfs_layer_index::erofs::Body;
+use tar::EntryType;
 use tempfile::TempDir;
 
 use super::super::pack_folder;
-use super::{Built, shell};
+use super::{Built, entry, shell};
 
 #[test]
 fn plain_entries_in_every_format() {
@@ -65,6 +66,32 @@ fn global_records_and_volume_labels_are_no_entries() {
     for options in ["--format=posix --pax-option=comment=hello", "--format=gnu --label=disk"] {
         assert_eq!(Built::new(&[shell(&format!("touch f; tar -c {options} f"))]).words(""), ["f"]);
     }
+}
+
+#[test]
+fn incremental_backups_in_gnu_and_pax_form() {
+    for format in ["gnu", "posix"] {
+        let built = Built::new(&[shell(&format!(
+            "mkdir -p t/d; printf text >t/d/f; chmod 710 t/d; tar -C t -c -g $PWD/state --format={format} ."
+        ))]);
+        assert_eq!(built.words(""), ["d/", "d/f=text"]);
+        assert_eq!(built.inode("d").permissions, 0o710);
+    }
+}
+
+#[test]
+fn odd_types_are_what_gnu_tar_makes_of_them() {
+    let odd = [("a/", b'0'), ("b/", b'7'), ("c/", 0), ("d=text", b'Q'), ("e=text", b'7')];
+    let tar =
+        odd.map(|(word, kind)| entry(word, &[], |it| it.set_entry_type(EntryType::new(kind))));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, [tar.concat(), vec![0; 1024]].concat()).unwrap();
+    let unpacked = shell(&format!(
+        "tar -xf {:?}; for n in *; do if [ -d $n ]; then echo $n/; else echo $n=$(cat $n); fi; done",
+        file.path()
+    ));
+    let words: Vec<_> = str::from_utf8(&unpacked).unwrap().lines().collect();
+    assert_eq!(Built::new(&[tar.concat()]).words(""), words);
 }
 
 #[test]
