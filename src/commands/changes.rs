@@ -18,7 +18,7 @@ use crate::workspace::{Job, Listing, Outcome, Target, TargetArgs};
 
 A added   M modified   D deleted   R renamed   m only owner, mode, time or attributes")]
 pub(crate) struct DiffArgs {
-    /// Show the changes to text files and symlinks, for git apply or patch -p1
+    /// Show the changes to files and symlinks, for git apply or patch -p1
     #[arg(short, long, conflicts_with_all = ["json", "nul"])]
     patch: bool,
     /// End each name with a NUL, and escape nothing

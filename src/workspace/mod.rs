@@ -1,5 +1,6 @@
 //! Work on a whole upper layer, given as LAYERS or as a MOUNTPOINT.
 
+mod binary_patch;
 mod job;
 mod listing;
 mod patch;

@@ -1,7 +1,7 @@
-//! The changes to text files and symlinks, in git's patch format.
+//! The changes to files and symlinks, in git's patch format.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,8 +10,12 @@ use anyhow::{Context, Result};
 use plyfs_overlay::{ChangeKind, ChangeSet, FileKind, Side};
 use similar::TextDiff;
 
+use super::binary_patch;
+
 /// A larger file counts as binary.
 const LARGEST_TEXT: usize = 16 << 20;
+/// git applies no patch of this size, so a larger file is only named.
+const LARGEST_FILE: u64 = 1 << 30;
 /// After this a file's hunks are still right, but may be longer than they need be.
 const PATIENCE: Duration = Duration::from_secs(1);
 const SYMLINK: u32 = 0o120000;
@@ -20,15 +24,16 @@ const SYMLINK: u32 = 0o120000;
 struct Blob<'a> {
     path: &'a Path,
     mode: u32,
+    size: u64,
+    set: &'a ChangeSet<'a>,
+    side: Side,
     /// `None` if it is no text.
     text: Option<Vec<u8>>,
 }
 
 #[derive(Default)]
 struct Patch {
-    /// These come first, where no tool takes them for part of a file's section.
-    remarks: Vec<u8>,
-    /// These come next, since a new folder may take a deleted file's name, and the reverse.
+    /// These come first, since a new folder may take a deleted file's name, and the reverse.
     deletions: Vec<u8>,
     rest: Vec<u8>,
 }
@@ -87,7 +92,7 @@ pub(super) fn of(set: &ChangeSet<'_>) -> Result<Vec<u8>> {
             (old, new) => patch.add(old.as_ref(), new.as_ref())?,
         }
     }
-    Ok([patch.remarks, patch.deletions, patch.rest].concat())
+    Ok([patch.deletions, patch.rest].concat())
 }
 
 /// Everything but folders at or under `top`.
@@ -106,7 +111,7 @@ fn leaves(set: &ChangeSet<'_>, side: Side, top: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-fn blob<'a>(set: &ChangeSet<'_>, side: Side, path: &'a Path) -> Result<Option<Blob<'a>>> {
+fn blob<'a>(set: &'a ChangeSet<'a>, side: Side, path: &'a Path) -> Result<Option<Blob<'a>>> {
     let Some(metadata) = set.metadata(side, path)? else { return Ok(None) };
     let mode = match metadata.kind {
         FileKind::Symlink => SYMLINK,
@@ -117,7 +122,51 @@ fn blob<'a>(set: &ChangeSet<'_>, side: Side, path: &'a Path) -> Result<Option<Bl
     let read =
         || set.read(side, path, LARGEST_TEXT).with_context(|| format!("cannot read {path:?}"));
     let data = (metadata.size <= LARGEST_TEXT as u64).then(read).transpose()?;
-    Ok(Some(Blob { path, mode, text: data.filter(|data| !data.contains(&0)) }))
+    let text = data.filter(|data| !data.contains(&0));
+    let size = text.as_ref().map_or(metadata.size, |text| text.len() as u64);
+    Ok(Some(Blob { path, mode, size, set, side, text }))
+}
+
+impl Blob<'_> {
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        const CHUNK: usize = 1 << 18;
+        if let Some(text) = &self.text {
+            return out.write_all(text);
+        }
+        let tree = self.set.tree(self.side);
+        let (entry, _) = tree.resolve(self.path)?.ok_or(io::ErrorKind::NotFound)?;
+        let (contents, mut buffer) = (tree.open_data(&entry)?, vec![0; CHUNK]);
+        for offset in (0..self.size).step_by(CHUNK) {
+            let chunk = &mut buffer[..(self.size - offset).min(CHUNK as u64) as usize];
+            if contents.read_at(chunk, offset)? < chunk.len() {
+                return Err(io::Error::other("it shrank meanwhile"));
+            }
+            out.write_all(chunk)?;
+        }
+        Ok(())
+    }
+}
+
+/// What follows the header for a change from `old` to `new`, one of which is no text. It is empty if
+/// their contents are the same.
+fn binary_section(old: Option<&Blob<'_>>, new: Option<&Blob<'_>>) -> io::Result<Vec<u8>> {
+    let id = |blob: Option<&Blob<'_>>| match blob {
+        Some(blob) => binary_patch::object_id(blob.size, |out| blob.write(out)),
+        None => Ok("0".repeat(40)),
+    };
+    let (before, after, mut section) = (id(old)?, id(new)?, Vec::new());
+    if before == after {
+        return Ok(section);
+    }
+    let mode = old.zip(new).filter(|(old, new)| old.mode == new.mode);
+    let mode = mode.map(|(old, _)| format!(" {:o}", old.mode)).unwrap_or_default();
+    writeln!(section, "index {before}..{after}{mode}\nGIT binary patch")?;
+    // The second is for `git apply --reverse`.
+    for blob in [new, old] {
+        let write = |out: &mut dyn Write| blob.map_or(Ok(()), |blob| blob.write(out));
+        binary_patch::write_literal(&mut section, blob.map_or(0, |blob| blob.size), write)?;
+    }
+    Ok(section)
 }
 
 impl Patch {
@@ -128,11 +177,6 @@ impl Patch {
             None => "/dev/null".into(),
         };
         let (old_label, new_label) = (label("a/", old), label("b/", new));
-        let [Some(before), Some(after)] =
-            [old, new].map(|blob| blob.map_or(Some(&[][..]), |blob| blob.text.as_deref()))
-        else {
-            return Ok(writeln!(self.remarks, "Binary files {old_label} and {new_label} differ")?);
-        };
         let mut header = match (old, new) {
             (None, _) => format!("new file mode {:o}\n", b.mode),
             (_, None) => format!("deleted file mode {:o}\n", a.mode),
@@ -143,6 +187,23 @@ impl Patch {
             let (from, to) = (quoted("", a.path), quoted("", b.path));
             header += &format!("rename from {from}\nrename to {to}\n");
         }
+        let out = if new.is_none() { &mut self.deletions } else { &mut self.rest };
+        let title = format!("diff --git {} {}\n", quoted("a/", a.path), quoted("b/", b.path));
+        let [Some(before), Some(after)] =
+            [old, new].map(|blob| blob.map_or(Some(&[][..]), |blob| blob.text.as_deref()))
+        else {
+            let section = match a.size.max(b.size) < LARGEST_FILE {
+                true => {
+                    binary_section(old, new).with_context(|| format!("cannot read {:?}", b.path))?
+                }
+                // At which git stops, so that no tree passes for whole without it.
+                false => format!("Binary files {old_label} and {new_label} differ\n").into(),
+            };
+            if !(header.is_empty() && section.is_empty()) {
+                out.extend([title.as_bytes(), header.as_bytes(), &section].into_iter().flatten());
+            }
+            return Ok(());
+        };
         if header.is_empty() && before == after {
             return Ok(());
         }
@@ -152,8 +213,7 @@ impl Patch {
             (Some(_), Some(_)) if a.mode == SYMLINK => header += "index 1111111..2222222 120000\n",
             _ => {}
         }
-        let out = if new.is_none() { &mut self.deletions } else { &mut self.rest };
-        write!(out, "diff --git {} {}\n{header}", quoted("a/", a.path), quoted("b/", b.path))?;
+        write!(out, "{title}{header}")?;
         if before != after {
             writeln!(out, "--- {old_label}\n+++ {new_label}")?;
             write_hunks(out, before, after)?;

@@ -100,11 +100,38 @@ test_git_and_patch_accept_the_patch() { # as user
     change_types merged
     printf '\0' >merged/binary
     plyfs diff --patch merged >edits.diff
-    contains "$(<edits.diff)" 'Binary files /dev/null and b/binary differ' 'rename to src/moved/b'
-    rm merged/binary
+    contains "$(<edits.diff)" 'rename to src/moved/b'
     cp -a project by-git
     git -C by-git apply <edits.diff
     same "$(tree_of by-git)" "$(tree_of merged)"
+}
+
+test_the_patch_carries_binary_files() { # as user
+    local name
+    mkdir project
+    for name in changed deleted moved moved-and-changed to-text mode; do
+        { printf '\0' && head -c 3001 /dev/urandom; } >project/$name
+    done
+    echo text >project/to-binary
+    plyfs mount "${LAYERS[@]}" merged
+    (
+        cd merged
+        head -c 300000 /dev/urandom | tee -a changed moved-and-changed to-binary >'new file'
+        mv moved there && mv moved-and-changed elsewhere
+        rm deleted
+        echo text >to-text
+        chmod +x mode to-binary
+    )
+    plyfs diff --patch merged >edits.diff
+    cp -a project by-git
+    git -C by-git apply <edits.diff
+    same "$(tree_of by-git)" "$(tree_of merged)"
+    git -C by-git apply --reverse <edits.diff
+    same "$(tree_of by-git | grep -v ' f ')" "$(tree_of project | grep -v ' f ')"
+
+    truncate -s 1G merged/huge
+    plyfs diff --patch merged >edits.diff
+    exits 1 git -C by-git apply <edits.diff && said huge
 }
 
 test_the_kernels_uppers_need_no_options() { # as root
