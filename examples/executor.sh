@@ -3,8 +3,9 @@
 # change the cache that its inputs are linked from.
 set -euo pipefail
 
-home=$(mktemp -d)
-cd "$home"
+cd "$(mktemp -d)"
+home=$PWD
+trap 'rm -rf "$home"' EXIT
 mkdir cache inputs workspace
 plyfs mount --backend fuse --lower inputs --upper changes workspace
 trap 'plyfs unmount workspace && rm -rf "$home"' EXIT
@@ -13,8 +14,9 @@ trap 'plyfs unmount workspace && rm -rf "$home"' EXIT
 stage() {
     local digest
     digest=$(sha256sum <<<"$2" | cut -d ' ' -f 1)
-    [[ -e cache/$digest ]] || echo "$2" >"cache/$digest"
-    ln -f "cache/$digest" "inputs/$1"
+    [[ -e cache/$digest ]] || cat <<<"$2" >"cache/$digest"
+    mkdir -p "$(dirname "inputs/$1")"
+    [[ cache/$digest -ef inputs/$1 ]] || ln -f "cache/$digest" "inputs/$1"
     plyfs refresh workspace
 }
 
