@@ -7,15 +7,8 @@ use std::path::Path;
 use anyhow::Result;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Index, Layers, Rules};
-use plyfs_overlay::{Config, ImageFiles, Metadata, StatOverride, is_real_root};
+use plyfs_overlay::{Config, Metadata, StatOverride, is_real_root};
 use rustix::fs::XattrFlags;
-
-/// The image's own tree.
-pub(crate) fn open(image: &ImageFiles) -> Result<Index> {
-    let mut layers = Layers::default();
-    layers.image = Some(image.clone());
-    Ok(Index::open(&layers, Rules::default(), 8)?)
-}
 
 /// The attributes of the root of the lower layers.
 pub(crate) fn root_of(config: &Config) -> Result<Metadata> {
@@ -47,6 +40,19 @@ pub(crate) fn only_id(table: &str) -> Option<u32> {
         [inside, _, "1"] => inside.parse().ok(),
         _ => None,
     }
+}
+
+/// Removes the ACLs that the new `folder` has from a folder of the host, and would hand on.
+pub(crate) fn disinherit(folder: &Path) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    for key in ["system.posix_acl_default", "system.posix_acl_access"] {
+        match rustix::fs::removexattr(folder, key) {
+            Err(rustix::io::Errno::NODATA | rustix::io::Errno::NOTSUP) => {}
+            removed => removed?,
+        }
+    }
+    // Nor may it hand on its group.
+    Ok(fs::set_permissions(folder, Permissions::from_mode(0o755))?)
 }
 
 /// Makes the new `folder` of a layer show with the owner and mode of `model`.

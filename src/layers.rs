@@ -121,7 +121,10 @@ fn remove_work(work: &Path) -> std::io::Result<()> {
 /// The merged root shows the upper's mode and owner, so a new upper takes the top lower's.
 fn resemble_top(upper: &Path, config: &Config) -> Result<()> {
     match config.image {
-        Some(_) => image_layer::resemble(upper, &image_layer::root_of(config)?, config),
+        Some(_) => {
+            image_layer::disinherit(upper)?;
+            image_layer::resemble(upper, &image_layer::root_of(config)?, config)
+        }
         None => Ok(resemble(upper, &config.lowers[0])?),
     }
 }

@@ -15,6 +15,7 @@ mod output;
 mod rendezvous;
 mod report;
 mod server;
+mod subordinate_owners;
 mod sys;
 mod workspace;
 

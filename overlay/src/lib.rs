@@ -48,6 +48,8 @@ mod xattr;
 
 pub use attributes::{AttributeChange, NewTime};
 pub use caller::Caller;
+#[doc(hidden)]
+pub use changes::visit_ids;
 pub use changes::{Change, ChangeKind, ChangeSet, Side, Step};
 pub use check::{Finding, Flaw, check};
 pub use config::{Config, ConfigError, MountFlags, RedirectDir, Role, is_real_root};

@@ -1,17 +1,18 @@
 //! `plyfs commit`.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::io::ErrorKind;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use plyfs_image_store::{Commit, Imported, Store};
-use plyfs_overlay::{ChangeSet, Config};
+use plyfs_overlay::{ChangeSet, Config, StatOverride};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::{Format, OverlayArgs};
-use crate::output;
-use crate::workspace::{Job, Outcome, Target, TargetArgs};
+use crate::workspace::{Job, Outcome, Target, TargetArgs, for_reading};
+use crate::{output, subordinate_owners};
 
 #[derive(Args)]
 #[command(
@@ -45,7 +46,7 @@ pub(crate) struct Order {
 }
 
 pub(crate) fn commit(args: &CommitArgs) -> Result<()> {
-    let target = Target::find_any(&args.target)?;
+    let mut target = Target::find_any(&args.target)?;
     if let Target::Layers(config) = &target {
         ensure!(
             config.upper.is_some() || config.image.is_some() || !config.lowers.is_empty(),
@@ -57,13 +58,26 @@ pub(crate) fn commit(args: &CommitArgs) -> Result<()> {
         // Its server would wait for itself.
         keep_outside(order.store.as_ref(), mountpoint)?;
     }
-    let done = target.run(&Job::Commit(order));
+    let prepared = match &mut target {
+        Target::Layers(config) => read_as_written(config),
+        _ => Ok(()),
+    };
+    let done = prepared.and_then(|()| target.run(&Job::Commit(order)));
     let Outcome::Committed(image) =
         done.with_context(|| format!("cannot commit {:?}", args.name))?
     else {
         bail!("the server answered another question")
     };
     output::print(args.format, &image, format_args!("{}\n", image.id))
+}
+
+/// Undoes what a writer without root had to do to the owners and types of files.
+fn read_as_written(config: &mut Config) -> Result<()> {
+    let checked = for_reading(config)?;
+    for layer in checked.upper.iter().chain(&checked.lowers) {
+        config.stat_override = config.stat_override.or(StatOverride::announced_by(layer)?);
+    }
+    subordinate_owners::translate(&checked)
 }
 
 impl Order {
@@ -93,7 +107,10 @@ impl Order {
 }
 
 fn keep_outside(store: &Path, folder: &Path) -> Result<()> {
-    let real: Option<PathBuf> = store.ancestors().find_map(|path| path.canonicalize().ok());
+    let mut ancestors = store.ancestors().map(Path::canonicalize);
+    let real =
+        ancestors.find(|real| !real.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound));
+    let real = real.transpose().with_context(|| format!("cannot reach the store {store:?}"))?;
     ensure!(
         !real.is_some_and(|real| real.starts_with(folder)),
         "the store {store:?} is inside {folder:?}, which is to be stored; give another --store"

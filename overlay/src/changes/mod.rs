@@ -5,6 +5,7 @@
 mod compare;
 mod conflicts;
 mod dialect;
+mod ids;
 mod layer;
 mod renames;
 mod walk;
@@ -14,9 +15,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use plyfs_layer_index::host::{Contents, Handle};
-use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
+use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result, StatOverride};
 use rustix::io::Errno;
 
+pub use self::ids::visit_ids;
 pub use self::layer::Step;
 use self::walk::Pair;
 use crate::gate::Shut;
@@ -118,7 +120,11 @@ impl Overlay {
 impl ChangeSet<'static> {
     /// Reads the layers of a [checked](Config::checked) configuration, and writes to none.
     pub fn open(config: &Config) -> Result<Self> {
-        let lowers = Index::open(&config.layers(), rules_for(config), DESCRIPTORS)?;
+        let mut rules = rules_for(config);
+        if let (None, Some(upper)) = (rules.stat_override, &config.upper) {
+            rules.stat_override = StatOverride::announced_by(upper)?;
+        }
+        let lowers = Index::open(&config.layers(), rules, DESCRIPTORS)?;
         portable_format::check_layers(config)?;
         let open = |path: &Path| {
             let blame = |errno| Error::from(errno).during(format_args!("cannot open {path:?}"));

@@ -1,15 +1,16 @@
 //! What a command needs beside an image's files to have them as its root.
 
-use std::env;
 use std::ffi::OsString;
-use std::fs::{self, File, FileTimes};
-use std::path::{Component, Path, PathBuf};
+use std::fs::{self, File, FileTimes, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::Image;
-use plyfs_layer_index::Index;
-use plyfs_overlay::{Config, FileKind};
+use plyfs_overlay::{ChangeSet, Config, FileKind, Side};
+use rustix::io::Errno;
 
 use super::child::Start;
 use super::scratch::Scratch;
@@ -21,7 +22,9 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 /// `given`, or else the image's entrypoint and arguments.
 pub(super) fn command(image: &Image, given: &[OsString]) -> Result<Vec<OsString>> {
-    let own = image.process.entrypoint.iter().chain(&image.process.cmd).map(OsString::from);
+    // `ENTRYPOINT [""]` is how an image takes back that of its base.
+    let entrypoint = Some(&image.process.entrypoint).filter(|words| **words != [""]);
+    let own = entrypoint.into_iter().flatten().chain(&image.process.cmd).map(OsString::from);
     let words = if given.is_empty() { own.collect() } else { given.to_vec() };
     ensure!(
         !words.is_empty(),
@@ -59,18 +62,25 @@ fn working_folder(image: &Image) -> PathBuf {
 /// Fills the empty `layer` with the mount points that `image` lacks. As a lower layer, it keeps
 /// them out of the changes.
 fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> {
-    let tree = image_layer::open(&image.files)?;
+    image_layer::disinherit(layer)?;
+    let mut lowers = config.clone();
+    lowers.upper = None;
+    let view = ChangeSet::open(&lowers)?;
+    let tree = view.tree(Side::Before);
     let mut wanted = vec![(working_folder(image), FileKind::Directory)];
     wanted.extend(KERNEL_FOLDERS.map(|path| (path.into(), FileKind::Directory)));
     wanted.extend(NETWORK_FILES.map(|path| (path.into(), FileKind::File)));
     let mut covered = Vec::new();
     for (path, kind) in wanted {
-        covered.extend(provide(layer, &tree, &path, kind)?);
+        covered.extend(provide(layer, &view, &path, kind)?);
     }
     // These hide the attributes of the image's own folders.
     covered.sort();
+    covered.dedup();
     for folder in covered.iter().rev() {
-        let Some((entry, model)) = tree.resolve(folder)? else { continue };
+        let Some((entry, _)) = tree.resolve(folder)? else { continue };
+        let Some(entry) = entry.beneath(config.lowers.len()) else { continue };
+        let model = tree.metadata(&entry)?;
         let (path, mtime) = (layer.join(folder), model.mtime);
         for key in tree.xattr_names(&entry)? {
             let value = tree.xattr(&entry, &key)?.unwrap_or_default();
@@ -87,27 +97,53 @@ fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> 
     image_layer::resemble(layer, &tree.metadata(&tree.root())?, config)
 }
 
-/// Makes `path` in `layer` unless `tree` has it, and returns the parents that it has there.
-fn provide(layer: &Path, tree: &Index, path: &Path, kind: FileKind) -> Result<Vec<PathBuf>> {
-    let path = path.strip_prefix("/").unwrap_or(path);
-    if path.components().any(|part| !matches!(part, Component::Normal(_))) {
-        return Ok(Vec::new());
-    }
-    let kind_at = |path| Ok::<_, anyhow::Error>(tree.resolve(path)?.map(|(_, found)| found.kind));
-    let parents: Vec<_> = path.ancestors().skip(1).filter(|up| up.parent().is_some()).collect();
+/// Makes `path` in `layer` unless `view` has it, and returns the parents that it has there. It goes
+/// where the image's symlinks lead.
+fn provide(
+    layer: &Path,
+    view: &ChangeSet<'_>,
+    path: &Path,
+    kind: FileKind,
+) -> Result<Vec<PathBuf>> {
+    let real = match (kind, path.parent(), path.file_name()) {
+        // A link in place of such a file mostly leads to a service of the system that the image was
+        // built on, so the file covers it.
+        (FileKind::File, Some(parent), Some(name)) => {
+            view.real_path(Side::Before, parent).map(|parent| parent.join(name))
+        }
+        _ => view.real_path(Side::Before, path),
+    };
+    let path = match real {
+        Err(error) if error.is(Errno::LOOP) => return Ok(Vec::new()),
+        real => real?,
+    };
+    let kind_at = |path| view.metadata(Side::Before, path).map(|found| Some(found?.kind));
+    let mut parents: Vec<_> = path.ancestors().skip(1).filter(|up| up.parent().is_some()).collect();
+    parents.reverse();
     for parent in &parents {
         if kind_at(parent)?.is_some_and(|kind| kind != FileKind::Directory) {
             return Ok(Vec::new());
         }
     }
-    match (kind, kind_at(path)?) {
-        // Such a link mostly leads to a service of the system that the image was built on.
-        (FileKind::File, None | Some(FileKind::Symlink)) => {
-            fs::create_dir_all(layer.join(parents[0]))?;
-            File::create(layer.join(path))?;
-        }
-        (FileKind::Directory, None) => fs::create_dir_all(layer.join(path))?,
+    match (kind, kind_at(&path)?) {
+        (FileKind::File, None | Some(FileKind::Symlink)) | (FileKind::Directory, None) => {}
         _ => return Ok(Vec::new()),
     }
+    for parent in &parents {
+        make(&layer.join(parent), FileKind::Directory)?;
+    }
+    make(&layer.join(&path), kind)?;
     Ok(parents.into_iter().map(Path::to_owned).collect())
+}
+
+/// With the mode that podman gives, whatever the caller's umask.
+fn make(path: &Path, kind: FileKind) -> io::Result<()> {
+    let (made, mode) = match kind {
+        FileKind::Directory => (fs::create_dir(path), 0o755),
+        _ => (File::create_new(path).map(drop), 0o644),
+    };
+    match made {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
+    }
 }

@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
 use plyfs_overlay::{ChangeSet, Config};
+use rustix::io::Errno;
 use serde_json::json;
 
 use crate::cli::RunArgs;
@@ -28,6 +29,15 @@ impl Step {
         let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
         let order = Order::new(name, Some(words.join(" ")), &args.overlay)?;
         order.store_for(config)?;
+        if config.image.is_some() && !config.lowers.is_empty() {
+            let mut folders = config.clone();
+            folders.upper = None;
+            match ChangeSet::open(&folders).and_then(|set| set.with_folders()?.steps(None)) {
+                // The command's namespace may be let in.
+                Err(error) if error.is(Errno::ACCESS) => {}
+                steps => drop(steps.context("cannot commit")?),
+            }
+        }
         Ok(Some(Self { order, lowers: config.lowers.len() }))
     }
 
