@@ -115,7 +115,7 @@ test_the_patch_carries_binary_files() { # as user
     echo text >project/to-binary
     plyfs mount "${LAYERS[@]}" merged
     (
-        cd merged
+        cd merged || exit
         head -c 300000 /dev/urandom | tee -a changed moved-and-changed to-binary >'new file'
         mv moved there && mv moved-and-changed elsewhere
         rm deleted
