@@ -11,9 +11,7 @@ use rustix::io::Errno;
 use crate::ahead::Ahead;
 use crate::entry::{Data, Dir, Entry, Located, Source};
 use crate::folder::{Folder, Found};
-use crate::host::{
-    Access, Contents, Descriptors, Handle, Identities, Object, PORTABLE, is_plain_name,
-};
+use crate::host::{Access, Contents, Descriptors, Handle, Identities, Object, is_plain_name};
 use crate::image_layer::ImageFiles;
 use crate::listing::{Listing, Unsorted};
 use crate::markers::Markers;
@@ -336,9 +334,10 @@ impl Index {
             Source::Located(file) if matches!(file.data, Data::Here) => &file.parent,
             _ => return Ok(None),
         };
-        // A portable handle knows its file by name.
-        let Some((name, share)) = name.filter(|_| !PORTABLE).zip(share()) else { return Ok(None) };
-        let file = folder.handle(&self.descriptors)?.open(name, Access::Inspect)?;
+        let dir = folder.handle(&self.descriptors)?;
+        let Some(share) = dir.keeps_removed_files()?.then(share).flatten() else { return Ok(None) };
+        let name = name.ok_or(Errno::ISDIR)?;
+        let file = dir.open(name, Access::Inspect)?;
         if file.metadata()?.kind != FileKind::File {
             return Err(Errno::STALE.into());
         }

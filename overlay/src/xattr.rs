@@ -202,6 +202,8 @@ impl Overlay {
                 &value,
                 XattrFlags::empty(),
             ) {
+                // NFS shows one for each file, made from its mode.
+                Err(Errno::NOTSUP) if key == "system.nfs4_acl" => {}
                 Err(Errno::NOTSUP) if !vital => {
                     tracing::warn!("the upper layer cannot hold {key:?} of {:?}", source.path()?)
                 }

@@ -35,6 +35,11 @@ impl Handle {
         self.access
     }
 
+    /// Whether this directory's files stay usable without a name. NFS gives them another instead.
+    pub fn keeps_removed_files(&self) -> Result<bool> {
+        Ok(self.is_local || self.metadata()?.filesystem.major != 0)
+    }
+
     /// Opens the directory that a user named.
     pub fn open_root(path: &Path) -> Result<Self> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;

@@ -141,6 +141,11 @@ impl Handle {
         })
     }
 
+    /// A portable handle knows its file by name.
+    pub fn keeps_removed_files(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Without `/proc`, a directory that may not be searched cannot be opened again to list it.
     pub fn identities(&self) -> Result<super::Identities> {
         Err(Errno::ACCESS)
