@@ -174,12 +174,14 @@ impl Overlay {
         dir: &Handle,
         name: &OsStr,
     ) -> Result<Option<Anchor>> {
-        let state = node.state();
+        let mut state = node.state();
         if state.storage == Storage::Lower {
             return Ok(None);
         }
-        // A portable handle may know the file by another name only, and needs one for good.
-        let needs_name = PORTABLE && !node.is_dir();
+        let needs_name = upper.needs_names() && !node.is_dir();
+        if needs_name && !state.caches_lower {
+            state.cached = Cached::default();
+        }
         let open = state.upper_handle().filter(|_| !needs_name);
         drop(state);
         let handle = match open {

@@ -1,6 +1,7 @@
 //! The upper layer on disk: its single steps. The rules for combining them live with each operation.
 
 mod owner_access;
+mod plain_rename;
 mod portable_rename;
 mod prepare;
 mod sync;
@@ -35,6 +36,8 @@ pub(crate) struct Upper {
     durable: bool,
     /// Its filesystem holds no whiteout devices. The portable format says so in its own way.
     has_whiteout_files: bool,
+    /// Its filesystem takes no flags for a rename.
+    has_plain_renames: bool,
 }
 
 impl Upper {
@@ -52,6 +55,12 @@ impl Upper {
 
     pub(crate) fn rules(&self) -> &Rules {
         &self.rules
+    }
+
+    /// Whether a file must not be open under a name that it loses. NFS would give it another, and a
+    /// portable handle knows its file by name.
+    pub(crate) fn needs_names(&self) -> bool {
+        PORTABLE || self.has_plain_renames
     }
 
     pub(crate) fn is_durable(&self) -> bool {
@@ -124,13 +133,16 @@ impl Upper {
     }
 
     pub(crate) fn rename(&self, from: At<'_>, to: At<'_>, how: Rename) -> Result<()> {
+        if self.has_plain_renames && how != Rename::Replace {
+            return self.rename_in_steps(from, to, how);
+        }
         let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
         self.as_owner(&objects, || Ok(from.0.rename(from.1, to, how)?))
     }
 
     /// Moves `from` over whatever `to` holds, and leaves a whiteout in its place.
     pub(crate) fn rename_leaving_whiteout(&self, from: At<'_>, to: At<'_>) -> Result<()> {
-        if PORTABLE {
+        if PORTABLE || self.has_plain_renames {
             return self.exchange_and_white_out(from, to);
         }
         let objects = [Object::At(from.0, from.1), Object::At(to.0, to.1)];
@@ -178,6 +190,12 @@ impl Upper {
 
     /// Puts `staged` in the place of whatever `to` holds, in one step, and deletes that.
     pub(crate) fn replace(&self, staged: Staged, to: At<'_>) -> Result<()> {
+        let is_dir = |(dir, name): At<'_>| -> Result<bool> {
+            Ok(self.metadata_of(dir, name)?.is_some_and(|real| real.is_dir()))
+        };
+        if self.has_plain_renames && !is_dir(staged.at())? && !is_dir(to)? {
+            return self.rename(staged.at(), to, Rename::Replace);
+        }
         self.rename(staged.at(), to, Rename::Exchange)
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result, Rules};
 use rustix::fs::{self, FlockOperation};
@@ -54,8 +54,16 @@ impl Upper {
         let notes = work.reopen(Access::Inspect).map_err(|errno| unusable(errno.into()))?;
         let access = Arc::new(OwnerAccess::noting_in(notes));
         let work = Work::new(work, access.clone(), rules.namespace);
-        let mut upper =
-            Self { root, work, work_parent, access, rules, durable, has_whiteout_files: false };
+        let mut upper = Self {
+            root,
+            work,
+            work_parent,
+            access,
+            rules,
+            durable,
+            has_whiteout_files: false,
+            has_plain_renames: false,
+        };
         if let Some(feature) = upper.incompatible_feature().map_err(unusable)? {
             let marker = feature_marker(work_path, &feature);
             return Err(match feature == VOLATILE {
@@ -63,6 +71,7 @@ impl Upper {
                 false => OpenError::Incompatible { marker },
             });
         }
+        upper.has_plain_renames = upper.lacks_rename_flags();
         upper.recover().map_err(unusable)?;
         upper.try_filesystem(path)?;
         Ok(upper)
@@ -82,6 +91,18 @@ impl Upper {
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
             opened => Ok(self.list(&opened?)?.pop()),
         }
+    }
+
+    /// Any other failure is left for [`try_filesystem`](Self::try_filesystem) to meet and explain.
+    fn lacks_rename_flags(&self) -> bool {
+        let (work, [old, new]) = (self.work.dir(), ["#old", "#new"].map(OsStr::new));
+        let renamed = make((work, old), Shape::plain(FileKind::Directory), 0o700)
+            .map(|_| ())
+            .or_else(|error| if error.is(Errno::EXIST) { Ok(()) } else { Err(error) })
+            .and_then(|()| self.work.discard(new))
+            .and_then(|()| Ok(work.rename(old, (work, new), Rename::NoReplace)?));
+        // Recovery clears both names.
+        renamed.is_err_and(|error| error.is(Errno::INVAL) || error.is(Errno::NOTSUP))
     }
 
     fn recover(&self) -> Result<()> {
@@ -134,7 +155,9 @@ impl Upper {
         let moved = self.work.stage_whiteout().and_then(|whiteout| {
             self.has_whiteout_files =
                 !PORTABLE && whiteout.inspect()?.metadata()?.kind == FileKind::File;
-            self.rename_leaving_whiteout(whiteout.at(), self.work.reserve().at())
+            // Not the whiteout, since an exchange between two links to it would always succeed.
+            let (file, _) = self.work.stage(Shape::plain(FileKind::File))?;
+            self.rename_leaving_whiteout(file.at(), self.work.reserve().at())
         });
         needs("whiteouts", moved)
     }

@@ -12,6 +12,7 @@ use rustix::fs::{self, XattrFlags};
 
 use super::Upper;
 use super::owner_access::{self, LIFTED};
+use super::plain_rename::VACANT;
 use super::portable_rename::REPLACED;
 use super::work::{Shape, Staged};
 use crate::sys;
@@ -34,7 +35,8 @@ fn numbers_in<const N: usize>(name: &OsStr, kind: &str) -> Option<[u64; N]> {
 fn inode_in(name: &OsStr) -> Option<u64> {
     let lifted = numbers_in(name, LIFTED).map(|[ino, _]| ino);
     let replaced = || numbers_in(name, REPLACED).map(|[directory, _]| directory);
-    lifted.or_else(replaced).or_else(|| numbers_in(name, FILLING).map(|[ino, _, _]| ino))
+    let of = |kind| numbers_in(name, kind).map(|[ino, _, _]| ino);
+    lifted.or_else(replaced).or_else(|| of(FILLING)).or_else(|| of(VACANT))
 }
 
 impl Upper {
@@ -61,6 +63,14 @@ impl Upper {
 
     /// Acts on the notes among `names`, which a crash left in the work folder.
     pub(super) fn undo_noted(&self, names: &[OsString]) -> Result<()> {
+        // The other notes may be about the file that a vacant name lacks.
+        let (vacancies, others): (Vec<_>, Vec<_>) =
+            names.iter().partition(|name| numbers_in::<3>(name, VACANT).is_some());
+        self.undo_each(&vacancies)?;
+        self.undo_each(&others)
+    }
+
+    fn undo_each(&self, names: &[&OsString]) -> Result<()> {
         let notes: Vec<_> = names.iter().filter_map(|name| Some((inode_in(name)?, name))).collect();
         if notes.is_empty() {
             return Ok(());
@@ -78,6 +88,9 @@ impl Upper {
     fn undo(&self, file: &Handle, note: &OsStr) -> Result<()> {
         if let Some([_, replaced]) = numbers_in(note, REPLACED) {
             return self.finish_rename(file, note, replaced);
+        }
+        if let Some([_, number, _]) = numbers_in(note, VACANT) {
+            return self.fill_vacancy(file, note, number);
         }
         let now = file.metadata()?;
         match numbers_in(note, LIFTED).map(|[_, permissions]| permissions as u32) {

@@ -78,7 +78,12 @@ impl Work {
     }
 
     fn free_name(&self, prefix: &str) -> OsString {
-        format!("{prefix}{:x}", self.next.fetch_add(1, Relaxed)).into()
+        format!("{prefix}{:x}", self.number()).into()
+    }
+
+    /// One that this mount has not used.
+    pub(super) fn number(&self) -> u64 {
+        self.next.fetch_add(1, Relaxed)
     }
 
     pub(super) fn reserve(self: &Arc<Self>) -> Staged {

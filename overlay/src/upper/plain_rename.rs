@@ -1,0 +1,68 @@
+//! Renames on a filesystem that takes no flags for them, such as NFS.
+//!
+//! An exchange takes three steps, by way of the work folder. After each of the first two exactly one
+//! of the names is vacant, and the next mount gives it the file that a crash left in the work folder.
+
+use std::ffi::OsStr;
+
+use plyfs_layer_index::host::{Access, Handle, Rename, is_plain_name};
+use plyfs_layer_index::{FileKind, Result};
+use rustix::io::Errno;
+
+use super::undo::note_name;
+use super::{At, Shape, Staged, Upper};
+
+/// Starts `#vacant:DIRECTORY:EXCHANGE:SIDE`, a symlink to one of the names in an exchange.
+pub(super) const VACANT: &str = "#vacant";
+/// Starts `#aside:EXCHANGE`, the file that is between its names.
+const ASIDE: &str = "#aside";
+
+impl Upper {
+    /// The directories must be locked.
+    pub(super) fn rename_in_steps(&self, from: At<'_>, to: At<'_>, how: Rename) -> Result<()> {
+        match (how, self.metadata_of(to.0, to.1)?) {
+            (Rename::NoReplace, Some(_)) => Err(Errno::EXIST.into()),
+            (Rename::Exchange, None) => Err(Errno::NOENT.into()),
+            (Rename::Exchange, Some(_)) => self.exchange_in_steps(from, to),
+            _ => self.rename(from, to, Rename::Replace),
+        }
+    }
+
+    fn exchange_in_steps(&self, from: At<'_>, to: At<'_>) -> Result<()> {
+        let number = self.work.number();
+        let notes = [self.note_vacancy(from, number, 0)?, self.note_vacancy(to, number, 1)?];
+        self.sync(self.work.dir())?;
+        let name = note_name(ASIDE, &[number]);
+        let aside = (self.work.dir(), &*name);
+        let steps = [(to, aside), (from, to), (aside, from)];
+        for (done, &(old, new)) in steps.iter().enumerate() {
+            if let Err(error) = self.rename(old, new, Rename::Replace) {
+                let undo = |&(old, new)| self.rename(new, old, Rename::Replace);
+                if steps[..done].iter().rev().try_for_each(undo).is_err() {
+                    notes.into_iter().for_each(Staged::left);
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn note_vacancy(&self, (dir, target): At<'_>, number: u64, side: u64) -> Result<Staged> {
+        let (mut note, _) = self.work.stage(Shape { target, ..Shape::plain(FileKind::Symlink) })?;
+        note.rename(note_name(VACANT, &[dir.metadata()?.ino, number, side]))?;
+        Ok(note)
+    }
+
+    pub(super) fn fill_vacancy(&self, dir: &Handle, note: &OsStr, number: u64) -> Result<()> {
+        let (work, aside) = (self.work.dir(), note_name(ASIDE, &[number]));
+        let name = work.open(note, Access::Inspect)?.link_target()?;
+        if !is_plain_name(&name) {
+            return Err(Errno::INVAL.into());
+        }
+        if work.metadata_of(&aside)?.is_some() && self.metadata_of(dir, &name)?.is_none() {
+            self.rename((work, &aside), (dir, &name), Rename::Replace)?;
+            self.sync(dir)?;
+        }
+        Ok(())
+    }
+}
