@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use plyfs_layer_index::Layers;
 
-use crate::{IdMap, ImageFiles, StatOverride};
+use crate::{ClientIds, IdMap, ImageFiles, StatOverride};
 
 pub use error::{ConfigError, Role};
 pub use sys::is_real_root;
@@ -43,6 +43,8 @@ pub struct Config {
     /// Show what is mounted inside the lower folders. The upper and work folder may then lie in
     /// a lower, and are left out of it.
     pub crosses_mounts: bool,
+    /// Follow the changes that are made to the lower folders while they are in use.
+    pub live_lowers: bool,
     /// Further folders to leave out of the lowers.
     pub hidden: Vec<PathBuf>,
     /// Where changes are staged, on the upper's filesystem.
@@ -70,6 +72,8 @@ pub struct Config {
     pub users: IdMap,
     /// How groups are shown.
     pub groups: IdMap,
+    /// Which owners and groups the client can name.
+    pub client_ids: ClientIds,
     /// Give every directory a link count of 1.
     pub static_nlink: bool,
     /// Neither show nor take ACLs.
@@ -112,6 +116,8 @@ impl Config {
             create_upper: true,
             crosses_mounts: true,
             hidden: self.hidden.iter().chain(&self.upper).chain(&self.work).cloned().collect(),
+            live_lowers: self.live_lowers,
+            client_ids: self.client_ids,
             user_xattr: self.user_xattr,
             volatile: self.volatile,
             no_sync: self.no_sync,
