@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::Format;
@@ -38,6 +39,9 @@ pub(crate) struct ApplyArgs {
     /// List the changes, and write nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
+    /// Also overwrite what has changed in the folder since the view took it
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -64,15 +68,29 @@ pub(crate) fn diff(args: &DiffArgs) -> Result<()> {
     };
     match args.nul {
         true => output::print_bytes(&changes.nul_terminated()),
-        false => output::print(args.format, &json!({"changes": changes.json()}), changes),
+        false => print(args.format, &changes, None),
     }
 }
 
 pub(crate) fn apply(args: &ApplyArgs) -> Result<()> {
-    let job = Job::Apply { dry_run: args.dry_run };
+    let job = Job::Apply { dry_run: args.dry_run, force: args.force };
     let changes = listing(Target::find(&args.target)?.run(&job).context("cannot apply")?)?;
-    let report = json!({"changes": changes.json(), "applied": !args.dry_run});
-    output::print(args.format, &report, changes)
+    print(args.format, &changes, Some(!args.dry_run))
+}
+
+fn print(format: Format, changes: &Listing, applied: Option<bool>) -> Result<()> {
+    #[derive(Serialize)]
+    struct Report<T> {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        applied: Option<bool>,
+        changes: T,
+        outside: T,
+    }
+    let report = Report { applied, changes: changes.json(), outside: changes.outside_json() };
+    match io::stdout().is_terminal() {
+        true => output::print(format, &report, changes.for_terminal()),
+        false => output::print(format, &report, changes),
+    }
 }
 
 pub(crate) fn refresh(args: &RefreshArgs) -> Result<()> {

@@ -15,10 +15,16 @@ use crate::commands::commit::Order;
 pub(crate) enum Job {
     Diff,
     Patch,
-    Apply { dry_run: bool },
+    Apply {
+        dry_run: bool,
+        #[serde(default)]
+        force: bool,
+    },
     Refresh,
     Commit(Order),
-    Check { repair: bool },
+    Check {
+        repair: bool,
+    },
 }
 
 /// Complete before it is sent, so that a client that stalls holds up no writer.
@@ -49,7 +55,7 @@ pub(super) fn is_denied(error: &anyhow::Error) -> bool {
 impl Job {
     /// Whether it writes to the layers, and so needs them for itself.
     pub(super) fn writes(&self) -> bool {
-        matches!(self, Self::Apply { dry_run: false } | Self::Check { repair: true })
+        matches!(self, Self::Apply { dry_run: false, .. } | Self::Check { repair: true })
     }
 
     /// Runs in the server of a live mount.
@@ -64,7 +70,7 @@ impl Job {
     pub(super) fn run_on(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
         self.suits(config)?;
         match self {
-            Self::Apply { dry_run: false } => Ok(Outcome::Changes(overlay.apply()?.into())),
+            Self::Apply { dry_run: false, .. } => Ok(Outcome::Changes(overlay.apply()?.into())),
             Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
             Self::Check { repair } => Ok(overlay.check(*repair)?.into()),
             _ => self.read(overlay.changes()?, config),
@@ -88,7 +94,7 @@ impl Job {
         })
     }
 
-    fn suits(&self, config: &Config) -> Result<()> {
+    pub(super) fn suits(&self, config: &Config) -> Result<()> {
         if let Self::Apply { .. } = self {
             ensure!(config.upper.is_some(), "it has no upper layer, so there is nothing to apply");
             ensure!(!config.flags.read_only, "it is read-only; leave out -o ro");

@@ -1,12 +1,15 @@
 //! Work on a whole upper layer, given as LAYERS or as a MOUNTPOINT.
 
 mod binary_patch;
+mod held;
 mod job;
+mod keep;
 mod listing;
 mod patch;
 mod problem;
 mod target;
 
+pub(crate) use held::Held;
 pub(crate) use job::{Job, Outcome};
 pub(crate) use listing::Listing;
 pub(crate) use problem::Problem;

@@ -9,11 +9,10 @@ use plyfs_kernel_overlay::{MountEntry, refuse_if_mounted};
 use plyfs_overlay::{Config, ConfigError, Flaw, Overlay, Role, is_real_root};
 use rustix::fs::Mode;
 
-use super::job::is_denied;
-use super::{Job, Outcome};
+use super::held::as_owner;
+use super::{Held, Job, Outcome};
 use crate::backend::Backend;
 use crate::cli::OverlayArgs;
-use crate::commands::run::enter_namespace;
 use crate::control::Client;
 use crate::layers::{self, Created};
 use crate::{mounts, output};
@@ -100,16 +99,17 @@ impl Target {
                 config.work = None;
                 job.run_unlocked(&config)
             }
-            Self::Layers(config) => on_layers(config, job).or_else(|error| {
-                // In a namespace of their own, a user may override the modes of their own files.
-                match is_denied(&error)
-                    && !plyfs_overlay::PORTABLE
-                    && enter_namespace(false).is_ok()
-                {
-                    true => on_layers(config, job),
-                    false => Err(error),
+            Self::Layers(config) => match *job {
+                Job::Diff | Job::Apply { dry_run: true, .. } => {
+                    job.suits(config)?;
+                    Held::of(&for_reading(config)?)?.list().map(Outcome::Changes)
                 }
-            }),
+                Job::Apply { force, .. } => {
+                    job.suits(config)?;
+                    Held::of(&config.checked()?)?.apply(force).map(Outcome::Changes)
+                }
+                _ => as_owner(|| on_layers(config, job)),
+            },
         }
     }
 }

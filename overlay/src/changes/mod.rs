@@ -39,6 +39,8 @@ pub struct Change {
     pub is_dir: bool,
     /// What happened to it.
     pub kind: ChangeKind,
+    /// For a deleted directory, how many entries it held at any depth, as far as they may be read.
+    pub held: u64,
 }
 
 /// What happened to an entry.
@@ -154,15 +156,36 @@ impl ChangeSet<'_> {
                 (Some(_), None) => Some(ChangeKind::Deleted),
                 (None, _) => Some(ChangeKind::Added),
             };
+            let held = match (&pair.old, &pair.new) {
+                (Some(old), None) => self.count_held(old).map_err(|error| pair.blame(error))?,
+                _ => 0,
+            };
             let Pair { path, old_path, renamed, old, .. } = pair;
             let from = (old.is_some() && old_path != path).then_some(old_path);
             let path = if path.as_os_str().is_empty() { ".".into() } else { path };
             for kind in renamed.then_some(ChangeKind::Renamed).into_iter().chain(difference) {
-                changes.push(Change { path: path.clone(), from: from.clone(), is_dir, kind });
+                changes.push(Change { path: path.clone(), from: from.clone(), is_dir, kind, held });
             }
         }
         changes.sort_unstable_by(|a, b| (&a.path, a.kind).cmp(&(&b.path, b.kind)));
         Ok(changes)
+    }
+
+    fn count_held(&self, top: &Seen) -> Result<u64> {
+        let (mut count, mut pending) = (0, vec![top.entry.clone()]);
+        while let Some(dir) = pending.pop().filter(Entry::is_dir) {
+            let counted = self.before.names(&dir, 0).and_then(|mut names| {
+                names.try_for_each(|(_, name)| {
+                    if let Some((entry, _)) = self.before.lookup(&dir, name)? {
+                        count += 1;
+                        pending.extend(entry.is_dir().then_some(entry));
+                    }
+                    Ok(())
+                })
+            });
+            counted.or_else(|error| if error.is_refusal() { Ok(()) } else { Err(error) })?;
+        }
+        Ok(count)
     }
 
     /// The attributes of the entry at `path` on one side, if it has one.

@@ -59,6 +59,8 @@ pub struct Config {
     pub metacopy: bool,
     /// Never sync, and mark the work folder so that the upper is not trusted again.
     pub volatile: bool,
+    /// The changes will never be applied, so what the view takes is not recorded.
+    pub discards: bool,
     /// Never sync, and leave no mark (`fsync=0`).
     pub no_sync: bool,
     /// Let the kernel gather writes to a FUSE mount, until the file is closed or synced.
@@ -121,6 +123,7 @@ impl Config {
             user_xattr: self.user_xattr,
             volatile: self.volatile,
             no_sync: self.no_sync,
+            discards: self.discards,
             ..Self::default()
         })
     }

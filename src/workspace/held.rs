@@ -1,0 +1,87 @@
+//! The changes that one folder's overlay holds, with those that `run` held outside that folder.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use plyfs_kernel_overlay::refuse_if_mounted;
+use plyfs_overlay::{ChangeSet, Config, Overlay};
+use rustix::fs::Mode;
+
+use super::job::is_denied;
+use super::target::for_reading;
+use super::{Listing, keep};
+use crate::commands::run::enter_namespace;
+use crate::layers::Created;
+
+/// Its user must have no threads, since it may have to enter a user namespace.
+pub(crate) struct Held {
+    /// Changes in here are listed by relative paths, and all others by absolute ones.
+    pub folder: PathBuf,
+    /// Checked configurations.
+    pub layers: Vec<Config>,
+}
+
+impl Held {
+    /// The changes of the checked `config`, and of its outside layer if there is one.
+    pub(crate) fn of(config: &Config) -> Result<Self> {
+        let mut layers = vec![config.clone()];
+        if let Some(outside) = config.outside()
+            && let Some(upper) = &outside.upper
+            && upper.try_exists().with_context(|| format!("cannot reach {upper:?}"))?
+        {
+            layers.push(for_reading(&outside)?);
+        }
+        Ok(Self { folder: config.lowers.first().cloned().unwrap_or_default(), layers })
+    }
+
+    pub(crate) fn list(&self) -> Result<Listing> {
+        as_owner(|| {
+            let mut listing = Listing::default();
+            for layer in &self.layers {
+                let changes = ChangeSet::open(&layer.as_written()?)?.list()?;
+                listing.add(changes, self.root_of(layer), &self.folder);
+            }
+            Ok(listing)
+        })
+    }
+
+    /// Applies all layers or none. `force` overrides conflicts.
+    pub(crate) fn apply(&self, _force: bool) -> Result<Listing> {
+        as_owner(|| {
+            let mut listing = Listing::default();
+            for layer in &self.layers {
+                let layer = layer.as_written()?;
+                refuse_if_mounted(&layer)?;
+                let created = Created::missing_folders(&layer)?;
+                // The engine gives each file its mode itself.
+                rustix::process::umask(Mode::empty());
+                let overlay = Overlay::open(&layer)?;
+                created.keep();
+                listing.add(overlay.apply()?, self.root_of(&layer), &self.folder);
+            }
+            Ok(listing)
+        })
+    }
+
+    /// Moves the changes of the only layer, which lies over `/`, to where the checked `config` has
+    /// them. Its upper must be missing or empty.
+    #[allow(dead_code, reason = "for `run`")]
+    pub(crate) fn keep_as(&self, config: &Config) -> Result<()> {
+        ensure!(self.layers.len() == 1, "only the changes of one layer can be moved");
+        as_owner(|| keep::split(&self.layers[0], config))
+    }
+
+    fn root_of<'a>(&'a self, layer: &'a Config) -> &'a Path {
+        layer.lowers.first().unwrap_or(&self.folder)
+    }
+}
+
+/// In a namespace of their own, a user may override the modes of their own files.
+pub(super) fn as_owner<T>(work: impl Fn() -> Result<T>) -> Result<T> {
+    work().or_else(|error| {
+        match is_denied(&error) && !plyfs_overlay::PORTABLE && enter_namespace(false).is_ok() {
+            true => work(),
+            false => Err(error),
+        }
+    })
+}
