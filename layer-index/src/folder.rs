@@ -18,6 +18,9 @@ use crate::{Error, Layers, Metadata, Result, Rules};
 pub(crate) struct Folder {
     /// The layer's place in the stack; 0 is the top.
     pub(crate) layer: usize,
+    pub(crate) crosses_mounts: bool,
+    /// What is mounted here is no part of a layer's format, so it has no markers.
+    pub(crate) is_mount_root: bool,
     place: Place,
 }
 
@@ -45,6 +48,17 @@ pub(crate) enum Found {
 }
 
 impl Folder {
+    fn new(layer: usize, crosses_mounts: bool, place: Place) -> Arc<Self> {
+        Arc::new(Self { layer, crosses_mounts, is_mount_root: false, place })
+    }
+
+    fn below(self: &Arc<Self>, name: &OsStr, handle: Cached, is_mount_root: bool) -> Arc<Self> {
+        let (parent, name, handle) = (Some(self.clone()), name.into(), handle.into());
+        let place = Place::Below { parent, name, handle, was_listed: AtomicBool::new(false) };
+        let Self { layer, crosses_mounts, .. } = **self;
+        Arc::new(Self { layer, crosses_mounts, is_mount_root, place })
+    }
+
     pub(crate) fn open_layer(path: &Path, layer: usize, of: &Layers) -> Result<Arc<Self>> {
         let root = match of.crosses_mounts {
             true => Handle::open_root_crossing(path),
@@ -55,11 +69,11 @@ impl Folder {
             Error::from(errno).during(format_args!("cannot open the layer {}", path.display()))
         })?;
         let place = Place::Root(Arc::new(root), path.into());
-        Ok(Arc::new(Self { layer, place }))
+        Ok(Self::new(layer, of.crosses_mounts, place))
     }
 
     pub(crate) fn upper_layer(root: Arc<Handle>) -> Arc<Self> {
-        Arc::new(Self { layer: 0, place: Place::Root(root, "upper".into()) })
+        Self::new(0, false, Place::Root(root, "upper".into()))
     }
 
     /// This layer's root at another place in a stack.
@@ -69,13 +83,13 @@ impl Folder {
             Place::InImage(image, root) => Place::InImage(image.clone(), *root),
             _ => return Err(Errno::INVAL.into()),
         };
-        Ok(Arc::new(Self { layer, place }))
+        Ok(Self::new(layer, self.crosses_mounts, place))
     }
 
     pub(crate) fn open_image(files: &ImageFiles, layer: usize) -> Result<Arc<Self>> {
         let image = ImageLayer::open(files)?;
         let root = image.image.root()?.entries()?;
-        Ok(Arc::new(Self { layer, place: Place::InImage(image.into(), root) }))
+        Ok(Self::new(layer, false, Place::InImage(image.into(), root)))
     }
 
     /// The image and this directory's inode in it, or that of its entry `name`.
@@ -139,6 +153,13 @@ impl Folder {
         Ok(open)
     }
 
+    /// The parent and name of a folder that is not open, and may be a mount that does not answer.
+    pub(crate) fn unentered(&self) -> Option<(&Self, &OsStr)> {
+        let Place::Below { parent, name, handle, .. } = &self.place else { return None };
+        let is_closed = self.crosses_mounts && handle.lock().get().is_none();
+        Some((parent.as_deref().filter(|_| is_closed)?, name))
+    }
+
     /// The attributes of a folder that cannot be opened.
     pub(crate) fn covered(&self) -> Option<Metadata> {
         match &self.place {
@@ -174,7 +195,7 @@ impl Folder {
             let (layer, metadata) = (self.layer, record.metadata());
             return Ok(if metadata.is_dir() {
                 let place = Place::InImage(image.clone(), record.entries()?);
-                Found::Dir(Arc::new(Self { layer, place }), metadata, Markers::default())
+                Found::Dir(Self::new(layer, false, place), metadata, Markers::default())
             } else if is_whiteout_device(&metadata) {
                 Found::Whiteout
             } else {
@@ -198,10 +219,21 @@ impl Folder {
         if rules.hidden.contains(&(metadata.filesystem, metadata.ino)) {
             return Ok(Found::Nothing);
         }
+        // Opening would wait for a dead mount or set off an automount, for one who only passes by.
+        if self.crosses_mounts && !rules.oci_whiteouts {
+            let is_mount_root = dir.is_mount_root(name)?;
+            let markers = match is_mount_root {
+                true => Markers::default(),
+                false => Markers::read(Object::At(&dir, name), &mut metadata, rules)
+                    .map_err(|error| self.blame(name, error))?,
+            };
+            let folder = self.below(name, Cached::default(), is_mount_root);
+            return Ok(Found::Dir(folder, metadata, markers));
+        }
         match dir.open_dir(name) {
             Err(Errno::XDEV) => {
-                let covered = Self { layer: self.layer, place: Place::Covered(metadata.into()) };
-                Ok(Found::Dir(covered.into(), metadata, Markers::default()))
+                let covered = Self::new(self.layer, false, Place::Covered(metadata.into()));
+                Ok(Found::Dir(covered, metadata, Markers::default()))
             }
             opened => self.enter(name, opened?, metadata, rules, descriptors),
         }
@@ -232,13 +264,7 @@ impl Folder {
     ) -> Result<Found> {
         let mut markers = Markers::read(Object::Open(&opened), &mut metadata, rules)
             .map_err(|error| self.blame(name, error))?;
-        let place = Place::Below {
-            parent: Some(self.clone()),
-            name: name.into(),
-            handle: Mutex::new(Cached::new(descriptors, opened.into())),
-            was_listed: AtomicBool::new(false),
-        };
-        let folder = Arc::new(Self { layer: self.layer, place });
+        let folder = self.below(name, Cached::new(descriptors, opened.into()), false);
         if rules.oci_whiteouts && !markers.opaque {
             markers.opaque = folder.has(OPAQUE_FILE.as_ref(), descriptors)?;
         }

@@ -179,6 +179,16 @@ impl Index {
         Ok(None)
     }
 
+    /// Whether `name` in `dir` shows something that is mounted there.
+    pub fn is_mount_root(&self, dir: &Entry, name: &OsStr) -> Result<bool> {
+        for part in as_dir(dir)?.parts.iter().filter(|part| part.crosses_mounts) {
+            if part.handle(&self.descriptors)?.is_mount_root(name)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// What the listings of `dir` say of each name, which needs no right to search it.
     #[doc(hidden)]
     pub fn identities(&self, dir: &Entry) -> Result<Identities> {
@@ -242,16 +252,24 @@ impl Index {
         if let Some((_, record)) = entry.in_image()? {
             return Ok(record.metadata());
         }
-        let mut metadata = self.inspect(entry, |object| {
+        let read = |object: Object<'_>, has_markers: bool| {
             let mut metadata = match object {
                 Object::Open(dir) => dir.metadata()?,
                 Object::At(dir, name) => dir.metadata_of(name)?.ok_or(Errno::STALE)?,
             };
-            if self.rules.stored_owners || self.rules.stat_override.is_some() {
+            if has_markers && (self.rules.stored_owners || self.rules.stat_override.is_some()) {
                 Markers::read(object, &mut metadata, &self.rules)?;
             }
             Ok(metadata)
-        })?;
+        };
+        let folder = entry.place().0;
+        let mut metadata = match folder.unentered().filter(|_| entry.is_dir()) {
+            Some((parent, name)) => {
+                read(Object::At(&*parent.handle(&self.descriptors)?, name), !folder.is_mount_root)?
+            }
+            None => self
+                .inspect(entry, |object| read(object, !folder.is_mount_root || !entry.is_dir()))?,
+        };
         self.count_data_blocks(entry.data(), &mut metadata)?;
         Ok(metadata)
     }

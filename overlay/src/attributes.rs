@@ -79,6 +79,7 @@ impl Overlay {
         if change.permissions.is_some() && node.kind == FileKind::Symlink {
             return Err(Errno::NOTSUP.into());
         }
+        let change = &self.permitted_change(&node, *change)?;
         self.change(|upper| {
             self.copy_up(upper, &node, change.size.map_or(Need::Attributes, Need::DataUpTo))?;
             let attempt = || {
@@ -150,7 +151,7 @@ impl Overlay {
         caller: &Caller,
     ) -> Result<bool> {
         let mut before = self.upper_metadata(upper, node, file)?;
-        before.gid = self.policy.ids.groups.shown_owner(before.gid);
+        before.gid = self.group_for_caller(before.gid);
         let permissions = caller.without_privileges(&before);
         let changes = !node.is_dir() && permissions != before.permissions;
         if changes {
@@ -161,16 +162,20 @@ impl Overlay {
 
     /// No directory may be locked.
     pub(crate) fn metadata_of(&self, node: &Arc<Node>) -> Result<Metadata> {
-        let real = match self.lower_only(node) {
-            Some(lower) => self.index.metadata(&lower)?,
+        self.shown(node, self.real_metadata(node)?)
+    }
+
+    /// The attributes of the topmost real file, with any stored owner. No directory may be locked.
+    pub(crate) fn real_metadata(&self, node: &Arc<Node>) -> Result<Metadata> {
+        match self.lower_only(node) {
+            Some(lower) => self.index.metadata(&lower),
             None => {
                 let file = self.upper_handle(node, Access::Inspect)?;
                 // A copy-up into a directory moves its times for a moment.
                 let _still = node.directory().ok().map(|directory| directory.entries.read());
-                self.upper_metadata(self.upper()?, node, &file)?
+                self.upper_metadata(self.upper()?, node, &file)
             }
-        };
-        self.shown(node, real)
+        }
     }
 
     pub(crate) fn lower_only(&self, node: &Node) -> Option<plyfs_layer_index::Entry> {
@@ -193,6 +198,7 @@ impl Overlay {
 
     /// Turns the attributes of the topmost real file into those of the merged one.
     pub(crate) fn shown(&self, node: &Arc<Node>, mut real: Metadata) -> Result<Metadata> {
+        self.show_ids(node, &mut real)?;
         let state = node.state();
         real.ino = state.ino;
         real.uid = self.policy.ids.users.shown_owner(real.uid);

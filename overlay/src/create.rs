@@ -142,6 +142,8 @@ impl Overlay {
             return Err(Errno::PERM.into());
         }
         parent.directory()?;
+        self.permit_link(&node)?;
+        self.permit_write(&parent)?;
         self.change(|upper| {
             self.copy_up(upper, &node, Need::Attributes)?;
             self.anchor_lower_data(upper, &node)?;
@@ -182,6 +184,7 @@ impl Overlay {
         caller: &Caller,
     ) -> Result<Plan<'a>> {
         parent.directory()?;
+        self.permit_write(parent)?;
         self.copy_up(upper, parent, Need::Attributes)?;
         let default_acl = match file.kind {
             FileKind::Symlink => None,

@@ -213,6 +213,7 @@ impl Overlay {
 
     fn writable(&self, upper: &Upper, node: &Arc<Node>) -> Result<Arc<Handle>> {
         require_file(node)?;
+        self.permit_write(node)?;
         self.copy_up(upper, node, Need::Data)?;
         self.upper_handle(node, Access::Write)
     }

@@ -6,7 +6,7 @@ use crate::acl;
 use crate::xattr::CAPABILITY;
 
 /// What an id becomes that no range covers.
-const OVERFLOW_ID: u32 = 65_534;
+pub(crate) const OVERFLOW_ID: u32 = 65_534;
 
 /// A run of ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ use plyfs_layer_index::host::{Handle, Object};
 use plyfs_layer_index::{Error, FileKind, Index, Namespace, Rules, Timestamp};
 use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
+use crate::client_ids::User;
 use crate::handles::Anchor;
 use crate::id_map::Ids;
 use crate::node::{Node, State, Storage};
@@ -62,6 +63,7 @@ pub(crate) enum DirRename {
 pub(crate) struct Policy {
     pub(crate) read_only: bool,
     pub(crate) index: bool,
+    pub(crate) crosses_mounts: bool,
     pub(crate) dir_rename: DirRename,
     /// How many removed files may each hold a descriptor.
     pub(crate) most_pins: usize,
@@ -69,6 +71,8 @@ pub(crate) struct Policy {
     pub(crate) identity: (u32, u32),
     pub(crate) real_root: bool,
     pub(crate) ids: Ids,
+    /// Set if the client cannot name all ids.
+    pub(crate) user: Option<User>,
     pub(crate) static_nlink: bool,
     pub(crate) no_acl: bool,
     pub(crate) no_xattrs: bool,
@@ -119,6 +123,7 @@ impl Overlay {
         let policy = Policy {
             read_only: config.flags.read_only,
             index: config.index,
+            crosses_mounts: config.crosses_mounts,
             dir_rename: match config.redirect_dir {
                 None => DirRename::CopySubtree,
                 Some(RedirectDir::On) => DirRename::Redirect,
@@ -128,6 +133,7 @@ impl Overlay {
             identity: (geteuid().as_raw(), getegid().as_raw()),
             real_root: is_real_root(),
             ids: Ids { users: config.users.clone(), groups: config.groups.clone() },
+            user: User::of(config.client_ids)?,
             static_nlink: config.static_nlink,
             no_acl: config.no_acl,
             no_xattrs: config.no_xattrs,

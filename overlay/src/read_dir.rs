@@ -168,7 +168,8 @@ impl Overlay {
         let Some(lower) = &dir.lower else { return Ok(None) };
         if unsearchable.is_none() {
             match self.index.peek(lower, name) {
-                Err(error) if error.is(Errno::ACCESS) => {
+                // Also for a mount whose server has gone, which must not hide its siblings.
+                Err(error) if error.is(Errno::ACCESS) || self.policy.crosses_mounts => {
                     *unsearchable = Some(self.index.identities(lower)?);
                 }
                 peeked => return Ok(peeked?.map(Identity::from)),

@@ -31,6 +31,7 @@ impl Overlay {
         self.change(|upper| {
             loop {
                 let node = self.child(&parent, name)?.ok_or(Errno::NOENT)?;
+                self.check_may_lose_name(&parent, name, &node)?;
                 self.check_removable(&node, as_dir)?;
                 self.prepare_removal(upper, &node)?;
                 self.copy_up(upper, &parent, Need::Attributes)?;
@@ -44,6 +45,21 @@ impl Overlay {
                 return self.remove_locked(upper, locked.dir(&parent)?, name, &node);
             }
         })
+    }
+
+    /// What the client cannot know to refuse, of a removal or a rename.
+    pub(crate) fn check_may_lose_name(
+        &self,
+        parent: &Arc<Node>,
+        name: &OsStr,
+        node: &Arc<Node>,
+    ) -> Result<()> {
+        self.permit_removal(parent, node)?;
+        let lower = parent.state().visible_lower();
+        match lower.map_or(Ok(false), |dir| self.index.is_mount_root(&dir, name))? {
+            true => Err(Errno::BUSY.into()),
+            false => Ok(()),
+        }
     }
 
     /// Asked before anything is copied up for a removal that cannot happen.

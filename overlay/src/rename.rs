@@ -116,6 +116,11 @@ impl Overlay {
             (RenameMode::Exchange, target) => (target, None),
             (_, target) => (None, target),
         };
+        self.check_may_lose_name(from.0, from.1, &source)?;
+        match swapped.as_ref().or(replaced.as_ref()) {
+            Some(target) => self.check_may_lose_name(to.0, to.1, target)?,
+            None => self.permit_write(to.0)?,
+        }
         let planned = Move { from, to, source, swapped, replaced };
         planned.check_ancestry()?;
         if self.policy.dir_rename == DirRename::Refuse

@@ -41,10 +41,12 @@ impl Overlay {
         let node = self.nodes.get(id)?;
         let Some(mut value) = self.xattr_of(&node, name)? else { return Ok(None) };
         // The real file under a stored mode may give its owner more.
-        if name == acl::ACCESS && self.index.rules().stat_override.is_some() {
+        let has_other_mode =
+            self.index.rules().stat_override.is_some() || self.policy.user.is_some();
+        if name == acl::ACCESS && has_other_mode {
             acl::set_owner_entry(&mut value, self.metadata_of(&node)?.permissions);
         }
-        Ok(Some(self.policy.ids.shown_xattr(name, value)))
+        Ok(Some(self.policy.ids.shown_xattr(name, self.nameable_xattr(name, value))))
     }
 
     fn require_xattr_support(&self, name: &OsStr) -> Result<()> {
@@ -89,7 +91,9 @@ impl Overlay {
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
         let key = self.index.rules().stored_name(name);
-        let value = &self.policy.ids.stored_xattr(name, value.into());
+        self.permit_xattr_change(&node, name)?;
+        let value = self.policy.ids.stored_xattr(name, value.into());
+        let value = &self.whole_xattr(&node, name, value)?;
         let flags = match mode {
             XattrMode::Set => XattrFlags::empty(),
             XattrMode::Create => XattrFlags::CREATE,
@@ -115,6 +119,7 @@ impl Overlay {
         let _admitted = self.gate.admit_change();
         let node = self.nodes.get(id)?;
         self.require_xattr_support(name)?;
+        self.permit_xattr_change(&node, name)?;
         self.change(|upper| {
             // Nothing is copied up for an attribute that is not there.
             if !node.has_upper() && self.xattr_of(&node, name)?.is_none() {
@@ -140,9 +145,7 @@ impl Overlay {
         let shown = self.upper_metadata(upper, node, file)?;
         let mut permissions =
             shown.permissions & !0o777 | upper.metadata(file)?.permissions & 0o777;
-        if permissions & SETGID != 0
-            && !caller.may_keep_setgid(self.policy.ids.groups.shown_owner(shown.gid))
-        {
+        if permissions & SETGID != 0 && !caller.may_keep_setgid(self.group_for_caller(shown.gid)) {
             permissions &= !SETGID;
         }
         match permissions == shown.permissions && self.index.rules().stat_override.is_none() {

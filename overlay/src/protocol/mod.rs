@@ -19,6 +19,7 @@ use rustix::io::Errno;
 
 use crate::{Error, FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
 pub use permissions::{EXECUTE, READ, WRITE, granted_to_root};
+pub(crate) use permissions::{Rights, STICKY};
 pub use privileges::Privileges;
 pub use report::Report;
 pub use requests::{Kind, Requests};

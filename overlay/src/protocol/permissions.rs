@@ -8,12 +8,12 @@ use crate::{AttributeChange, Caller, FileKind, Metadata, NewTime};
 pub const READ: u32 = 4;
 pub const WRITE: u32 = 2;
 pub const EXECUTE: u32 = 1;
-const STICKY: u32 = 0o1000;
+pub(crate) const STICKY: u32 = 0o1000;
 
-pub(super) struct Rights<'a> {
-    pub(super) caller: Caller,
-    pub(super) further_groups: &'a [u32],
-    pub(super) is_root: bool,
+pub(crate) struct Rights<'a> {
+    pub(crate) caller: Caller,
+    pub(crate) further_groups: &'a [u32],
+    pub(crate) is_root: bool,
 }
 
 impl Rights<'_> {
@@ -21,11 +21,11 @@ impl Rights<'_> {
         self.is_root || self.caller.gid == group || self.further_groups.contains(&group)
     }
 
-    pub(super) fn own(&self, file: &Metadata) -> Result<()> {
+    pub(crate) fn own(&self, file: &Metadata) -> Result<()> {
         require(self.is_root || self.caller.uid == file.uid, Errno::PERM)
     }
 
-    pub(super) fn access(&self, file: &Metadata, wanted: u32) -> Result<()> {
+    pub(crate) fn access(&self, file: &Metadata, wanted: u32) -> Result<()> {
         let granted = if self.is_root {
             granted_to_root(file)
         } else if self.caller.uid == file.uid {
@@ -39,14 +39,14 @@ impl Rights<'_> {
     }
 
     /// Whether `file` may lose its name in `dir`, which may be written.
-    pub(super) fn remove(&self, dir: &Metadata, file: &Metadata) -> Result<()> {
+    pub(crate) fn remove(&self, dir: &Metadata, file: &Metadata) -> Result<()> {
         match dir.permissions & STICKY {
             0 => Ok(()),
             _ => self.own(dir).or(self.own(file)),
         }
     }
 
-    pub(super) fn write_xattr(&self, file: &Metadata) -> Result<()> {
+    pub(crate) fn write_xattr(&self, file: &Metadata) -> Result<()> {
         if file.kind == FileKind::Directory && file.permissions & STICKY != 0 {
             self.own(file)?;
         }
@@ -54,7 +54,7 @@ impl Rights<'_> {
     }
 
     /// Also takes setgid out of a mode for which the caller lacks the group.
-    pub(super) fn change(
+    pub(crate) fn change(
         &self,
         file: &Metadata,
         change: &mut AttributeChange,

@@ -36,3 +36,12 @@ pub(crate) fn set_times(
 pub(crate) fn restore_times(file: &Handle, from: &Metadata) -> Result<()> {
     set_times(file, Some(NewTime::At(from.atime)), Some(NewTime::At(from.mtime)))
 }
+
+/// The user and group id under which a user namespace shows those that it does not map.
+pub(crate) fn overflow_ids() -> (u32, u32) {
+    let read = |kind| {
+        let text = std::fs::read_to_string(format!("/proc/sys/kernel/overflow{kind}"));
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(crate::id_map::OVERFLOW_ID)
+    };
+    (read("uid"), read("gid"))
+}

@@ -134,6 +134,14 @@ impl Handle {
         }
     }
 
+    /// Whether something is mounted on an entry of this directory.
+    pub fn is_mount_root(&self, name: &OsStr) -> Result<bool> {
+        match sys::is_mount_root(self.as_fd(), name) {
+            Err(Errno::NOENT | Errno::NAMETOOLONG) => Ok(false),
+            other => other,
+        }
+    }
+
     /// Calls `visit` with each name in this directory, and whether it seems to be a directory's.
     /// Only one caller may ever say `is_first`, which lets it move this descriptor's offset.
     pub fn list_typed(&self, is_first: bool, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {

@@ -90,6 +90,12 @@ pub(super) fn stat_at(dir: BorrowedFd<'_>, name: &OsStr, is_local: bool) -> Resu
     convert(&fs::statx(dir, name, flags, StatxFlags::BASIC_STATS)?)
 }
 
+pub(super) fn is_mount_root(dir: BorrowedFd<'_>, name: &OsStr) -> Result<bool> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+    let stat = fs::statx(dir, name, flags, StatxFlags::empty())?;
+    Ok(stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
 fn convert(stat: &Statx) -> Result<Metadata> {
     let time =
         |time: fs::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanoseconds: time.tv_nsec };

@@ -132,6 +132,12 @@ impl Handle {
         Ok(self.directory()?.find(name)?.map(|(_, metadata)| metadata))
     }
 
+    /// Whether another filesystem is mounted on an entry of this directory.
+    pub fn is_mount_root(&self, name: &OsStr) -> Result<bool> {
+        let ours = self.metadata()?.filesystem;
+        Ok(self.metadata_of(name)?.is_some_and(|it| it.is_dir() && it.filesystem != ours))
+    }
+
     /// Calls `visit` with each name in this directory.
     pub fn list_typed(&self, _: bool, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
         sys::list(self.directory()?.fd.as_fd(), &mut |stored| {
