@@ -1,13 +1,17 @@
 //! From LAYERS on the command line to folders that a backend can mount.
 
-use std::fs::{self, File, Permissions};
+use std::ffi::OsString;
+use std::fs::{self, File, FileTimes, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::{Image, Store};
-use plyfs_overlay::Config;
+use plyfs_layer_index::host::{Handle, Object};
+use plyfs_overlay::{Bases, Config};
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
 
 use crate::cli::OverlayArgs;
 use crate::image_layer;
@@ -59,14 +63,23 @@ pub(crate) struct Created {
 }
 
 impl Created {
-    /// Creates the upper and work folder of a checked `config`, where they are missing.
+    /// Creates the upper and work folder of a checked `config`, where they are missing, and ties an
+    /// unused upper to the top lower. A user namespace may lack that folder's group and the ids in
+    /// its ACLs, so call this before entering one.
     pub(crate) fn missing_folders(config: &Config) -> Result<Self> {
         let mut created = Self { folders: Vec::new(), work: None };
-        if let (Some(upper), Some(work)) = (&config.upper, &config.work) {
-            if created.create(upper)? {
-                resemble_top(upper, config)
-                    .with_context(|| format!("cannot set up upper layer {upper:?}"))?;
-            }
+        let (Some(upper), Some(work)) = (&config.upper, &config.work) else { return Ok(created) };
+        let is_new = created.create(upper)?;
+        created.work = created.create(work)?.then(|| work.clone());
+        set_up(upper, is_new, config)
+            .with_context(|| format!("cannot set up upper layer {upper:?}"))?;
+        Ok(created)
+    }
+
+    /// For a job on an upper that exists, which stays as it is.
+    pub(crate) fn missing_work(config: &Config) -> Result<Self> {
+        let mut created = Self { folders: Vec::new(), work: None };
+        if let Some(work) = &config.work {
             created.work = created.create(work)?.then(|| work.clone());
         }
         Ok(created)
@@ -118,23 +131,68 @@ fn remove_work(work: &Path) -> std::io::Result<()> {
     fs::remove_dir_all(work)
 }
 
-/// The merged root shows the upper's mode and owner, so a new upper takes the top lower's.
-fn resemble_top(upper: &Path, config: &Config) -> Result<()> {
-    match config.image {
-        Some(_) => {
-            image_layer::disinherit(upper)?;
-            image_layer::resemble(upper, &image_layer::root_of(config)?, config)
-        }
-        None => Ok(resemble(upper, &config.lowers[0])?),
+/// The merged root shows the upper's mode and owner, and new entries inherit from it. So an upper
+/// that plyfs may create takes after the top lower. One in `upperdir=` stays, as with the kernel.
+fn set_up(upper: &Path, is_new: bool, config: &Config) -> Result<()> {
+    if is_new && config.image.is_some() {
+        image_layer::disinherit(upper)?;
+        image_layer::resemble(upper, &image_layer::root_of(config)?, config)?;
+    } else if is_new {
+        resemble(upper, &config.lowers[0])?;
     }
+    // The backend says what is wrong with an upper that is in use, or that cannot hold markers.
+    let is_excused = |error: &plyfs_overlay::Error| {
+        [Errno::ACCESS, Errno::PERM, Errno::NOTSUP, Errno::ROFS].iter().any(|&it| error.is(it))
+    };
+    let lock = File::open(upper).ok().filter(|dir| dir.try_lock().is_ok());
+    if lock.is_none() || config.flags.read_only {
+        return Ok(());
+    }
+    match Bases::is_unused(config) {
+        Ok(true) => {}
+        Err(error) if !is_excused(&error) => return Err(error.into()),
+        _ => return Ok(()),
+    }
+    if !is_new && config.create_upper && config.image.is_none() {
+        resemble(upper, &config.lowers[0])?;
+    }
+    Bases::bind(config).or_else(|error| if is_excused(&error) { Ok(()) } else { Err(error.into()) })
 }
 
-fn resemble(upper: &Path, lower: &Path) -> std::io::Result<()> {
-    let model = lower.metadata()?;
-    match chown(upper, Some(model.uid()), Some(model.gid())) {
-        // Only root may give a folder away, and only to ids that its namespace maps.
-        Err(e) if [ErrorKind::PermissionDenied, ErrorKind::InvalidInput].contains(&e.kind()) => {}
-        owned => owned?,
+/// Gives `folder` the owner, group, ACLs, mode and times of `model`, as far as this user may.
+pub(crate) fn resemble(folder: &Path, model: &Path) -> std::io::Result<()> {
+    // Only root may give a folder away, and only to ids that its namespace maps.
+    let if_allowed = |outcome: std::io::Result<()>| match outcome {
+        Err(e) if [ErrorKind::PermissionDenied, ErrorKind::InvalidInput].contains(&e.kind()) => {
+            Ok(())
+        }
+        other => other,
+    };
+    let (wanted, present) = (model.metadata()?, folder.metadata()?);
+    if wanted.uid() != present.uid() {
+        if_allowed(chown(folder, Some(wanted.uid()), None))?;
     }
-    fs::set_permissions(upper, Permissions::from_mode(model.mode() | 0o700))
+    if wanted.gid() != present.gid() {
+        if_allowed(chown(folder, None, Some(wanted.gid())))?;
+    }
+    let (from, to) = (Handle::open_root(model)?, Handle::open_root(folder)?);
+    let (from, to) = (Object::Open(&from), Object::Open(&to));
+    let (theirs, ours) = (from.xattr_names()?, to.xattr_names()?);
+    for key in ["system.posix_acl_default", "system.posix_acl_access"].map(OsString::from) {
+        let value = if theirs.contains(&key) { from.xattr(&key)? } else { None };
+        let changed = match value {
+            Some(value) => to.set_xattr(&key, &value, XattrFlags::empty()),
+            None if ours.contains(&key) => to.remove_xattr(&key).map(drop),
+            None => Ok(()),
+        };
+        if changed != Err(Errno::NOTSUP) {
+            if_allowed(changed.map_err(Into::into))?;
+        }
+    }
+    // Outside the folder's group, even a change to the same mode would clear the setgid bit.
+    if folder.metadata()?.mode() != wanted.mode() | 0o700 {
+        if_allowed(fs::set_permissions(folder, Permissions::from_mode(wanted.mode() | 0o700)))?;
+    }
+    let times = FileTimes::new().set_accessed(wanted.accessed()?).set_modified(wanted.modified()?);
+    if_allowed(File::open(folder).and_then(|dir| dir.set_times(times)))
 }

@@ -26,6 +26,14 @@ pub struct Rules {
     pub(crate) hidden: Vec<(Device, u64)>,
 }
 
+impl Rules {
+    /// Whether `dir` is one of those that are left out of the layers.
+    #[doc(hidden)]
+    pub fn hides(&self, dir: &crate::Metadata) -> bool {
+        self.hidden.contains(&(dir.filesystem, dir.ino))
+    }
+}
+
 /// The attribute in which a file's owner, mode and type are kept. Where one is in use, all are read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StatOverride {

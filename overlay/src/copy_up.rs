@@ -149,6 +149,9 @@ impl Overlay {
             Need::DataUpTo(length) => length.min(lower.size),
             _ => lower.size,
         };
+        if !node.is_removed() {
+            self.stamp(source, &lower, length == lower.size)?;
+        }
         let has_data = is_file && !defer_data && length > 0;
 
         // Whatever stops a clone and matters stops the copy too.

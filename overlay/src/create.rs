@@ -172,7 +172,7 @@ impl Overlay {
         match self.find(dir, name)? {
             Slot::Taken(..) => Err(Errno::EXIST.into()),
             Slot::Whiteout => Ok(true),
-            Slot::Empty => Ok(false),
+            Slot::Empty => self.stamp_new(dir, name).map(|()| false),
         }
     }
 

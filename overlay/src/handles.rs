@@ -101,6 +101,7 @@ impl Overlay {
         if let Some(handle) = open {
             return Ok(Contents::whole(handle));
         }
+        self.note_read(&lower)?;
         let contents = self.index.open_data(&lower)?;
         if let Some(handle) = contents.as_whole() {
             let cached = Cached::new(self.index.descriptors(), handle.clone());

@@ -7,6 +7,7 @@
 mod acl;
 mod apply;
 mod attributes;
+mod bases;
 mod caller;
 mod changes;
 mod check;
@@ -48,6 +49,7 @@ mod whiteout_files;
 mod xattr;
 
 pub use attributes::{AttributeChange, NewTime};
+pub use bases::Bases;
 pub use caller::Caller;
 #[doc(hidden)]
 pub use changes::visit_ids;

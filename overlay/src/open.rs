@@ -8,6 +8,7 @@ use plyfs_layer_index::host::{Handle, Object};
 use plyfs_layer_index::{Error, FileKind, Index, Namespace, Rules, Timestamp};
 use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
+use crate::bases::Recorder;
 use crate::client_ids::User;
 use crate::handles::Anchor;
 use crate::id_map::Ids;
@@ -140,6 +141,7 @@ impl Overlay {
             ino_32_bits: config.ino_32_bits,
         };
         let mut overlay = Self::assemble(index, upper, policy)?;
+        overlay.recorder = Recorder::new(config);
         let top = config.lowers.first().filter(|_| overlay.upper.is_some());
         let open =
             if config.crosses_mounts { Handle::open_root_crossing } else { Handle::open_root };
@@ -182,6 +184,7 @@ impl Overlay {
         let overlay = Self {
             gate: Default::default(),
             apply_target: None,
+            recorder: Default::default(),
             refreshed: Timestamp::now().into(),
             nodes: NodeTable::new(&root),
             root,

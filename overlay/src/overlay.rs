@@ -11,6 +11,7 @@ use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Index, Result, Timestamp};
 use rustix::io::Errno;
 
+use crate::bases::Recorder;
 use crate::gate::Gate;
 use crate::hard_links::Links;
 use crate::lookup::NAME_MAX;
@@ -36,6 +37,7 @@ pub struct Overlay {
     /// [`apply`](Self::apply) uses it.
     pub(crate) apply_target: Option<Handle>,
     pub(crate) refreshed: Mutex<Timestamp>,
+    pub(crate) recorder: Recorder,
     pub(crate) policy: Policy,
     pub(crate) numbering: Numbering,
     pub(crate) links: Links,

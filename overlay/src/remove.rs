@@ -88,6 +88,7 @@ impl Overlay {
         node: &Arc<Node>,
     ) -> Result<()> {
         let at = (dir.writable()?, name);
+        self.stamp_removal(node)?;
         let anchor = self.anchor_for(upper, node, at.0, name)?;
         if !node.has_upper() {
             upper.expect_whiteout(at.0)?;

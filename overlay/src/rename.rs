@@ -190,8 +190,12 @@ impl Overlay {
             swapped.move_to(*to, *from)?;
             return Ok(true);
         }
+        if matches!(slot, Slot::Empty) {
+            self.stamp_new(new_dir, to.1)?;
+        }
         let mut anchor = None;
         if let Some(replaced) = replaced {
+            self.stamp_removal(replaced)?;
             if replaced.is_dir() {
                 self.empty_for_replacing(upper, locked.dir(replaced)?)?;
             }

@@ -34,11 +34,20 @@ impl Held {
         Ok(Self { folder: config.lowers.first().cloned().unwrap_or_default(), layers })
     }
 
+    /// With the options that each upper needs, for layers that someone else has written.
+    pub(super) fn as_written(&self) -> Result<Self> {
+        let read = |layer: &Config| as_owner(|| Ok(layer.as_written()?));
+        let layers = self.layers.iter().map(read).collect::<Result<_>>()?;
+        Ok(Self { folder: self.folder.clone(), layers })
+    }
+
     pub(crate) fn list(&self) -> Result<Listing> {
         as_owner(|| {
             let mut listing = Listing::default();
             for layer in &self.layers {
-                let changes = ChangeSet::open(&layer.as_written()?)?.list()?;
+                let changes = ChangeSet::open(layer)?;
+                let border = self.folder.strip_prefix(self.root_of(layer)).ok();
+                let changes = changes.with_border(border).list()?;
                 listing.add(changes, self.root_of(layer), &self.folder);
             }
             Ok(listing)
@@ -50,9 +59,8 @@ impl Held {
         as_owner(|| {
             let mut listing = Listing::default();
             for layer in &self.layers {
-                let layer = layer.as_written()?;
                 refuse_if_mounted(&layer)?;
-                let created = Created::missing_folders(&layer)?;
+                let created = Created::missing_work(&layer)?;
                 // The engine gives each file its mode itself.
                 rustix::process::umask(Mode::empty());
                 let overlay = Overlay::open(&layer)?;

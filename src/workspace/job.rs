@@ -52,6 +52,14 @@ pub(super) fn is_denied(error: &anyhow::Error) -> bool {
             .is_some_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
 }
 
+/// A refusal to apply has an errno only because every error does.
+pub(super) fn plainly(error: plyfs_overlay::Error) -> anyhow::Error {
+    match error.cause().filter(|_| error.is(rustix::io::Errno::CANCELED)) {
+        Some(cause) => anyhow!("{cause}"),
+        None => error.into(),
+    }
+}
+
 impl Job {
     /// Whether it writes to the layers, and so needs them for itself.
     pub(super) fn writes(&self) -> bool {

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_overlay::Config;
+use plyfs_overlay::{Bases, Config};
 
 use crate::layers::Created;
+use crate::output::inert;
 
 pub(super) fn split(whole: &Config, config: &Config) -> Result<()> {
     let outside = config.outside().unwrap_or_default();
@@ -17,7 +18,11 @@ pub(super) fn split(whole: &Config, config: &Config) -> Result<()> {
     };
     Created::missing_folders(config)?.keep();
     fs::create_dir_all(work).with_context(|| format!("cannot create {work:?}"))?;
-    relocate(from, to).with_context(|| format!("cannot move {from:?} to {to:?}"))
+    // An earlier attempt may have come this far.
+    if from.try_exists()? {
+        relocate(from, to).with_context(|| format!("cannot move {from:?} to {to:?}"))?;
+    }
+    Ok(Bases::split(whole, config)?)
 }
 
 fn relocate(from: &Path, to: &Path) -> Result<()> {
@@ -27,6 +32,13 @@ fn relocate(from: &Path, to: &Path) -> Result<()> {
     }
     let mut copy = Command::new("cp");
     copy.args(["-aT", "--preserve=xattr"]).arg(from).arg(to);
-    ensure!(copy.status().context("cannot run cp")?.success(), "cp failed");
+    let done = copy.env("LC_ALL", "C").output().context("cannot run cp")?;
+    let said = String::from_utf8_lossy(&done.stderr);
+    let kind = match said.contains("Permission denied") {
+        true => ErrorKind::PermissionDenied,
+        false => ErrorKind::Other,
+    };
+    let first = inert(said.lines().next().unwrap_or("cp failed"));
+    ensure!(done.status.success(), std::io::Error::new(kind, first));
     Ok(())
 }

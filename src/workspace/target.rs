@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use plyfs_kernel_overlay::{MountEntry, refuse_if_mounted};
-use plyfs_overlay::{Config, ConfigError, Flaw, Overlay, Role, is_real_root};
+use plyfs_overlay::{Bases, Config, ConfigError, Flaw, Overlay, Role, is_real_root};
 use rustix::fs::Mode;
+use rustix::io::Errno;
 
 use super::held::as_owner;
+use super::job::plainly;
 use super::{Held, Job, Outcome};
 use crate::backend::Backend;
 use crate::cli::OverlayArgs;
@@ -53,6 +55,13 @@ impl Target {
         crate::image_layer::keep_owners(&mut config);
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
+        // Checking the configuration says what is wrong with an upper that cannot be opened.
+        match config.upper.as_deref().map(Bases::crosses_mounts) {
+            Some(Err(error)) if error.is(Errno::NOTSUP) || error.is(Errno::IO) => {
+                return Err(error.into());
+            }
+            found => config.crosses_mounts |= matches!(found, Some(Ok(true))),
+        }
         Ok(Self::Layers(config.into()))
     }
 
@@ -102,11 +111,13 @@ impl Target {
             Self::Layers(config) => match *job {
                 Job::Diff | Job::Apply { dry_run: true, .. } => {
                     job.suits(config)?;
-                    Held::of(&for_reading(config)?)?.list().map(Outcome::Changes)
+                    Held::of(&for_reading(config)?)?.as_written()?.list().map(Outcome::Changes)
                 }
                 Job::Apply { force, .. } => {
                     job.suits(config)?;
-                    Held::of(&config.checked()?)?.apply(force).map(Outcome::Changes)
+                    let config = config.checked()?;
+                    as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
+                    Held::of(&config)?.as_written()?.apply(force).map(Outcome::Changes)
                 }
                 _ => as_owner(|| on_layers(config, job)),
             },
@@ -125,7 +136,7 @@ fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {
     let is_check = matches!(job, Job::Check { .. });
     let mut leftovers = if is_check { plyfs_overlay::check(&config)? } else { Vec::new() };
     leftovers.retain(|finding| finding.flaw == Flaw::Leftover);
-    let created = Created::missing_folders(&config)?;
+    let created = Created::missing_work(&config)?;
     // The engine gives each file its mode itself.
     rustix::process::umask(Mode::empty());
     let overlay = Overlay::open(&config)?;

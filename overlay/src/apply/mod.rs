@@ -20,6 +20,13 @@ use crate::refresh::{Cause, News};
 use crate::upper::Upper;
 use crate::{Change, Overlay, Step};
 
+/// The errno of a refusal, whose cause says it all.
+pub(crate) const REFUSED: Errno = Errno::CANCELED;
+
+pub(crate) fn is_temporary(name: &std::ffi::OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".plyfs-apply")
+}
+
 impl Overlay {
     /// Moves the changes into the topmost lower folder, empties the upper layer, and returns what
     /// they were. Lower files are replaced, never written, since they may be links into a cache.

@@ -7,10 +7,21 @@ use plyfs_layer_index::host::Contents;
 use plyfs_layer_index::{Entry, FileKind, Index, Result};
 use rustix::io::Errno;
 
+use super::walk::Pair;
 use super::{ChangeKind, ChangeSet, Seen, is_same_file};
+use crate::bases::{belongs_to_place, is_same_id};
 
 impl ChangeSet<'_> {
-    pub(super) fn difference(&self, old: &Seen, new: &Seen) -> Result<Option<ChangeKind>> {
+    /// `old` and `new` are those of `pair`.
+    pub(super) fn change_of(
+        &self,
+        pair: &Pair,
+        old: &Seen,
+        new: &Seen,
+    ) -> Result<Option<ChangeKind>> {
+        if pair.path == pair.old_path && self.merges(&old.entry, &new.entry)? {
+            return Ok(self.edits(&pair.path, old, new)?.matter().then_some(ChangeKind::Metadata));
+        }
         Ok(if !self.has_same_contents(old, new)? {
             Some(ChangeKind::Modified)
         } else if !self.has_same_attributes(old, new)? {
@@ -43,7 +54,7 @@ impl ChangeSet<'_> {
     pub(super) fn has_same_attributes(&self, old: &Seen, new: &Seen) -> Result<bool> {
         let (a, b) = (&old.metadata, &new.metadata);
         let is_root = is_same_file(b, &self.after.metadata(&self.after.root())?);
-        if !is_root && (a.uid, a.gid) != (b.uid, b.gid)
+        if !(is_root || is_same_id(a.uid, b.uid) && is_same_id(a.gid, b.gid))
             || a.permissions != b.permissions
             || !a.is_dir() && a.mtime != b.mtime
         {
@@ -94,7 +105,7 @@ fn has_same_data(old: &Contents, new: &Contents, size: u64) -> Result<bool> {
 }
 
 fn xattrs(index: &Index, entry: &Entry) -> Result<BTreeMap<OsString, Option<Vec<u8>>>> {
-    let keys = index.xattr_names(entry)?.into_iter();
+    let keys = index.xattr_names(entry)?.into_iter().filter(|key| !belongs_to_place(key));
     let shown = keys.filter_map(|key| Some((index.rules().shown_name(&key)?, key)));
     shown.map(|(name, key)| Ok((name, index.xattr(entry, &key)?))).collect()
 }

@@ -29,6 +29,7 @@ impl ChangeSet<'_> {
         let folders = self.before.folders();
         self.before = self.before.restacked(None, folders)?;
         self.top += folders;
+        self.records = Default::default();
         Ok(self)
     }
 

@@ -5,6 +5,7 @@
 mod compare;
 mod conflicts;
 mod dialect;
+mod folders;
 mod ids;
 mod layer;
 mod renames;
@@ -14,13 +15,16 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Contents, Handle};
+use plyfs_layer_index::host::{Contents, Handle, Object};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result, StatOverride};
 use rustix::io::Errno;
 
+pub(crate) use self::conflicts::Survey;
+pub(crate) use self::folders::Edits;
 pub use self::ids::visit_ids;
 pub use self::layer::Step;
 use self::walk::Pair;
+use crate::bases::Records;
 use crate::gate::Shut;
 use crate::open::rules_for;
 use crate::{Config, Overlay, portable_format};
@@ -97,6 +101,9 @@ pub struct ChangeSet<'a> {
     after: Index,
     /// How many of the topmost layers of `after` make the changes.
     top: usize,
+    records: Records,
+    /// No rename is seen into or out of this directory.
+    border: Option<PathBuf>,
     _hold: Option<Shut<'a>>,
 }
 
@@ -115,7 +122,12 @@ impl Overlay {
     }
 
     pub(crate) fn changes_unheld(&self) -> Result<ChangeSet<'static>> {
-        ChangeSet::of(self.upper.as_ref().map(|upper| upper.root().clone()), &self.index)
+        let records = self.upper.as_ref().map(|upper| {
+            let read = || Records::read(upper.root(), upper.work_parent());
+            upper.as_owner(&[Object::Open(upper.root())], read)
+        });
+        let upper = self.upper.as_ref().map(|upper| upper.root().clone());
+        ChangeSet::of(upper, &self.index, records.transpose()?.unwrap_or_default())
     }
 }
 
@@ -132,17 +144,36 @@ impl ChangeSet<'static> {
             let blame = |errno| Error::from(errno).during(format_args!("cannot open {path:?}"));
             Handle::open_root(path).map(Arc::new).map_err(blame)
         };
-        Self::of(config.upper.as_deref().map(open).transpose()?, &lowers)
+        let upper = config.upper.as_deref().map(open).transpose()?;
+        let records = upper.as_ref().zip(config.work.as_deref());
+        let records = match records.map(|(upper, work)| Records::read(upper, &*open(work)?)) {
+            // The list needs them only for folders that changed on both sides. `apply` must read them.
+            Some(Err(error)) if error.is(Errno::NOENT) || error.is(Errno::ACCESS) => None,
+            other => other.transpose()?,
+        };
+        Self::of(upper, &lowers, records.unwrap_or_default())
     }
 
-    fn of(upper: Option<Arc<Handle>>, lowers: &Index) -> Result<Self> {
+    fn of(upper: Option<Arc<Handle>>, lowers: &Index, records: Records) -> Result<Self> {
         let top = upper.iter().len();
         let (before, after) = (lowers.restacked(None, 0)?, lowers.restacked(upper, 0)?);
-        Ok(Self { before, after, top, _hold: None })
+        Ok(Self { before, after, top, records, border: None, _hold: None })
     }
 }
 
 impl ChangeSet<'_> {
+    /// Makes [`list`](Self::list) show a move into or out of the directory `inner` as a deletion
+    /// and an addition.
+    #[must_use]
+    pub fn with_border(self, inner: Option<&Path>) -> Self {
+        let border = inner.filter(|inner| !inner.as_os_str().is_empty()).map(Into::into);
+        Self { border, ..self }
+    }
+
+    pub(crate) fn records(&self) -> &Records {
+        &self.records
+    }
+
     /// The changes, sorted by path. A file that was copied up but is as it was is none.
     pub fn list(&self) -> Result<Vec<Change>> {
         let mut changes = Vec::new();
@@ -151,7 +182,7 @@ impl ChangeSet<'_> {
                 pair.new.as_ref().or(pair.old.as_ref()).is_some_and(|seen| seen.metadata.is_dir());
             let difference = match (&pair.old, &pair.new) {
                 (Some(old), Some(new)) => {
-                    self.difference(old, new).map_err(|error| pair.blame(error))?
+                    self.change_of(&pair, old, new).map_err(|error| pair.blame(error))?
                 }
                 (Some(_), None) => Some(ChangeKind::Deleted),
                 (None, _) => Some(ChangeKind::Added),

@@ -22,6 +22,9 @@ impl ChangeSet<'_> {
         let trace = |pair: &mut Pair| {
             let (None, Some(new)) = (&pair.old, &pair.new) else { return Ok(()) };
             let Some(origin) = self.origin(&pair.old_path, new)? else { return Ok(()) };
+            if !self.is_on_one_side(&origin, &pair.path) {
+                return Ok(());
+            }
             let old =
                 self.before.resolve(&origin)?.filter(|(_, old)| old.kind == new.metadata.kind);
             if old.is_some() && !self.is_still_at(&origin)? && moved.insert(origin.clone()) {
@@ -31,13 +34,20 @@ impl ChangeSet<'_> {
         };
         let mut pairs = self.pairs_where(trace, |pair| match (&pair.old, &pair.new) {
             (Some(old), Some(new)) if !pair.renamed && new.metadata.is_dir() => {
-                Ok(self.difference(old, new)?.is_some())
+                Ok(self.change_of(pair, old, new)?.is_some())
             }
-            _ => Ok(true),
+            _ => Ok(!pair.is_leftover()),
         })?;
         pairs.retain(|pair| pair.new.is_some() || !moved.contains(&pair.old_path));
         self.match_by_contents(&mut pairs)?;
         Ok(pairs)
+    }
+
+    fn is_on_one_side(&self, a: &Path, b: &Path) -> bool {
+        let is_inside = |path: &Path, border| path.starts_with(border) && path != border;
+        self.border.as_deref().is_none_or(|it| {
+            is_inside(a, it) == is_inside(b, it) && !it.starts_with(a) && !it.starts_with(b)
+        })
     }
 
     /// Where the markers of `new` say that it was. `old_path` is its name in its old directory.
@@ -92,6 +102,9 @@ impl ChangeSet<'_> {
                 continue;
             };
             for nth in (0..candidates.len()).rev().take(MOST_TRIES) {
+                if !self.is_on_one_side(&pairs[candidates[nth]].old_path, &pairs[at].path) {
+                    continue;
+                }
                 let source = &mut pairs[candidates[nth]];
                 if source.old.as_ref().map_or(Ok(false), |old| self.has_same_contents(old, &new))? {
                     let (old, old_path) = (source.old.take(), source.old_path.clone());

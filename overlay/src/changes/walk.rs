@@ -21,6 +21,11 @@ pub(super) struct Pair {
 }
 
 impl Pair {
+    /// Whether it is a temporary entry that an interrupted apply has left, and hides.
+    pub(super) fn is_leftover(&self) -> bool {
+        self.new.is_none() && self.path.file_name().is_some_and(crate::apply::is_temporary)
+    }
+
     pub(super) fn blame(&self, error: Error) -> Error {
         error.during(format_args!("cannot read {:?}", self.path))
     }
@@ -80,14 +85,15 @@ impl ChangeSet<'_> {
         Ok(())
     }
 
+    /// Whether the directory `new` shows the entries of `old`.
+    pub(super) fn merges(&self, old: &Entry, new: &Entry) -> Result<bool> {
+        let Some(beneath) = new.beneath(self.top) else { return Ok(false) };
+        Ok(is_same_file(&self.before.metadata(old)?, &self.after.metadata(&beneath)?))
+    }
+
     /// The names under which two directories may differ.
     fn candidates(&self, old: Option<&Entry>, new: &Entry) -> Result<BTreeSet<OsString>> {
-        let continues = match (old, new.beneath(self.top)) {
-            (Some(old), Some(beneath)) => {
-                is_same_file(&self.before.metadata(old)?, &self.after.metadata(&beneath)?)
-            }
-            _ => false,
-        };
+        let continues = old.map_or(Ok(false), |old| self.merges(old, new))?;
         let mut names =
             self.after.names_in_top(new, if continues { self.top } else { usize::MAX })?;
         if let Some(old) = old.filter(|_| !continues) {

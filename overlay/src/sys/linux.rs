@@ -5,7 +5,8 @@ use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::Timestamp;
+use plyfs_layer_index::host::{Handle, Object};
 use rustix::fs;
 use rustix::io::{Errno, Result};
 
@@ -124,4 +125,28 @@ pub(crate) fn file_handle(dir: &Handle, name: &OsStr) -> Result<(u8, Vec<u8>)> {
         return Err(last_error());
     }
     Ok((handle.kind as u8, handle.bytes.iter().copied().take(handle.length as usize).collect()))
+}
+
+fn statx(object: Object<'_>, wanted: fs::StatxFlags) -> Result<fs::Statx> {
+    let flags = fs::AtFlags::SYMLINK_NOFOLLOW | fs::AtFlags::NO_AUTOMOUNT;
+    // A name may be our own mountpoint, and a server that asks itself waits for ever.
+    let flags = flags | fs::AtFlags::STATX_DONT_SYNC;
+    match object {
+        Object::Open(file) => fs::statx(file, "", flags | fs::AtFlags::EMPTY_PATH, wanted),
+        Object::At(dir, name) => fs::statx(dir, name, flags, wanted),
+    }
+}
+
+/// When a file was created, if its filesystem says.
+pub(crate) fn birth(object: Object<'_>) -> Result<Option<Timestamp>> {
+    let found = statx(object, fs::StatxFlags::BTIME)?;
+    let time = Timestamp { seconds: found.stx_btime.tv_sec, nanoseconds: found.stx_btime.tv_nsec };
+    Ok((found.stx_mask & fs::StatxFlags::BTIME.bits() != 0 && time.seconds > 0).then_some(time))
+}
+
+/// Whether an entry is a mountpoint, immutable or append-only, so that nobody can remove it.
+pub(crate) fn is_fixed(dir: &Handle, name: &OsStr) -> Result<bool> {
+    use fs::StatxAttributes as Is;
+    let found = statx(Object::At(dir, name), fs::StatxFlags::empty())?;
+    Ok(found.stx_attributes.intersects(Is::MOUNT_ROOT | Is::IMMUTABLE | Is::APPEND))
 }

@@ -45,3 +45,19 @@ pub(crate) fn overflow_ids() -> (u32, u32) {
     };
     (read("uid"), read("gid"))
 }
+
+/// A time that is before the change time of every later change, and after that of every earlier one.
+pub(crate) fn starting_time() -> Timestamp {
+    let start = Timestamp::now();
+    // On Linux, files get their times from a clock that lags by up to a tick.
+    #[cfg(target_os = "linux")]
+    loop {
+        let coarse = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        let lags = (coarse.tv_sec, coarse.tv_nsec) <= (start.seconds, start.nanoseconds.into());
+        if !lags || Timestamp::now() < start {
+            break;
+        }
+        std::thread::sleep(std::time::Duration::from_micros(250));
+    }
+    start
+}

@@ -2,7 +2,8 @@
 
 use std::ffi::OsStr;
 
-use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::Timestamp;
+use plyfs_layer_index::host::{Handle, Object};
 use rustix::io::{Errno, Result};
 
 /// macOS clones a file only as it creates it: see `Work::stage_clone`.
@@ -47,4 +48,14 @@ pub(crate) fn is_being_killed(_id: u32) -> bool {
 
 pub(crate) fn file_handle(_dir: &Handle, _name: &OsStr) -> Result<(u8, Vec<u8>)> {
     Err(Errno::NOTSUP)
+}
+
+pub(crate) fn birth(_object: Object<'_>) -> Result<Option<Timestamp>> {
+    Ok(None)
+}
+
+/// Only a mountpoint is found.
+pub(crate) fn is_fixed(dir: &Handle, name: &OsStr) -> Result<bool> {
+    let own = dir.metadata()?.filesystem;
+    Ok(dir.metadata_of(name)?.is_some_and(|found| found.is_dir() && found.filesystem != own))
 }
