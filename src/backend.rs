@@ -49,7 +49,8 @@ pub(crate) enum Failure {
 pub(crate) fn mount(order: &[Backend], config: &Config, mountpoint: &Path) -> Result<Mounted> {
     let created = Created::missing_folders(config)?;
     let marker = config.volatile_marker();
-    let own_marker = marker.filter(|marker| config.volatile && !marker.exists());
+    let own_marker =
+        marker.filter(|marker| config.volatile && matches!(marker.try_exists(), Ok(false)));
     let mut reasons = Vec::new();
     for &backend in order {
         let attempt = match backend {

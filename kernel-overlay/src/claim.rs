@@ -70,9 +70,13 @@ pub fn refuse_if_mounted(config: &Config) -> Result<(), Error> {
         return Ok(());
     }
     let table = mount_table().map_err(Error::io("list mounts in", Path::new("/proc")))?;
-    for entry in table.iter().filter(|entry| entry.is_kernel_overlay()) {
-        let mut ours = config.upper.iter().chain(&config.work);
-        if let Some(path) = ours.find(|path| writes_to(entry, path)) {
+    for path in config.upper.iter().chain(&config.work) {
+        let ours = match path.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+            found => found.map_err(Error::io("open", path))?,
+        };
+        let mut overlays = table.iter().filter(|entry| entry.is_kernel_overlay());
+        if let Some(entry) = overlays.find(|entry| writes_to(entry, path, &ours)) {
             return Err(Error::InUse {
                 path: path.clone(),
                 user: format!("the kernel overlay on {:?}", entry.mountpoint),
@@ -82,10 +86,7 @@ pub fn refuse_if_mounted(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-fn writes_to(entry: &MountEntry, path: &Path) -> bool {
-    let Ok(ours) = path.metadata() else {
-        return false;
-    };
+fn writes_to(entry: &MountEntry, path: &Path, ours: &Metadata) -> bool {
     let same_file = |theirs: Metadata| (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino());
     let times = |of: &Metadata| (of.ctime(), of.ctime_nsec(), of.created().ok());
     let (upper, work) = entry.upper_and_work();
@@ -93,7 +94,7 @@ fn writes_to(entry: &MountEntry, path: &Path) -> bool {
     // root has the times of the upper's root, though.
     let by_times = |upper: &Path| {
         upper.file_name().is_none_or(|name| path.ends_with(name))
-            && (entry.mountpoint.metadata()).is_ok_and(|root| times(&root) == times(&ours))
+            && (entry.mountpoint.metadata()).is_ok_and(|root| times(&root) == times(ours))
     };
     let by_path = |theirs: &Path| theirs.is_absolute() && theirs.metadata().is_ok_and(same_file);
     upper.iter().chain(&work).any(|theirs| by_path(theirs))

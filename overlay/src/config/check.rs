@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
 use plyfs_layer_index::StatOverride;
-use plyfs_layer_index::host::{Handle, Object};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::sys::{self, Location};
@@ -50,11 +49,15 @@ impl Config {
         }
         require_disjoint(&folders, config.nested_layers || config.crosses_mounts)?;
         if config.oci_whiteouts || config.stat_override.is_some() {
-            let marked =
-                |role| folders.iter().filter(|f| f.role == role).find_map(Folder::stat_override);
+            let marked = |role| {
+                let mut layers = folders.iter().filter(|folder| folder.role == role);
+                layers.find_map(|layer| layer.stat_override().transpose()).transpose()
+            };
             // An upper keeps to the attribute that it has, or its files would hold two that differ.
-            config.stat_override =
-                marked(Role::Upper).or(config.stat_override).or_else(|| marked(Role::Lower));
+            config.stat_override = match marked(Role::Upper)?.or(config.stat_override) {
+                None => marked(Role::Lower)?,
+                chosen => chosen,
+            };
         }
         Ok(config)
     }
@@ -117,10 +120,15 @@ impl Folder {
     }
 
     /// Container tools mark the root of a layer whose owners are in attributes.
-    fn stat_override(&self) -> Option<StatOverride> {
-        let root = Handle::open_root(&self.path).ok()?;
-        let keys = Object::Open(&root).xattr_names().ok()?;
-        StatOverride::ALL.into_iter().find(|kind| keys.iter().any(|key| key == kind.key()))
+    fn stat_override(&self) -> Result<Option<StatOverride>> {
+        if !self.exists() {
+            return Ok(None);
+        }
+        StatOverride::announced_by(&self.path).map_err(|error| self.unreachable(error.into()))
+    }
+
+    fn unreachable(&self, cause: io::Error) -> ConfigError {
+        ConfigError::Unreachable { role: self.role, path: self.path.clone(), cause }
     }
 
     fn exists(&self) -> bool {
@@ -198,10 +206,14 @@ fn require_disjoint(folders: &[Folder], nested_layers: bool) -> Result {
     let mut parents = HashMap::new();
     for folder in folders {
         for parent in folder.existing.ancestors().skip(folder.exists().into()) {
-            let location = parents.entry(parent).or_insert_with(|| sys::locate(parent).ok());
-            let Some(location) = location.filter(|at| at.mount == folder.location.mount) else {
-                break;
+            let location = match parents.get(parent) {
+                Some(known) => *known,
+                None => sys::locate(parent).map_err(|cause| folder.unreachable(cause))?,
             };
+            parents.insert(parent, location);
+            if location.mount != folder.location.mount {
+                break;
+            }
             if let Some(other) = roots.get(&identity(location))
                 && !(nested_layers && other.role == Role::Lower)
             {

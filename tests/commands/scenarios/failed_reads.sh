@@ -32,3 +32,15 @@ print(sorted((it.name, it.is_dir(follow_symlinks=False), it.is_symlink(), it.is_
     }
     same "$(list merged/dir)" "$(list base/dir)"
 }
+
+# mount_with_failing CALLS PATH ARGUMENT...: the first such call on that path gives an I/O error.
+mount_with_failing() {
+    exits 1 strace -o trace -P "$PWD/$2" -e "inject=$1:error=EIO:when=1" plyfs mount "${@:3}" merged
+    said 'Input/output error'
+}
+
+test_no_check_of_the_layers_passes_for_an_error() { # as root
+    mount_with_failing flistxattr top -o oci_whiteouts=on --lower top --upper upper
+    mkdir -p top/far/inside/upper
+    mount_with_failing statx top/far --lower top --upper top/far/inside/upper
+}
