@@ -183,7 +183,7 @@ impl Overlay {
             return Ok(());
         };
         if node.is_dir() {
-            self.order_arrivals(upper, id)?;
+            self.order_arrivals(upper, &node)?;
         }
         if matches!(node.kind, FileKind::File | FileKind::Directory) {
             let file = self.upper_handle(&node, Access::Read)?;

@@ -88,7 +88,7 @@ impl Overlay {
                 if self.try_move(upper, &locked, &planned)? {
                     drop(locked);
                     if planned.replaced.is_none() && planned.source.kind == FileKind::File {
-                        self.arrivals.note(to.0, &planned.source);
+                        self.arrivals.note(&new_parent, to.1);
                     }
                     // A directory's listing names its parent.
                     for dir in planned.moving().filter(|node| node.is_dir() && from.0 != to.0) {

@@ -40,6 +40,28 @@ test_a_renamed_file_is_never_empty() { # as root
     done
 }
 
+test_a_synced_folder_holds_every_file_that_was_renamed_into_it() { # as root
+    new_disk ext4
+    mount_layers
+    mkdir merged/{early,forgotten,busy}
+    arrive() {
+        echo new >merged/next
+        sync -f merged
+        mv merged/next "merged/$1/file"
+    }
+    arrive forgotten
+    # The kernel forgets every file that is not in use.
+    mount --internal-only -o remount merged
+    sync merged/forgotten
+    arrive early
+    touch merged/busy/0
+    python3 -c 'import os
+for n in range(4200): os.rename(f"merged/busy/{n}", f"merged/busy/{n + 1}")'
+    sync merged/early
+    cut_power
+    same "$(cat merged/{forgotten,early}/file | xargs)" 'new new'
+}
+
 test_a_synchronous_direct_write_is_on_the_disk() { # as root
     new_disk ext4
     mount_layers
