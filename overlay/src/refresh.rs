@@ -73,7 +73,9 @@ impl Overlay {
     /// Gives each upper file a node with all its names, before the files move to a lower layer. What
     /// only the upper layer can say of them, their numbers and their links, then lives on in the nodes.
     pub(crate) fn hold_upper_files(&self, news: &mut News) -> Result<()> {
-        let mut pending = Vec::from_iter(self.nodes.has_client().then(|| self.root.clone()));
+        // A mount has an observer even before its first lookup.
+        let is_in_use = self.nodes.has_client() || self.observer.get().is_some();
+        let mut pending = Vec::from_iter(is_in_use.then(|| self.root.clone()));
         while let Some(dir) = pending.pop() {
             for name in self.reading(&dir, |dir| self.names_in_upper(dir))? {
                 let Some(child) = self.child(&dir, &name)? else { continue };
