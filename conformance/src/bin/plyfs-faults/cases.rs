@@ -22,12 +22,17 @@ pub(crate) const LOWER: &str = "
     [ $1 != 0 ] || setfattr -n security.capability -v 0sAQAAAgAgAAAAAAAAAAAAAAAAAAA= tool
     find . -exec touch -h -d @1000000000 {} +";
 
+/// A file that a power cut may take, and that is no part of any tree.
+pub(crate) const UNSYNCED: &str = "unsynced";
+
 #[derive(Clone, Copy)]
 pub(crate) struct Case {
     pub(crate) name: &'static str,
     pub(crate) options: &'static str,
     /// A script that runs in the mount before the change.
     pub(crate) before: &'static str,
+    /// Then this is written to the file [`UNSYNCED`], with no more than a `syncfs` of the mount.
+    pub(crate) unsynced: Option<&'static str>,
     /// Runs in the mount.
     pub(crate) change: fn() -> Result<()>,
     pub(crate) needs_root: bool,
@@ -40,8 +45,19 @@ impl Case {
         self.name.starts_with("fsync")
     }
 
+    /// Runs in the mount.
+    pub(crate) fn write_unsynced(&self) -> Result<()> {
+        let Some(data) = self.unsynced else { return Ok(()) };
+        fs::write(UNSYNCED, data)?;
+        Ok(rustix::fs::syncfs(File::open(".")?)?)
+    }
+
     fn after(self, before: &'static str) -> Self {
         Self { before, ..self }
+    }
+
+    fn with_unsynced(self, data: &'static str) -> Self {
+        Self { unsynced: Some(data), ..self }
     }
 
     fn as_root(self, options: &'static str) -> Self {
@@ -67,6 +83,7 @@ pub(crate) fn all() -> Vec<Case> {
         change,
         options: "",
         before: "",
+        unsynced: None,
         needs_root: false,
         repaired: &[],
     };
@@ -110,15 +127,30 @@ pub(crate) fn all() -> Vec<Case> {
         case("index/unlink", || fs::remove_file("linked")).indexed(),
         case("fsync/parents", || append("a/b/deep")?.sync_all()),
         case("fsync/data", || append("file")?.sync_data()),
+        case("fsync/synchronous-write", || append_with("file", libc::O_DSYNC).map(drop)),
+        case("fsync/replace", || replace("file")).with_unsynced("new"),
+        case("fsync/replace-copy", || replace("file")).after("chmod g+w file").with_unsynced("new"),
         case("fsync/index", || append("linked")?.sync_all()).indexed(),
         case("fsync/metacopy", || append("file")?.sync_data()).on_metacopy(&["mtime"]),
     ]
 }
 
 fn append(path: &str) -> Result<File> {
-    let mut file = File::options().append(true).open(path)?;
+    append_with(path, 0)
+}
+
+fn append_with(path: &str, flags: i32) -> Result<File> {
+    let mut file = File::options().append(true).custom_flags(flags).open(path)?;
     file.write_all(b"appended\n")?;
     Ok(file)
+}
+
+fn replace(path: &str) -> Result<()> {
+    // A second try, after the sync has failed, finds the rename done.
+    if fs::exists(UNSYNCED)? {
+        fs::rename(UNSYNCED, path)?;
+    }
+    File::open(".")?.sync_all()
 }
 
 fn create(path: &str) -> Result<()> {

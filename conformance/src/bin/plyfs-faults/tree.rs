@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::cases::UNSYNCED;
+
 /// The lower layer is older than this, and every change is younger.
 const RECENT: i64 = 1_500_000_000;
 
@@ -33,7 +35,9 @@ impl Tree {
         note("xattrs", xattrs(path)?);
         if stat.is_dir() {
             for entry in fs::read_dir(path)? {
-                pending.push(name.join(entry?.file_name()));
+                pending.extend(
+                    Some(name.join(entry?.file_name())).filter(|it| it != Path::new(UNSYNCED)),
+                );
             }
             return Ok(());
         }

@@ -92,6 +92,7 @@ impl<'a> Trials<'a> {
         let options = Layers::fresh(user)?.options(case.options) + ",redirect_dir=on";
         let oracle = Mount::kernel(&options, user)?;
         oracle.script(case.before)?;
+        oracle.within(|| Ok(case.write_unsynced()?))?;
         let old = oracle.tree()?;
         oracle.within(|| Ok((case.change)()?))?;
         let new = oracle.tree()?;
@@ -114,6 +115,7 @@ impl<'a> Trials<'a> {
         if is_cut {
             rustix::fs::syncfs(fs::File::open(DISK)?)?;
         }
+        mount.within(|| Ok(case.write_unsynced()?))?;
         injector.restart(fault);
         let mut done = mount.within(|| Ok((case.change)()))?.is_ok();
         let calls = injector.restart(None);
