@@ -41,6 +41,9 @@ pub(crate) struct Script {
 const SURVEY: [&str; 7] =
     ["as 0", "tree", "remount", "tree", "remount by=kernel", "tree", "unmount"];
 
+/// What can happen to a plyfs mount that is in use. Programs must not notice, so the oracle does nothing.
+pub(crate) const JOBS: [&str; 4] = ["apply", "refresh", "commit", "forget"];
+
 /// A step's first word.
 pub(crate) fn verb(step: &str) -> &str {
     step.split(' ').next().unwrap_or_default()

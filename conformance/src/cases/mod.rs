@@ -13,13 +13,14 @@ macro_rules! embed {
 }
 
 /// Built in, so that the binary can be copied anywhere by itself.
-const FILES: [(&str, &str); 11] = embed!(
+const FILES: [(&str, &str); 12] = embed!(
     "attributes.ply",
     "copy-up.ply",
     "features.ply",
     "files.ply",
     "folding.ply",
     "interchange.ply",
+    "jobs.ply",
     "layers.ply",
     "names.ply",
     "options.ply",

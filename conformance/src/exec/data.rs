@@ -76,7 +76,7 @@ impl Executor {
             Operand::Path(path) if !flags.contains(OFlags::TMPFILE) => self.path_from_root(path),
             _ => Vec::new(),
         };
-        self.descriptors.insert(name.into(), Descriptor { fd, past, path });
+        self.descriptors.insert(name.into(), Descriptor { fd, past, path, listing: None });
         if let Some(data) = data {
             io::write(self.descriptor(name)?, &data)?;
         }
@@ -108,6 +108,35 @@ impl Executor {
 
     pub(super) fn cat(&self, args: &mut Args) -> Outcome {
         self.content_at(&args.operand()?, 0, usize::MAX)
+    }
+
+    /// Reads as `cp` does: only what `SEEK_DATA` finds, with zeros for the rest. Where the holes are is
+    /// the backing filesystem's own affair.
+    pub(super) fn cat_data(&self, args: &mut Args) -> Outcome {
+        let bytes = self.with_file(&args.operand()?, OFlags::RDONLY, |fd| {
+            // What a seek makes of anything but a file depends on the backing filesystem too.
+            if !fs::FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_file() {
+                return Err(Errno::INVAL);
+            }
+            // All seeks come first, since a read may make the kernel send the pages that it holds.
+            let (mut stretches, mut end) = (Vec::new(), 0);
+            loop {
+                let start = match fs::seek(fd, SeekFrom::Data(end)) {
+                    Err(Errno::NXIO) => break,
+                    start => start?,
+                };
+                end = fs::seek(fd, SeekFrom::Hole(start))?;
+                stretches.push(start..end);
+            }
+            let mut bytes = Vec::new();
+            for stretch in stretches {
+                bytes.resize(stretch.start as usize, 0);
+                bytes.extend(read_at(fd, stretch.start, (stretch.end - stretch.start) as usize)?);
+            }
+            bytes.resize(bytes.len().max(fs::fstat(fd)?.st_size as usize), 0);
+            Ok(bytes)
+        })?;
+        Ok(format!("content={}", summarize(&bytes)))
     }
 
     pub(super) fn read(&self, args: &mut Args) -> Outcome {
@@ -233,8 +262,14 @@ impl Executor {
         Ok(format!("content={}", summarize(&bytes)))
     }
 
+    /// `poke NAME OFFSET DATA [&FILE]` leaves out what lies past the end of `FILE`.
     pub(super) fn poke(&self, args: &mut Args) -> Outcome {
-        self.mapping(args)?.poke(args.number()?, &args.bytes()?)?;
+        let (mapping, offset, mut data) = (self.mapping(args)?, args.number()?, args.bytes()?);
+        if let Some(file) = args.words.next() {
+            let size = fs::fstat(self.descriptor(file)?)?.st_size as usize;
+            data.truncate(size.saturating_sub(offset));
+        }
+        mapping.poke(offset, &data)?;
         DONE
     }
 

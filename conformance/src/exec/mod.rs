@@ -7,6 +7,7 @@ mod attributes;
 mod data;
 mod failure;
 mod history;
+mod listing;
 mod names;
 mod observe;
 mod process;
@@ -33,6 +34,8 @@ struct Descriptor {
     past: Past,
     /// The name it was opened by, from the root, as later renames have left it.
     path: Vec<u8>,
+    /// The listing that is under way.
+    listing: Option<listing::Tally>,
 }
 
 pub(crate) struct Executor {
@@ -175,6 +178,7 @@ impl Executor {
             "open" => self.open(args),
             "close" => self.close(args),
             "cat" => self.cat(args),
+            "cat-data" => self.cat_data(args),
             "read" => self.read(args),
             "write" => self.write(args),
             "truncate" => self.truncate(args),
@@ -209,6 +213,8 @@ impl Executor {
             "access" => observe::access(args),
             "statfs" => observe::statfs(),
             "list" => self.list(args),
+            "list-part" => self.list_part(args),
+            "list-rest" => self.list_rest(args),
             "drain" => self.drain(args),
             "tree" => self.tree(),
 

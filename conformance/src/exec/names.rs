@@ -143,6 +143,8 @@ impl Executor {
         if !exchange && fs::lstat(&old[..]).is_ok() {
             return DONE;
         }
+        self.excuse_from_listings(&from);
+        self.excuse_from_listings(&to);
         for Descriptor { path, past, .. } in self.descriptors.values_mut() {
             if let Some(rest) = history::below(&from, path) {
                 *path = [&to, rest].concat();
@@ -171,6 +173,7 @@ impl Executor {
     pub(super) fn note_removal(&mut self, removed: &[u8]) {
         let path = self.path_from_root(removed);
         self.history.take(&path);
+        self.excuse_from_listings(&path);
         self.open_below(&path).for_each(|past| past.unlinked = true);
     }
 

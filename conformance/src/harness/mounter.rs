@@ -8,10 +8,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::mount::{FsPickFlags, MountFlags, UnmountFlags, fsconfig_reconfigure, fspick};
 use serde::{Deserialize, Serialize};
 
-use crate::script::{Privilege, Script};
+use crate::script::{JOBS, Privilege, Script};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -92,13 +92,18 @@ impl Target {
         }
     }
 
+    pub(crate) fn has_jobs(&self) -> bool {
+        matches!(self.mounter, Mounter::Kernel | Mounter::Plyfs(_))
+    }
+
     /// A guest's mount cannot lie among the host's layers, to be stacked on or to cover one.
     pub(crate) fn can_run(&self, script: &Script) -> bool {
         let among_layers = |step: &String| step.contains(" at=") && !step.contains(" by=kernel");
         let out_of_reach =
             self.profile() == Profile::Guest && script.steps.iter().any(among_layers);
         let needs_linux = self.profile() == Profile::Portable && script.needs_linux();
-        script.runs_as(self.privilege) && !out_of_reach && !needs_linux
+        let lacks_job = !self.has_jobs() && script.steps.iter().any(|it| JOBS.contains(&&**it));
+        script.runs_as(self.privilege) && !out_of_reach && !needs_linux && !lacks_job
     }
 }
 
@@ -111,9 +116,9 @@ impl Mounter {
                 rustix::mount::mount("overlay", at, "overlay", MountFlags::empty(), &*options)?;
             }
             Self::Plyfs(plyfs) | Self::Portable { plyfs, .. } => {
-                call(plyfs, &["mount", "--backend", "fuse", "-o", options], at)?
+                call(plyfs, &["mount", "--backend", "fuse", "-o", options], at, &[])?
             }
-            Self::Program(program) => call(program, &["-o", options], at)?,
+            Self::Program(program) => call(program, &["-o", options], at, &[])?,
             Self::Virtiofs { .. } => bail!("only a guest can mount virtiofs"),
         }
         // Another program may return before its server has mounted. plyfs must not.
@@ -126,9 +131,26 @@ impl Mounter {
         Ok(())
     }
 
+    /// Runs one of [`JOBS`] on the mount at `at`.
+    pub(super) fn run_job(&self, job: &str, at: &Path, store: &Path) -> Result<()> {
+        match (self, job) {
+            (Self::Kernel, _) => Ok(()),
+            // This makes the kernel drop every file that is not in use, as a lack of memory would.
+            (_, "forget") => {
+                let mount = fspick(rustix::fs::CWD, at, FsPickFlags::FSPICK_CLOEXEC)?;
+                Ok(fsconfig_reconfigure(mount)?)
+            }
+            (Self::Plyfs(plyfs), "commit") => {
+                call(plyfs, &[job, "--store", &store.to_string_lossy()], at, &["image"])
+            }
+            (Self::Plyfs(plyfs), _) => call(plyfs, &[job], at, &[]),
+            _ => bail!("this target has no `{job}`"),
+        }
+    }
+
     pub(super) fn unmount(&self, at: &Path) -> Result<()> {
         match self {
-            Self::Plyfs(plyfs) | Self::Portable { plyfs, .. } => call(plyfs, &["unmount"], at),
+            Self::Plyfs(plyfs) | Self::Portable { plyfs, .. } => call(plyfs, &["unmount"], at, &[]),
             Self::Virtiofs { .. } => bail!("only a guest can unmount virtiofs"),
             Self::Kernel => Ok(rustix::mount::unmount(at, UnmountFlags::empty())?),
             Self::Program(_) => {
@@ -153,12 +175,14 @@ fn is_served(mountpoint: &Path) -> Result<bool> {
     Ok(commands.any(|command| command.split(|&byte| byte == 0).any(|word| word == wanted)))
 }
 
-fn call(program: &Path, arguments: &[&str], mountpoint: &Path) -> Result<()> {
+fn call(program: &Path, before: &[&str], mountpoint: &Path, after: &[&str]) -> Result<()> {
     // A file and not a pipe, which a server in the background would hold open.
     let mut log: File = tempfile::tempfile_in(super::sandbox::PRIVATE_FOLDER)?;
     let status = Command::new(program)
-        .args(arguments)
+        .args(before)
         .arg(mountpoint)
+        .args(after)
+        .current_dir("/")
         .stdin(Stdio::null())
         .stdout(log.try_clone()?)
         .stderr(log.try_clone()?)

@@ -12,7 +12,7 @@ use super::guest::Guest;
 use super::layers::{self, Fingerprint};
 use super::mounter::Mounter;
 use crate::exec::Executor;
-use crate::script::{Backing, Privilege, Script, verb};
+use crate::script::{Backing, JOBS, Privilege, Script, verb};
 use crate::text::encode;
 use crate::transcript::Transcript;
 
@@ -145,6 +145,7 @@ impl Stage<'_> {
                 }
                 Ok(())
             }
+            job if JOBS.contains(&job) => self.run_job(job),
             _ if self.latest.is_none() => self.executor.prepare(step),
             _ => self.observe(step),
         }
@@ -239,24 +240,35 @@ impl Stage<'_> {
 
     /// Undoes the latest mount, and records whether its lowers are as they were.
     fn unmount(&mut self) -> Result<()> {
-        let Mount { request, lowers } = self.mounts.pop().context("nothing is mounted")?;
+        let mount = self.mounts.pop().context("nothing is mounted")?;
+        let request = &mount.request;
         self.executor.prepare("as 0")?;
         self.executor.enter(&self.job.folder)?;
         let at = self.job.folder.join(&request.at);
         let unmounted = match &mut self.guest {
             Some(guest) if !request.by_kernel => guest.unmount(),
-            _ => self.mounter(&request).unmount(&at),
+            _ => self.mounter(request).unmount(&at),
         };
         unmounted.context("cannot unmount")?;
         self.stop_folding()?;
-        let mut facts = UNTOUCHED.to_owned();
-        for (lower, before) in lowers {
-            if let Some(path) = before.changed_path(&Fingerprint::of(&lower)?) {
-                let lower = lower.strip_prefix(&self.job.folder)?.display();
-                facts = format!("lowers=changed:{lower}/{}", encode(path));
-            }
+        let facts = mount.describe_lowers(&self.job.folder)?;
+        self.executor.record(mount.request.at, facts, String::new());
+        Ok(())
+    }
+
+    /// Runs a job on the latest mount, with every descriptor, mapping and listing left open.
+    fn run_job(&mut self, job: &str) -> Result<()> {
+        let folder = &self.job.folder;
+        let mut mount = self.mounts.pop().context("nothing is mounted")?;
+        let lowers = mount.describe_lowers(folder)?;
+        let (at, store) = (folder.join(&mount.request.at), folder.join("store"));
+        self.mounter(&mount.request).run_job(job, &at, &store)?;
+        // It alone may change a lower, and only the top one.
+        if let ("apply", Some((top, fingerprint))) = (job, mount.lowers.first_mut()) {
+            *fingerprint = Fingerprint::of(top)?;
         }
-        self.executor.record(request.at, facts, String::new());
+        self.mounts.push(mount);
+        self.executor.record(String::new(), format!("result=ok {lowers}"), String::new());
         Ok(())
     }
 
@@ -298,6 +310,19 @@ impl Stage<'_> {
         }
         let folder = format!("{}/", self.job.folder.display());
         options.join(",").replace('@', &folder)
+    }
+}
+
+impl Mount {
+    /// Says whether the lowers, which lie in `folder`, are as they were.
+    fn describe_lowers(&self, folder: &Path) -> Result<String> {
+        for (lower, before) in &self.lowers {
+            if let Some(path) = before.changed_path(&Fingerprint::of(lower)?) {
+                let lower = lower.strip_prefix(folder)?.display();
+                return Ok(format!("lowers=changed:{lower}/{}", encode(path)));
+            }
+        }
+        Ok(UNTOUCHED.into())
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 
 use crate::harness::{Mounter, Target};
-use crate::script::{Backing, Privilege, Script, verb};
+use crate::script::{Backing, JOBS, Privilege, Script, verb};
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const IDS: [&str; 3] = ["0", "1000", "2000"];
@@ -30,10 +30,11 @@ const ROOT_OPTIONS: [&str; 10] = [
 ];
 
 /// Weight and step. `$F`, `$D` and `$A` are a file, a directory and anything that should exist;
-/// `$N` is any name in such a directory. `$R` and `$W` are descriptors to read and write with.
+/// `$N` is any name in such a directory. `$R` and `$W` are descriptors to read and write with, `$M` is
+/// one with a shared mapping and `$L` one of a directory. Each means one descriptor throughout its line.
 ///
 /// Opening for writing comes with a first write, since plyfs copies up at the change, not the open.
-const STEPS: [(u32, &str); 50] = [
+const STEPS: &[(u32, &str)] = &[
     (6, "put $N $data $mode"),
     (6, "mkdir $N $mode"),
     (2, "symlink $N nowhere/$id"),
@@ -84,6 +85,25 @@ const STEPS: [(u32, &str); 50] = [
     (1, "flock $W $lock"),
     (1, "evict $W"),
     (1, "close $W"),
+    (1, "cat-data $F"),
+    (1, "cat-data $W"),
+    (2, "open $M $F rw 666 $data ; truncate $M $far ; map $M $M 65536 shared-rw"),
+    (3, "poke $M $far $name $M"),
+    (2, "poke $M $far $name $M ; cat-data $M"),
+    (1, "poke $M $offset $name $M"),
+    (2, "peek $M $offset 4096"),
+    (1, "write $M $far $data"),
+    (1, "cat-data $M"),
+    (1, "msync $M"),
+    (1, "unmap $M ; close $M"),
+    (2, "open $L $D r,directory ; list-part $L $buffer"),
+    (1, "open $L . r,directory ; list-part $L $buffer"),
+    (2, "list-part $L $buffer"),
+    (3, "list-rest $L ; list-part $L $buffer"),
+    (4, "apply"),
+    (2, "refresh"),
+    (1, "commit"),
+    (3, "forget"),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -100,7 +120,7 @@ struct Generator {
     open: Vec<String>,
     steps: Vec<String>,
     /// Steps that contain one of these words are left out, because the oracle cannot judge them.
-    avoided: &'static [&'static str],
+    avoided: Vec<&'static str>,
     /// The directories that the options make it impossible to rename.
     pinned: Vec<String>,
 }
@@ -111,7 +131,7 @@ pub(super) fn script(seed: u64, target: &Target, length: usize) -> Script {
         tree: BTreeMap::new(),
         open: Vec::new(),
         steps: Vec::new(),
-        avoided: &[],
+        avoided: Vec::new(),
         pinned: Vec::new(),
     };
     let mut script = Script {
@@ -124,7 +144,15 @@ pub(super) fn script(seed: u64, target: &Target, length: usize) -> Script {
     for layer in ["l3", "l2", "l1"].into_iter().take(lowers) {
         generator.fill(layer, "", &mut Vec::new());
     }
+    // When a write to a mapping moves the file's time is unspecified, which shows only after `utime`.
+    let left_out = generator.pick(&["map", "utime"]);
+    generator.avoided.push(left_out);
+    if !target.has_jobs() {
+        generator.avoided.extend(JOBS);
+    }
     if options.contains("follow") || options.contains("redirect_dir=off") {
+        // These options forbid renaming a lower directory, which an applied one is.
+        generator.avoided.push("apply");
         let directories = generator.tree.iter().filter(|(_, kind)| **kind == Kind::Directory);
         generator.pinned = directories.map(|(path, _)| path.clone()).collect();
     }
@@ -157,13 +185,13 @@ impl Generator {
             Privilege::Rootless if heads && !matches!(target.mounter, Mounter::Kernel) => {
                 script.root_oracle = true;
                 // A write by real root keeps these modes' setuid and setgid bits.
-                self.avoided = &["6777", "2775"];
+                self.avoided.extend(["6777", "2775"]);
                 return "";
             }
             Privilege::Rootless => {}
         }
         // With `userxattr`, the kernel takes a new link to a copied-up file for another file.
-        self.avoided = &["link"];
+        self.avoided.push("link");
         "redirect_dir=nofollow"
     }
 
@@ -233,25 +261,32 @@ impl Generator {
         !step.split(' ').any(|word| self.avoided.contains(&word))
     }
 
+    /// Adds one line of [`STEPS`], or a remount or a survey.
     fn step(&mut self, take_turns: bool) {
-        let step = match self.rng.u8(..200) {
-            0 if take_turns => "remount by=kernel".into(),
-            0 | 1 => "remount".into(),
-            2 | 3 => "tree".into(),
+        // To the next mount, applied hard links are lower ones, which a copy-up may part.
+        let may_remount = !self.steps.iter().any(|step| step == "apply");
+        let line = match self.rng.u8(..200) {
+            0 if take_turns && may_remount => "remount by=kernel".into(),
+            0 | 1 if may_remount => "remount".into(),
+            0..4 => "tree".into(),
             _ => loop {
-                let step = self.operation();
-                let mut descriptors = step.split(' ').filter(|word| word.starts_with('&'));
+                let line = self.operation();
+                let mut descriptors = line.split(' ').filter(|word| word.starts_with('&'));
                 let is_open = |name: &str| self.open.iter().any(|open| open == name);
-                if self.allows(&step) && (verb(&step) == "open" || descriptors.all(is_open)) {
-                    break step;
+                if self.allows(&line) && (verb(&line) == "open" || descriptors.all(is_open)) {
+                    break line;
                 }
             },
         };
+        let needs_root = ["remount", "tree"].contains(&verb(&line)) || JOBS.contains(&&*line);
+        let steps = line.split(" ; ").map(String::from);
         // Another user is often refused, so the model cannot count on such a step.
-        if self.rng.u8(..8) == 0 && !["remount", "tree"].contains(&verb(&step)) {
+        if self.rng.u8(..8) == 0 && !needs_root {
             let user = self.pick(&["as 1000", "as 2000 2000 1000"]);
-            self.steps.extend([user.into(), step, "as 0".into()]);
-        } else {
+            self.steps.extend([user.into()].into_iter().chain(steps).chain(["as 0".into()]));
+            return;
+        }
+        for step in steps {
             self.follow(&step);
             self.steps.push(step);
         }
@@ -275,7 +310,11 @@ impl Generator {
     }
 
     fn expand(&mut self, template: &str) -> String {
+        let number = self.rng.u8(..3);
         let words = template.split(' ').map(|word| match word.split_once('$') {
+            Some((_, kind @ ("R" | "W" | "M" | "L"))) => {
+                format!("&{}{number}", kind.to_lowercase())
+            }
             Some((prefix, variable)) => format!("{prefix}{}", self.value(variable)),
             None => word.into(),
         });
@@ -291,13 +330,14 @@ impl Generator {
                 taken if self.tree.contains_key(&taken) => self.any_name(),
                 free => free,
             },
-            "R" => format!("&r{}", self.rng.u8(..3)),
-            "W" => format!("&w{}", self.rng.u8(..3)),
             "data" => {
                 let length = self.pick(&["1", "7", "100", "4096", "5000"]);
                 format!("{{{}*{length}}}", self.rng.alphanumeric())
             }
             "offset" => self.pick(&["0", "0", "3", "50", "4095", "4096", "9000"]).into(),
+            "far" => self.rng.u32(..60_000).to_string(),
+            // Room for one to five entries.
+            "buffer" => (8 + 24 * self.rng.u8(1..=5)).to_string(),
             // Never the same twice: whether truncating to the same size moves a time is unspecified.
             "size" => (self.steps.len() * 997 % 9973).to_string(),
             "time" => self.rng.u32(..1_000_000).to_string(),
@@ -360,7 +400,9 @@ impl Generator {
             ["remove-all", path] => drop(self.remove(path)),
             ["open", name, path, ..] => {
                 self.open.push(name.into());
-                self.add(path, Kind::File);
+                if !name.starts_with("&l") {
+                    self.add(path, Kind::File);
+                }
             }
             ["close", name] => self.open.retain(|open| open != name),
             ["remount", ..] => self.open.clear(),

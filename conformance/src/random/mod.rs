@@ -20,7 +20,7 @@ use crate::script::Script;
 #[derive(Args)]
 pub(crate) struct Plan {
     /// Operations in all, shared among the targets.
-    #[arg(long, default_value_t = 50_000)]
+    #[arg(long, default_value_t = 20_000)]
     operations: usize,
     /// Operations in one sequence.
     #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u16).range(1..))]
