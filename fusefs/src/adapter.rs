@@ -51,7 +51,7 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.serve_entry(request, Kind::Lookup, reply, |overlay| {
+        self.serve_entry(request, Kind::Lookup, (parent, reply), |overlay| {
             let _held = self.admit(request, parent, Intent::Access(EXECUTE))?;
             overlay.lookup(node(parent), name)
         });
@@ -179,10 +179,16 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.change(request, name, move |adapter, caller, name| {
-            adapter.serve_entry(caller, Kind::Mknod, reply, |overlay| {
+            adapter.serve_entry(caller, Kind::Mknod, (parent, reply), |overlay| {
                 let mut file = new_file(FileKind::from_mode(mode).ok_or(Os::INVAL)?, mode, umask);
                 file.rdev = sys::unpack_device(rdev);
-                adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
+                match adapter.add(overlay, caller, (parent, name), &file, owner) {
+                    // A live lower has just got the name. This makes the kernel look it up and open it.
+                    Err(error) if error.is(Os::EXIST) && adapter.invalidations.is_live => {
+                        Err(Os::STALE.into())
+                    }
+                    added => added.map(Some),
+                }
             });
         });
     }
@@ -199,7 +205,7 @@ impl Filesystem for Adapter {
     ) {
         let file = new_file(FileKind::Directory, mode, umask);
         self.change(request, name, move |adapter, caller, name| {
-            adapter.serve_entry(caller, Kind::Mkdir, reply, |overlay| {
+            adapter.serve_entry(caller, Kind::Mkdir, (parent, reply), |overlay| {
                 adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
             });
         });
@@ -218,7 +224,7 @@ impl Filesystem for Adapter {
         self.change(request, name, move |adapter, caller, name| {
             let mut file = NewFile::new(FileKind::Symlink, 0o777);
             file.target = target.as_os_str();
-            adapter.serve_entry(caller, Kind::Symlink, reply, |overlay| {
+            adapter.serve_entry(caller, Kind::Symlink, (parent, reply), |overlay| {
                 adapter.add(overlay, caller, (parent, name), &file, owner).map(Some)
             });
         });
@@ -284,7 +290,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.change(request, name, move |adapter, caller, name| {
-            adapter.serve_entry(caller, Kind::Link, reply, |overlay| {
+            adapter.serve_entry(caller, Kind::Link, (parent, reply), |overlay| {
                 let _held = adapter.admit(caller, parent, Intent::Add)?;
                 let _held = adapter.admit(caller, ino, Intent::Use)?;
                 overlay.link(node(ino), node(parent), name).map(Some)
@@ -417,9 +423,12 @@ impl Filesystem for Adapter {
             adapter.serve_written(caller, Kind::Write, reply, |overlay| {
                 let _held = adapter.admit(caller, ino, Intent::Use)?;
                 // Pages of the cache must arrive whatever becomes of the process that sent them.
-                if flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
+                let is_cached = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
+                if is_cached {
                     work_for(None);
                 }
+                let appends = !is_cached && opened.0 & libc::O_APPEND != 0;
+                let offset = if appends { overlay.true_end(node(ino), offset)? } else { offset };
                 let count = overlay.write(node(ino), offset, data, unprivileged.as_ref())?;
                 if let Some(data_only) = sync_after_write(opened.0 as u32, false) {
                     overlay.sync(node(ino), data_only)?;

@@ -9,6 +9,7 @@ mod backlog;
 mod convert;
 #[cfg(target_os = "linux")]
 mod courier;
+mod invalidation;
 mod mount;
 #[cfg_attr(target_os = "macos", path = "unpaced.rs")]
 mod pacing;

@@ -4,9 +4,10 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use fuser::{BackgroundSession, INodeNo, MountOption, Notifier, Session, SessionACL};
-use plyfs_overlay::{Config, Overlay, PORTABLE, Stale};
+use fuser::{BackgroundSession, MountOption, Session, SessionACL};
+use plyfs_overlay::{Config, Overlay, PORTABLE};
 
+use crate::invalidation::Invalidations;
 use crate::pacing::WORKERS;
 use crate::serving::Adapter;
 use crate::{Requests, sys};
@@ -19,7 +20,7 @@ pub struct Mount {
 
 enum Life {
     #[cfg(target_os = "linux")]
-    Waiting(Box<Session<Adapter>>, Arc<crate::pacing::Pacing>),
+    Waiting(Box<Session<Adapter>>, Arc<crate::pacing::Pacing>, Arc<Overlay>, Arc<Invalidations>),
     /// On macOS a mount is only complete once its first requests are answered.
     Running(BackgroundSession),
 }
@@ -32,8 +33,15 @@ impl Mount {
         sys::keep_large_buffers_lazy();
         let requests = Requests::default();
         let options = session_config(config, overlay.is_read_only());
+        let invalidations = Invalidations::new(config);
         let start = |pacing| {
-            let adapter = Adapter::new(overlay.clone(), config, requests.clone(), pacing);
+            let adapter = Adapter::new(
+                overlay.clone(),
+                config,
+                requests.clone(),
+                pacing,
+                invalidations.clone(),
+            );
             let notifier = adapter.notifier.clone();
             let session = Session::new(adapter, mountpoint, &options)?;
             if cfg!(target_os = "linux") {
@@ -46,12 +54,15 @@ impl Mount {
             let pacing = Arc::new(crate::pacing::Pacing::new(overlay.clone()));
             let session = start(Some(pacing.clone()))?;
             pacing.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
-            notify(&overlay, session.notifier());
-            return Ok(Self { session: Life::Waiting(session.into(), pacing), requests });
+            invalidations.connect(&overlay, session.notifier());
+            return Ok(Self {
+                session: Life::Waiting(session.into(), pacing, overlay, invalidations),
+                requests,
+            });
         }
         let session = start(None)?.spawn()?;
         if sys::PORTABLE_NOTIFIES {
-            notify(&overlay, session.notifier());
+            invalidations.connect(&overlay, session.notifier());
         }
         Ok(Self { session: Life::Running(session), requests })
     }
@@ -65,24 +76,12 @@ impl Mount {
     pub fn serve(self) -> io::Result<()> {
         match self.session {
             #[cfg(target_os = "linux")]
-            Life::Waiting(session, pacing) => pacing.supervise(|| session.run()),
+            Life::Waiting(session, pacing, overlay, invalidations) => {
+                invalidations.during(&overlay, || pacing.supervise(|| session.run()))
+            }
             Life::Running(session) => session.join(),
         }
     }
-}
-
-fn notify(overlay: &Overlay, notifier: Notifier) {
-    overlay.observe(move |id, stale| {
-        let dropped = match stale {
-            // From a negative offset on, no cached page is dropped.
-            Stale::Attributes => notifier.inval_inode(INodeNo(id.0), -1, 0),
-            Stale::Listing | Stale::Data => notifier.inval_inode(INodeNo(id.0), 0, 0),
-            Stale::Name(name) => notifier.inval_entry(INodeNo(id.0), name),
-        };
-        if let Err(error) = dropped {
-            tracing::debug!("cannot drop the kernel's cache of node {}: {error}", id.0);
-        }
-    });
 }
 
 /// The kernel's check would refuse a plain user's `chown`. It guards nothing in a mount that only

@@ -36,7 +36,12 @@ impl Adapter {
                 true => map(overlay, node(ino), offset, size)?,
                 false => None,
             };
-            mapped.map_or_else(|| copy(overlay, node(ino), offset, size), Ok)
+            let data = mapped.map_or_else(|| copy(overlay, node(ino), offset, size), Ok)?;
+            let must_repeat = matches!(data, Data::Copied(_, length) if length < size)
+                && Mapping::suits(flags.0)
+                && overlay.may_change_unseen(node(ino))
+                && self.invalidations.spoils_short_read(node(ino));
+            if must_repeat { Err(rustix::io::Errno::INTR.into()) } else { Ok(data) }
         };
         // Read-ahead is faster beside its caller than in turns with it.
         let waiter = if size < LARGE { request.pid() } else { 0 };

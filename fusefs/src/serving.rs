@@ -17,6 +17,7 @@ use plyfs_overlay::{
 
 use crate::backlog::{Backlog, is_draining};
 use crate::convert::{Sender, attr, blank_attr, node};
+use crate::invalidation::Invalidations;
 use crate::mount::checks_permissions;
 use crate::pacing::{Pacing, WORKERS};
 use crate::{Requests, sys};
@@ -38,6 +39,7 @@ pub(crate) struct Adapter {
     pub(crate) privileges: Privileges,
     /// Set once mounted, where the kernel can be made to send its dirty pages.
     pub(crate) notifier: Arc<OnceLock<Notifier>>,
+    pub(crate) invalidations: Arc<Invalidations>,
     pub(crate) seeks: Backlog,
     changes: Backlog,
     /// Each change that has a worker to itself holds a clone.
@@ -50,6 +52,7 @@ impl Adapter {
         config: &Config,
         requests: Requests,
         pacing: Option<Arc<Pacing>>,
+        invalidations: Arc<Invalidations>,
     ) -> Self {
         let longest = if PORTABLE { sys::PORTABLE_TTL } else { FOREVER };
         Self {
@@ -64,6 +67,7 @@ impl Adapter {
             writeback: config.writeback,
             privileges: Privileges::default(),
             notifier: Arc::default(),
+            invalidations,
             seeks: Backlog::default(),
             changes: Backlog::default(),
             changing: Arc::default(),
@@ -93,7 +97,13 @@ impl Adapter {
         let pacing = self.pacing.as_ref().filter(|_| !is_draining());
         pacing.inspect(|pacing| pacing.begin(kind));
         work_for(Some(waiter).filter(|&waiter| waiter != 0));
-        let outcome = guarded(|| work(&self.overlay));
+        let outcome = guarded(|| {
+            // Reads and writes look at their file itself, and nobody waits for a `FORGET`.
+            if !matches!(kind, Kind::Read | Kind::Write | Kind::Forget) {
+                self.overlay.catch_up()?;
+            }
+            work(&self.overlay)
+        });
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
         match pacing {
             Some(pacing) => pacing.end(kind, waiter, move || answer(outcome)),
@@ -127,7 +137,13 @@ impl Adapter {
         self.pacing.iter().for_each(|pacing| pacing.end(kind, 0, || {}));
     }
 
+    /// How long the kernel may keep the attributes of `id`, and the names in it.
+    fn ttl_of(&self, id: NodeId) -> Duration {
+        self.overlay.cache_limit(id).map_or(self.ttl, |limit| limit.min(self.ttl))
+    }
+
     fn hand_over(&self, found: Found) -> (Found, Generation) {
+        self.invalidations.settle(found.id);
         let adopted = self.steward.as_ref().map(|steward| steward.adopt(found.id));
         (found, Generation(adopted.unwrap_or(found.generation.into())))
     }
@@ -178,21 +194,24 @@ impl Adapter {
         &self,
         request: impl Sender,
         kind: Kind,
-        reply: ReplyEntry,
+        (parent, reply): (INodeNo, ReplyEntry),
         work: impl FnOnce(&Overlay) -> Result<Option<Found>>,
     ) {
-        let ttl = self.ttl;
-        let work = |overlay: &Overlay| Ok(work(overlay)?.map(|found| self.hand_over(found)));
+        let work = |overlay: &Overlay| {
+            let found = work(overlay)?;
+            let ttl = self.ttl_of(found.map_or(node(parent), |found| found.id));
+            Ok((found.map(|found| self.hand_over(found)), ttl))
+        };
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(Some((found, generation))) => reply.entry_with_ttls(
+            Ok((Some((found, generation)), ttl)) => reply.entry_with_ttls(
                 &attr_ttl(&found, ttl),
                 &ttl,
                 &attr(&found.metadata, found.id.0),
                 generation,
             ),
-            Ok(None) if PORTABLE => reply.error(Errno::ENOENT),
+            Ok((None, _)) if PORTABLE => reply.error(Errno::ENOENT),
             // Node 0 says that the name is missing in a way that the kernel may cache.
-            Ok(None) => reply.entry(&ttl, &blank_attr(0, FileKind::File), Generation(0)),
+            Ok((None, ttl)) => reply.entry(&ttl, &blank_attr(0, FileKind::File), Generation(0)),
             Err(errno) => reply.error(errno),
         });
     }
@@ -235,9 +254,15 @@ impl Adapter {
         reply: ReplyAttr,
         work: impl FnOnce(&Overlay) -> Result<plyfs_overlay::Metadata>,
     ) {
-        let ttl = self.ttl;
+        let work = |overlay: &Overlay| {
+            let metadata = work(overlay)?;
+            self.invalidations.settle(id);
+            Ok((metadata, self.ttl_of(id)))
+        };
         self.serve(request, kind, work, move |outcome| match outcome {
-            Ok(metadata) => reply.attr(&ttl, &attr(&metadata, sys::shown_ino(id, &metadata))),
+            Ok((metadata, ttl)) => {
+                reply.attr(&ttl, &attr(&metadata, sys::shown_ino(id, &metadata)))
+            }
             Err(errno) => reply.error(errno),
         });
     }
@@ -281,7 +306,8 @@ impl Adapter {
         let work = |overlay: &Overlay| {
             let mut added = false;
             let listed = overlay.read_dir(dir, position, |entry| {
-                let fitted = add_entry(overlay, &mut reply, entry, self.ttl);
+                let ttl = self.ttl_of(entry.found.map_or(dir, |found| found.id));
+                let fitted = add_entry(overlay, &mut reply, entry, ttl);
                 added |= fitted;
                 fitted
             });

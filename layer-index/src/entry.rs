@@ -8,12 +8,12 @@ use std::sync::{Arc, OnceLock};
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
-use crate::Result;
 use crate::erofs::Record;
 use crate::folder::Folder;
 use crate::host::Handle;
 use crate::image_layer::ImageLayer;
 use crate::listing::Listing;
+use crate::{Result, Version};
 
 /// A file or directory of the merged tree. It is cheap to clone and holds no descriptor open for
 /// good. A directory's merged names are kept for as long as it or an entry in it is held.
@@ -50,16 +50,20 @@ pub(crate) struct Dir {
     pub(crate) is_enumerated: AtomicBool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Located {
     pub(crate) parent: Arc<Dir>,
     pub(crate) folder: Arc<Folder>,
     pub(crate) name: Box<OsStr>,
     pub(crate) data: Data,
+    pub(crate) version: Version,
+    pub(crate) is_bare: bool,
     /// The file itself, which then needs its name no more, and its holder's share of a budget.
-    pub(crate) pinned: Option<(Handle, Arc<()>)>,
+    pub(crate) pinned: Option<(Arc<Handle>, Option<Arc<()>>)>,
 }
 
 /// Where a file's contents are.
+#[derive(Clone)]
 pub(crate) enum Data {
     Here,
     Below(Arc<Folder>, Box<OsStr>),
@@ -81,7 +85,11 @@ impl Entry {
     /// Whether it is known to have no extended attribute that programs see.
     #[doc(hidden)]
     pub fn is_bare(&self) -> bool {
-        matches!(self.0, Source::Listed { is_bare: true, .. })
+        match &self.0 {
+            Source::Listed { is_bare, .. } => *is_bare,
+            Source::Located(file) => file.is_bare,
+            _ => false,
+        }
     }
 
     /// The place in the stack of the topmost layer that has this entry.
@@ -147,7 +155,7 @@ impl Entry {
 
     pub(crate) fn pinned(&self) -> Option<&Handle> {
         match &self.0 {
-            Source::Located(file) => file.pinned.as_ref().map(|(handle, _)| handle),
+            Source::Located(file) => file.pinned.as_ref().map(|(handle, _)| &**handle),
             _ => None,
         }
     }

@@ -13,7 +13,7 @@ use crate::host::{Cached, Descriptors, Handle, Object};
 use crate::image_layer::{ImageFiles, ImageLayer};
 use crate::markers::{Markers, is_whiteout_device};
 use crate::oci_markers::OPAQUE_FILE;
-use crate::{Error, Layers, Metadata, Result, Rules};
+use crate::{Device, Error, Layers, Metadata, Result, Rules};
 
 pub(crate) struct Folder {
     /// The layer's place in the stack; 0 is the top.
@@ -21,6 +21,8 @@ pub(crate) struct Folder {
     pub(crate) crosses_mounts: bool,
     /// What is mounted here is no part of a layer's format, so it has no markers.
     pub(crate) is_mount_root: bool,
+    /// Its filesystem and inode number, where a lookup read them.
+    pub(crate) file: Option<(Device, u64)>,
     place: Place,
 }
 
@@ -49,14 +51,21 @@ pub(crate) enum Found {
 
 impl Folder {
     fn new(layer: usize, crosses_mounts: bool, place: Place) -> Arc<Self> {
-        Arc::new(Self { layer, crosses_mounts, is_mount_root: false, place })
+        Arc::new(Self { layer, crosses_mounts, is_mount_root: false, file: None, place })
     }
 
-    fn below(self: &Arc<Self>, name: &OsStr, handle: Cached, is_mount_root: bool) -> Arc<Self> {
+    fn below(
+        self: &Arc<Self>,
+        name: &OsStr,
+        real: &Metadata,
+        handle: Cached,
+        is_mount_root: bool,
+    ) -> Arc<Self> {
         let (parent, name, handle) = (Some(self.clone()), name.into(), handle.into());
         let place = Place::Below { parent, name, handle, was_listed: AtomicBool::new(false) };
         let Self { layer, crosses_mounts, .. } = **self;
-        Arc::new(Self { layer, crosses_mounts, is_mount_root, place })
+        let file = Some((real.filesystem, real.ino));
+        Arc::new(Self { layer, crosses_mounts, is_mount_root, file, place })
     }
 
     pub(crate) fn open_layer(path: &Path, layer: usize, of: &Layers) -> Result<Arc<Self>> {
@@ -153,10 +162,10 @@ impl Folder {
         Ok(open)
     }
 
-    /// The parent and name of a folder that is not open, and may be a mount that does not answer.
+    /// The parent and name of a folder that may be a mount which does not answer.
     pub(crate) fn unentered(&self) -> Option<(&Self, &OsStr)> {
         let Place::Below { parent, name, handle, .. } = &self.place else { return None };
-        let is_closed = self.crosses_mounts && handle.lock().get().is_none();
+        let is_closed = self.is_mount_root || self.crosses_mounts && handle.lock().get().is_none();
         Some((parent.as_deref().filter(|_| is_closed)?, name))
     }
 
@@ -227,7 +236,7 @@ impl Folder {
                 false => Markers::read(Object::At(&dir, name), &mut metadata, rules)
                     .map_err(|error| self.blame(name, error))?,
             };
-            let folder = self.below(name, Cached::default(), is_mount_root);
+            let folder = self.below(name, &metadata, Cached::default(), is_mount_root);
             return Ok(Found::Dir(folder, metadata, markers));
         }
         match dir.open_dir(name) {
@@ -264,7 +273,7 @@ impl Folder {
     ) -> Result<Found> {
         let mut markers = Markers::read(Object::Open(&opened), &mut metadata, rules)
             .map_err(|error| self.blame(name, error))?;
-        let folder = self.below(name, Cached::new(descriptors, opened.into()), false);
+        let folder = self.below(name, &metadata, Cached::new(descriptors, opened.into()), false);
         if rules.oci_whiteouts && !markers.opaque {
             markers.opaque = folder.has(OPAQUE_FILE.as_ref(), descriptors)?;
         }

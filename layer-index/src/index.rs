@@ -32,6 +32,8 @@ pub struct Layers {
     pub data: Vec<PathBuf>,
     /// Show what is mounted inside the folders, which the kernel does not.
     pub crosses_mounts: bool,
+    /// The folders change while they are in use, so nothing is read ahead of its use.
+    pub live: bool,
     /// Directories to leave out, wherever they lie in the folders. They need not exist.
     pub hidden: Vec<PathBuf>,
 }
@@ -45,6 +47,7 @@ pub struct Index {
     descriptors: Descriptors,
     /// Ask each layer for a name, rather than list its directory. That suits few lookups.
     probing: bool,
+    pub(crate) is_live: bool,
     pub(crate) ahead: Ahead,
 }
 
@@ -85,7 +88,16 @@ impl Index {
         }
         let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
         let ahead = Ahead::new(&descriptors);
-        Ok(Self { roots, root, data_roots, rules, descriptors, probing: false, ahead })
+        Ok(Self {
+            roots,
+            root,
+            data_roots,
+            rules,
+            descriptors,
+            probing: false,
+            is_live: layers.live,
+            ahead,
+        })
     }
 
     /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
@@ -105,7 +117,16 @@ impl Index {
         let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
         let (data_roots, rules) = (self.data_roots.clone(), self.rules.clone());
         let ahead = Ahead::new(&descriptors);
-        Ok(Self { roots, root, data_roots, rules, descriptors, probing: true, ahead })
+        Ok(Self {
+            roots,
+            root,
+            data_roots,
+            rules,
+            descriptors,
+            probing: true,
+            is_live: false,
+            ahead,
+        })
     }
 
     /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
@@ -136,8 +157,10 @@ impl Index {
     }
 
     pub(crate) fn prefers_probing(&self, dir: &Dir) -> bool {
-        dir.listing.get().is_none()
-            && (self.probing || matches!(&*dir.parts, [only] if only.is_indexed()))
+        // A live folder may be huge, and its listing is soon out of date.
+        self.is_live && dir.parts.len() == 1
+            || dir.listing.get().is_none()
+                && (self.probing || matches!(&*dir.parts, [only] if only.is_indexed()))
     }
 
     /// The root directory.
@@ -153,6 +176,9 @@ impl Index {
         let dir = as_dir(dir)?;
         if self.rules.oci_whiteouts && oci_markers::is_marker(name) {
             return Ok(None);
+        }
+        if self.is_live {
+            return Search::new(self, dir, name).run();
         }
         if let Some(found) = self.ahead.take(dir, name) {
             return Ok(Some(found));
@@ -356,11 +382,19 @@ impl Index {
         let Some(share) = dir.keeps_removed_files()?.then(share).flatten() else { return Ok(None) };
         let name = name.ok_or(Errno::ISDIR)?;
         let file = dir.open(name, Access::Inspect)?;
-        if file.metadata()?.kind != FileKind::File {
+        let metadata = file.metadata()?;
+        if metadata.kind != FileKind::File {
             return Err(Errno::STALE.into());
         }
-        let (parent, folder, pinned) = (parent.clone(), folder.clone(), Some((file, share)));
-        let located = Located { parent, folder, name: name.into(), data: Data::Here, pinned };
+        let located = Located {
+            parent: parent.clone(),
+            folder: folder.clone(),
+            name: name.into(),
+            data: Data::Here,
+            version: (&metadata).into(),
+            is_bare: false,
+            pinned: Some((file.into(), Some(share))),
+        };
         Ok(Some(Entry(Source::Located(located.into()))))
     }
 

@@ -17,6 +17,7 @@ pub mod host;
 mod image_layer;
 mod index;
 mod listing;
+mod live;
 #[doc(hidden)]
 pub mod markers;
 mod metadata;
@@ -32,6 +33,8 @@ pub use entry::Entry;
 pub use error::{Error, Result};
 pub use image_layer::ImageFiles;
 pub use index::{Index, Layers};
+#[doc(hidden)]
+pub use live::Version;
 pub use markers::Namespace;
 pub use metadata::{Device, FileKind, Metadata, Timestamp};
 pub use rules::{Rules, StatOverride};

@@ -274,13 +274,15 @@ impl<'a> Search<'a> {
         };
         self.index.count_data_blocks(&data, &mut metadata)?;
         let source = match (position, &data) {
-            (Some(Position::Listed(position)), Data::Here) => {
+            (Some(Position::Listed(position)), Data::Here) if !self.index.is_live => {
                 Source::Listed { parent, position, is_bare }
             }
             (Some(Position::InImage(position)), Data::Here) => Source::InImage { parent, position },
             _ => {
-                let name = self.name.into();
-                Source::Located(Arc::new(Located { parent, folder, name, data, pinned: None }))
+                let (name, version, pinned) = (self.name.into(), (&metadata).into(), None);
+                Source::Located(
+                    Located { parent, folder, name, data, version, is_bare, pinned }.into(),
+                )
             }
         };
         Ok(Some((Entry(source), metadata)))

@@ -47,7 +47,9 @@ impl Overlay {
     /// The attributes of a file, with its inode number in the merged tree.
     pub fn metadata(&self, id: NodeId) -> Result<Metadata> {
         let _admitted = self.gate.admit();
-        self.metadata_of(&self.nodes.get(id)?)
+        let node = self.nodes.get(id)?;
+        self.check_unless_watched(&node);
+        self.metadata_of(&node)
     }
 
     /// The target of a symlink.
@@ -168,7 +170,7 @@ impl Overlay {
     /// The attributes of the topmost real file, with any stored owner. No directory may be locked.
     pub(crate) fn real_metadata(&self, node: &Arc<Node>) -> Result<Metadata> {
         match self.lower_only(node) {
-            Some(lower) => self.index.metadata(&lower),
+            Some(lower) => self.lower_metadata(node, &lower),
             None => {
                 let file = self.upper_handle(node, Access::Inspect)?;
                 // A copy-up into a directory moves its times for a moment.
@@ -180,7 +182,11 @@ impl Overlay {
 
     pub(crate) fn lower_only(&self, node: &Node) -> Option<plyfs_layer_index::Entry> {
         let state = node.state();
-        state.lower.clone().filter(|_| state.storage == Storage::Lower)
+        match state.storage {
+            Storage::Lower if self.live.is_some() => state.open_lower(),
+            Storage::Lower => state.lower.clone(),
+            _ => None,
+        }
     }
 
     pub(crate) fn upper_metadata(

@@ -64,6 +64,7 @@ impl Overlay {
             Storage::Both if node.is_dir() || need == Need::Attributes => return Ok(()),
             _ => {}
         }
+        let _keeps_name = self.keep_name_for_copy(node)?;
         if self.shares_names(node) {
             self.find_all_names(node)?;
         }
@@ -122,6 +123,18 @@ impl Overlay {
 
     /// Its data must be synced before it shows.
     pub(crate) fn stage_copy(
+        &self,
+        upper: &Upper,
+        node: &Arc<Node>,
+        source: &Entry,
+        need: Need,
+    ) -> Result<StagedCopy> {
+        self.stage_one_version(node, source, need, |source| {
+            self.try_copy(upper, node, source, need)
+        })
+    }
+
+    fn try_copy(
         &self,
         upper: &Upper,
         node: &Arc<Node>,

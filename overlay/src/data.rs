@@ -33,7 +33,9 @@ impl Overlay {
     /// Fills `buffer` from `offset` on. It stays short only at the end of the file.
     pub fn read(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let _admitted = self.gate.admit();
-        Ok(self.contents(&self.nodes.get(id)?)?.read_at(buffer, offset)?)
+        let node = self.nodes.get(id)?;
+        let count = self.contents(&node)?.read_at(buffer, offset)?;
+        self.check_after_read(&node).map(|()| count)
     }
 
     /// Like [`read`](Self::read), into memory that is no slice. `read` is lent a descriptor, an
@@ -47,7 +49,9 @@ impl Overlay {
         read: impl FnMut(BorrowedFd<'_>, u64, Range<usize>) -> io::Result<usize>,
     ) -> Result<usize> {
         let _admitted = self.gate.admit();
-        Ok(self.contents(&self.nodes.get(id)?)?.read_with(offset, length, read)?)
+        let node = self.nodes.get(id)?;
+        let count = self.contents(&node)?.read_with(offset, length, read)?;
+        self.check_after_read(&node).map(|()| count)
     }
 
     /// Writes `data` at `offset` and returns how much of it fitted. A write by `unprivileged`
@@ -211,7 +215,7 @@ impl Overlay {
         Ok(())
     }
 
-    fn writable(&self, upper: &Upper, node: &Arc<Node>) -> Result<Arc<Handle>> {
+    pub(crate) fn writable(&self, upper: &Upper, node: &Arc<Node>) -> Result<Arc<Handle>> {
         require_file(node)?;
         self.permit_write(node)?;
         self.copy_up(upper, node, Need::Data)?;

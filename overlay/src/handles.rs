@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use crate::Overlay;
 use crate::copy_up::Need;
 use crate::node::{Node, State, Storage};
+use crate::places::Place;
 use crate::upper::{Staged, Upper};
 
 /// What keeps a file without a name within reach.
@@ -20,6 +21,8 @@ pub(crate) enum Anchor {
     Pinned { handle: Arc<Handle>, _share_of_budget: Arc<()> },
     /// A link in the work folder, which costs no descriptor.
     Parked(Staged),
+    /// Where a lower file was until it was replaced or deleted below. Its entry keeps it open.
+    Displaced(Place),
 }
 
 impl State {
@@ -30,7 +33,7 @@ impl State {
         })
     }
 
-    fn lower_data(&self) -> Option<Arc<Handle>> {
+    pub(crate) fn lower_data(&self) -> Option<Arc<Handle>> {
         self.cached_of(true)
     }
 
@@ -102,7 +105,7 @@ impl Overlay {
             return Ok(Contents::whole(handle));
         }
         self.note_read(&lower)?;
-        let contents = self.index.open_data(&lower)?;
+        let contents = self.index.open_data(&lower).map_err(|error| self.as_missing(error))?;
         if let Some(handle) = contents.as_whole() {
             let cached = Cached::new(self.index.descriptors(), handle.clone());
             let mut state = node.state();
@@ -209,7 +212,7 @@ impl Overlay {
         Ok(())
     }
 
-    fn share_of_budget(&self) -> Option<Arc<()>> {
+    pub(crate) fn share_of_budget(&self) -> Option<Arc<()>> {
         (Arc::strong_count(&self.pins) <= self.policy.most_pins).then(|| self.pins.clone())
     }
 }

@@ -24,6 +24,7 @@ mod handles;
 mod hard_links;
 mod id_map;
 mod kernel_index;
+mod live;
 mod locking;
 mod lookup;
 mod node;

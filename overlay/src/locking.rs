@@ -95,6 +95,7 @@ impl Overlay {
     }
 
     fn upper_part(&self, node: &Arc<Node>) -> Result<Option<Arc<Handle>>> {
+        self.watch(node);
         match node.has_upper().then(|| self.upper_handle(node, Access::Inspect)).transpose() {
             Err(_) if node.is_removed() => Ok(None),
             opened => opened,

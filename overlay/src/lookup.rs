@@ -60,7 +60,13 @@ impl Overlay {
     pub fn lookup(&self, parent: NodeId, name: &OsStr) -> Result<Option<Found>> {
         check_name(name)?;
         let _admitted = self.gate.admit();
-        self.lookup_in(&self.nodes.get(parent)?, name)
+        let parent = self.nodes.get(parent)?;
+        let is_watched = self.live.is_some() && self.check_name_unless_watched(&parent, name);
+        let found = self.lookup_in(&parent, name)?;
+        if let Some(found) = found.filter(|_| is_watched) {
+            self.expect_reader(&self.nodes.get(found.id)?);
+        }
+        Ok(found)
     }
 
     pub(crate) fn lookup_in(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Found>> {

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 
 use crate::NodeId;
 use crate::handles::Anchor;
+use crate::live::Watch;
 use crate::places::{Name, Place, Places};
 use crate::read_dir::Positions;
 
@@ -26,6 +27,8 @@ pub(crate) struct Node {
     pub(crate) references: AtomicU32,
     /// Held for the whole of a copy-up, which so blocks this file alone.
     pub(crate) copying: Mutex<()>,
+    /// The client has appended where a live lower file no longer ended.
+    pub(crate) size_was_stale: AtomicBool,
     state: Mutex<State>,
     directory: Option<Box<Directory>>,
 }
@@ -72,6 +75,7 @@ pub(crate) struct Directory {
     /// Counts a directory that the client was given, also while only its descendants keep it.
     pub(crate) tally: OnceLock<Arc<()>>,
     pub(crate) positions: Mutex<Positions>,
+    pub(crate) watch: Mutex<Watch>,
     pub(crate) was_listed: AtomicBool,
     pub(crate) impure: AtomicBool,
     /// A copy-up into it may not have reached the disk.
@@ -109,6 +113,7 @@ impl Node {
             id: AtomicU64::new(0),
             references: AtomicU32::new(0),
             copying: Mutex::new(()),
+            size_was_stale: AtomicBool::new(false),
             state: Mutex::new(state),
             directory: (kind == FileKind::Directory).then(Box::default),
         })

@@ -12,6 +12,7 @@ use crate::bases::Recorder;
 use crate::client_ids::User;
 use crate::handles::Anchor;
 use crate::id_map::Ids;
+use crate::live::Live;
 use crate::node::{Node, State, Storage};
 use crate::node_table::NodeTable;
 use crate::numbering::Numbering;
@@ -142,6 +143,7 @@ impl Overlay {
         };
         let mut overlay = Self::assemble(index, upper, policy)?;
         overlay.recorder = Recorder::new(config);
+        overlay.live = config.live_lowers.then(Live::new);
         let top = config.lowers.first().filter(|_| overlay.upper.is_some());
         let open =
             if config.crosses_mounts { Handle::open_root_crossing } else { Handle::open_root };
@@ -185,6 +187,7 @@ impl Overlay {
             gate: Default::default(),
             apply_target: None,
             recorder: Default::default(),
+            live: None,
             refreshed: Timestamp::now().into(),
             nodes: NodeTable::new(&root),
             root,

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use crate::bases::Recorder;
 use crate::gate::Gate;
 use crate::hard_links::Links;
+use crate::live::Live;
 use crate::lookup::NAME_MAX;
 use crate::node::Node;
 use crate::node_table::NodeTable;
@@ -39,6 +40,8 @@ pub struct Overlay {
     pub(crate) refreshed: Mutex<Timestamp>,
     pub(crate) recorder: Recorder,
     pub(crate) policy: Policy,
+    /// Set if the lower folders change while they are in use.
+    pub(crate) live: Option<Live>,
     pub(crate) numbering: Numbering,
     pub(crate) links: Links,
     pub(crate) arrivals: Arrivals,
@@ -71,6 +74,8 @@ pub enum Stale<'a> {
     Data,
     /// What a directory has, or lacks, under this name.
     Name(&'a OsStr),
+    /// That a directory lacks this name.
+    Absence(&'a OsStr),
 }
 
 /// What an overlay has done and holds.

@@ -97,6 +97,7 @@ impl Overlay {
                 return Ok(());
             }
         }
+        self.watch(&node);
         let mut unsearchable = None;
         let mut offer =
             |name: &OsStr, at| self.offer(&node, (name, at), &mut unsearchable, &mut take);
@@ -108,6 +109,11 @@ impl Overlay {
         {
             let names = self.index.names(lower, start)?;
             directory.was_listed.store(true, Relaxed);
+            // A live folder may have changed while it was first listed.
+            if !node.state().lower.as_ref().is_some_and(|now| now.has_listing_of(lower)) {
+                let first = || Some(lower.clone()).into();
+                directory.positions.lock().first_lower.get_or_insert_with(first);
+            }
             for (at, name) in names {
                 if !offer(name, AFTER_DOTS + u64::from(at) + 1)? {
                     return Ok(());

@@ -102,6 +102,7 @@ impl Config {
         let mut layers = Layers::default();
         (layers.folders, layers.data) = (self.lowers.clone(), self.data_lowers.clone());
         (layers.image, layers.crosses_mounts) = (self.image.clone(), self.crosses_mounts);
+        layers.live = self.live_lowers;
         let own = self.upper.iter().chain(&self.work).filter(|_| self.crosses_mounts);
         layers.hidden = self.hidden.iter().chain(own).cloned().collect();
         layers

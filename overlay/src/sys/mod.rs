@@ -8,6 +8,12 @@ mod platform;
 #[path = "portable.rs"]
 mod platform;
 pub(crate) mod probes;
+#[cfg(all(target_os = "linux", not(feature = "portable")))]
+#[path = "inotify.rs"]
+mod watching;
+#[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
+#[path = "no_inotify.rs"]
+mod watching;
 
 use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Metadata, Timestamp};
@@ -15,7 +21,19 @@ use rustix::fs::{self, Timespec, Timestamps};
 use rustix::io::Result;
 
 pub(crate) use self::platform::*;
+pub(crate) use self::watching::Watcher;
 use crate::NewTime;
+
+/// What has happened in the folder of a watch. An empty name stands for the folder itself.
+#[allow(dead_code, reason = "only Linux has watches")]
+pub(crate) enum Event<'a> {
+    Edited(i32, &'a std::ffi::OsStr),
+    /// The name was created, deleted or moved.
+    Renamed(i32, &'a std::ffi::OsStr),
+    Ended(i32),
+    /// Events were lost.
+    Overflow,
+}
 
 pub(crate) fn set_times(
     file: &Handle,

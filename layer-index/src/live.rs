@@ -1,0 +1,97 @@
+//! For layers that change while they are in use: telling versions of a file apart, and keeping one.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::entry::{Data, Entry, Located, Source};
+use crate::host::{Handle, Object};
+use crate::{Device, Index, Metadata, Result, Timestamp};
+
+/// What differs after any change to a file, or once another file has its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version {
+    /// The filesystem and inode number.
+    pub file: (Device, u64),
+    /// The length in bytes.
+    pub size: u64,
+    mtime: Timestamp,
+    ctime: Timestamp,
+}
+
+impl From<&Metadata> for Version {
+    fn from(&Metadata { filesystem, ino, size, mtime, ctime, .. }: &Metadata) -> Self {
+        Self { file: (filesystem, ino), size, mtime, ctime }
+    }
+}
+
+#[doc(hidden)]
+impl Entry {
+    /// The version in which a file of a [live](crate::Layers::live) folder was last seen.
+    pub fn version(&self) -> Option<Version> {
+        self.located().map(|file| file.version)
+    }
+
+    /// This file, as seen in another version.
+    pub fn in_version(&self, version: Version) -> Self {
+        self.edited(|file| (file.version, file.is_bare) = (version, false))
+    }
+
+    /// This file, reached through `handle` whatever becomes of its name.
+    pub fn through(&self, handle: Arc<Handle>, share_of_budget: Option<Arc<()>>) -> Self {
+        self.edited(|file| {
+            if matches!(file.data, Data::Here) {
+                file.pinned = Some((handle, share_of_budget));
+            }
+        })
+    }
+
+    /// Whether this file needs its name no more.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned().is_some()
+    }
+
+    /// Whether both are directories that the same folders merge into.
+    pub fn has_parts_of(&self, other: &Self) -> bool {
+        let (Source::Dir(ours), Source::Dir(theirs)) = (&self.0, &other.0) else { return false };
+        let [ours, theirs] =
+            [ours, theirs].map(|dir| dir.parts.iter().map(|part| (part.layer, part.file)));
+        ours.eq(theirs)
+    }
+
+    /// Whether both are directories with one listing.
+    pub fn has_listing_of(&self, other: &Self) -> bool {
+        matches!((&self.0, &other.0), (Source::Dir(a), Source::Dir(b)) if Arc::ptr_eq(a, b))
+    }
+
+    fn located(&self) -> Option<&Located> {
+        let Source::Located(file) = &self.0 else { return None };
+        Some(file)
+    }
+
+    fn edited(&self, edit: impl FnOnce(&mut Located)) -> Self {
+        let Some(mut file) = self.located().cloned() else { return self.clone() };
+        edit(&mut file);
+        Self(Source::Located(file.into()))
+    }
+}
+
+#[doc(hidden)]
+impl Index {
+    /// The version that a file of a folder has now.
+    pub fn version_now(&self, entry: &Entry) -> Result<Version> {
+        self.inspect(entry, |object| match object {
+            Object::Open(file) => Ok(Version::from(&file.metadata()?)),
+            Object::At(dir, name) => {
+                Ok(Version::from(&dir.metadata_of(name)?.ok_or(Errno::NOENT)?))
+            }
+        })
+    }
+
+    /// The host's folders that merge into `dir`.
+    pub fn folders_of(&self, dir: &Entry) -> Result<Vec<Arc<Handle>>> {
+        let Source::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
+        let folders = dir.parts.iter().filter(|it| !it.is_indexed() && it.covered().is_none());
+        folders.map(|folder| folder.handle(self.descriptors())).collect()
+    }
+}
