@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLockReadGuard;
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, Contents, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
@@ -34,7 +34,7 @@ impl Overlay {
     pub fn read(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
-        let count = self.contents(&node)?.read_at(buffer, offset)?;
+        let count = self.contents_for_client(&node)?.read_at(buffer, offset)?;
         self.check_after_read(&node).map(|()| count)
     }
 
@@ -50,7 +50,7 @@ impl Overlay {
     ) -> Result<usize> {
         let _admitted = self.gate.admit();
         let node = self.nodes.get(id)?;
-        let count = self.contents(&node)?.read_with(offset, length, read)?;
+        let count = self.contents_for_client(&node)?.read_with(offset, length, read)?;
         self.check_after_read(&node).map(|()| count)
     }
 
@@ -168,7 +168,7 @@ impl Overlay {
         self.change(|upper| {
             // The target first: the source may be the same file.
             let target = self.writable(upper, &target)?;
-            let source = self.contents(&source)?;
+            let source = self.contents_for_client(&source)?;
             let (source, offset, length) = source.locate(from.1, length);
             match sys::copy_range(source, offset, &target, to.1, length) {
                 Err(Errno::NOSYS | Errno::NOTSUP) => Err(Errno::XDEV.into()),
@@ -213,6 +213,12 @@ impl Overlay {
             })?;
         }
         Ok(())
+    }
+
+    fn contents_for_client(&self, node: &Arc<Node>) -> Result<Contents> {
+        let lower = node.state().visible_lower();
+        lower.map_or(Ok(()), |lower| self.note_read(&lower))?;
+        self.contents(node)
     }
 
     pub(crate) fn writable(&self, upper: &Upper, node: &Arc<Node>) -> Result<Arc<Handle>> {

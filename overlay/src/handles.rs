@@ -104,7 +104,6 @@ impl Overlay {
         if let Some(handle) = open {
             return Ok(Contents::whole(handle));
         }
-        self.note_read(&lower)?;
         let contents = self.index.open_data(&lower).map_err(|error| self.as_missing(error))?;
         if let Some(handle) = contents.as_whole() {
             let cached = Cached::new(self.index.descriptors(), handle.clone());

@@ -28,7 +28,7 @@ pub(crate) struct Recorder {
     crosses_mounts: bool,
     is_on: bool,
     state: Mutex<State>,
-    /// Where the lowers may change: when each file was last opened, by the hash of its path.
+    /// Where the lowers may change: when each file was last read, by the hash of its path.
     reads: Option<Mutex<HashMap<u64, Timestamp>>>,
 }
 

@@ -116,3 +116,12 @@ impl Watcher {
         _ = rustix::io::write(&self.alarm, &1_u64.to_ne_bytes());
     }
 }
+
+impl Drop for Watcher {
+    /// The last close waits some 10 ms for the kernel to free the watches, which a thread can do.
+    fn drop(&mut self) {
+        let Ok(stand_in) = self.alarm.try_clone() else { return };
+        let inotify = std::mem::replace(&mut self.inotify, stand_in);
+        _ = std::thread::Builder::new().spawn(move || drop(inotify));
+    }
+}
