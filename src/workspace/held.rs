@@ -7,7 +7,7 @@ use plyfs_kernel_overlay::refuse_if_mounted;
 use plyfs_overlay::{ChangeSet, Config, Overlay};
 use rustix::fs::Mode;
 
-use super::job::is_denied;
+use super::job::{is_denied, plainly};
 use super::target::for_reading;
 use super::{Listing, keep};
 use crate::commands::run::enter_namespace;
@@ -55,20 +55,20 @@ impl Held {
     }
 
     /// Applies all layers or none. `force` overrides conflicts.
-    pub(crate) fn apply(&self, _force: bool) -> Result<Listing> {
-        as_owner(|| {
-            let mut listing = Listing::default();
-            for layer in &self.layers {
-                refuse_if_mounted(&layer)?;
-                let created = Created::missing_work(&layer)?;
-                // The engine gives each file its mode itself.
-                rustix::process::umask(Mode::empty());
-                let overlay = Overlay::open(&layer)?;
-                created.keep();
-                listing.add(overlay.apply()?, self.root_of(&layer), &self.folder);
-            }
-            Ok(listing)
-        })
+    pub(crate) fn apply(&self, force: bool) -> Result<Listing> {
+        // The engine gives each file its mode itself.
+        let umask = rustix::process::umask(Mode::empty());
+        let applied = as_owner(|| {
+            let overlays =
+                self.layers.iter().map(|layer| open(layer, umask)).collect::<Result<_>>()?;
+            Overlay::apply_together(overlays, &self.folder, force).map_err(plainly)
+        });
+        rustix::process::umask(umask);
+        let mut listing = Listing::default();
+        for (changes, layer) in applied?.into_iter().zip(&self.layers) {
+            listing.add(changes, self.root_of(layer), &self.folder);
+        }
+        Ok(listing)
     }
 
     /// Moves the changes of the only layer, which lies over `/`, to where the checked `config` has
@@ -82,6 +82,16 @@ impl Held {
     fn root_of<'a>(&'a self, layer: &'a Config) -> &'a Path {
         layer.lowers.first().unwrap_or(&self.folder)
     }
+}
+
+fn open(layer: &Config, umask: Mode) -> Result<Overlay> {
+    refuse_if_mounted(layer)?;
+    let engines = rustix::process::umask(umask);
+    let created = Created::missing_work(layer);
+    rustix::process::umask(engines);
+    let (created, overlay) = (created?, Overlay::open(layer)?);
+    created.keep();
+    Ok(overlay)
 }
 
 /// In a namespace of their own, a user may override the modes of their own files.

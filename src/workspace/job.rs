@@ -78,7 +78,9 @@ impl Job {
     pub(super) fn run_on(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
         self.suits(config)?;
         match self {
-            Self::Apply { dry_run: false, .. } => Ok(Outcome::Changes(overlay.apply()?.into())),
+            Self::Apply { dry_run: false, force } => {
+                Ok(Outcome::Changes(overlay.apply_with(*force).map_err(plainly)?.into()))
+            }
             Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
             Self::Check { repair } => Ok(overlay.check(*repair)?.into()),
             _ => self.read(overlay.changes()?, config),

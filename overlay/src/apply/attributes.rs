@@ -1,116 +1,206 @@
-//! The attributes that an applied entry takes along. They are copied as they are stored.
+//! The attributes that an applied entry takes along, and the markers that it leaves behind.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 
 use plyfs_layer_index::host::{Handle, Object};
-use plyfs_layer_index::markers::{Markers, NLINK, OPAQUE, ORIGIN, OWNER, SOURCE};
+use plyfs_layer_index::markers::{OPAQUE, OWNER};
 use plyfs_layer_index::oci_markers::OPAQUE_KEYS;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{FileKind, Metadata, Result, Rules, StatOverride};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use super::fold::{Fold, Place};
+use super::temporary::opened_mode;
+use super::tree::Item;
+use crate::bases::{belongs_to_place, is_unknown_id};
+use crate::caller::{SETGID, SETUID};
 use crate::upper::Upper;
 use crate::{acl, sys};
 
-/// An open upper file, with its real attributes.
-type Source<'a> = (&'a Handle, &'a Metadata);
-
-/// Removes the markers that tie a file to the lower one that it was copied from.
-pub(super) fn drop_history(upper: &Upper, file: &Handle) -> Result<()> {
-    let (object, namespace) = (Object::Open(file), upper.rules().namespace);
-    let keys = object.xattr_names()?;
-    let mut present =
-        [ORIGIN, NLINK, SOURCE].into_iter().filter(|marker| keys.contains(&namespace.key(marker)));
-    present.try_for_each(|marker| upper.remove_marker(object, marker))
+/// What a copy may get from its place.
+#[derive(Clone, Copy)]
+pub(super) struct Heritage {
+    /// As for a [site](super::sites::Site::wrong_group).
+    pub(super) wrong_group: Option<u32>,
+    /// The entry that it replaces.
+    pub(super) old: Option<Metadata>,
 }
 
-/// Lets an opaque upper directory merge again.
-pub(super) fn make_transparent(upper: &Upper, dir: &Handle) -> Result<()> {
-    let rules = upper.rules();
-    let (object, own) = (Object::Open(dir), rules.namespace.key(OPAQUE));
-    let is_opaque = |key: &OsString| {
-        *key == own || rules.oci_whiteouts && OPAQUE_KEYS.iter().any(|other| key == other)
-    };
-    for key in object.xattr_names()?.into_iter().filter(is_opaque) {
-        upper.as_owner(&[object], || Ok(object.remove_xattr(&key)?))?;
+fn is_opaque_key(rules: &Rules, key: &OsStr) -> bool {
+    key == rules.namespace.key(OPAQUE)
+        || rules.oci_whiteouts && OPAQUE_KEYS.iter().any(|it| key == *it)
+}
+
+fn remove_xattrs(upper: &Upper, object: Object<'_>, goes: impl Fn(&OsStr) -> bool) -> Result<()> {
+    for key in
+        upper.as_owner(&[object], || Ok(object.xattr_names()?))?.iter().filter(|key| goes(key))
+    {
+        upper.as_owner(&[object], || Ok(object.remove_xattr(key)?))?;
     }
     Ok(())
 }
 
-pub(super) fn copy_to_file(upper: &Upper, (file, real): Source<'_>, copy: &Handle) -> Result<()> {
-    copy.set_owner(Some(real.uid), Some(real.gid))?;
-    copy_xattrs(
-        upper,
-        file,
-        copy,
-        |key| upper.rules().shown_name(key).is_some() || holds_stat(upper.rules(), key),
-        true,
-    )?;
-    if real.kind != FileKind::Symlink {
-        copy.set_permissions(real.permissions)?;
-    }
-    Ok(sys::restore_times(copy, real)?)
+pub(super) fn drop_markers(upper: &Upper, object: Object<'_>, stays_opaque: bool) -> Result<()> {
+    let rules = upper.rules();
+    let goes = |key: &OsStr| {
+        rules.shown_name(key).is_none() && !(stays_opaque && is_opaque_key(rules, key))
+    };
+    remove_xattrs(upper, object, goes)
 }
 
-/// A root is not copied up but made, so what it lacks was not removed, and its owner says nothing.
-pub(super) fn copy_to_directory(
-    upper: &Upper,
-    (dir, real): Source<'_>,
-    lower: &Handle,
-    is_root: bool,
-) -> Result<()> {
-    let (rules, mut wanted, mut present) = (upper.rules(), *real, lower.metadata()?);
-    upper.markers(Object::Open(dir), &mut wanted)?;
-    Markers::read(Object::Open(lower), &mut present, rules)?;
-    let same_owner = (wanted.uid, wanted.gid) == (present.uid, present.gid);
-    let keeps_stat = StoredStat::of(&wanted) == StoredStat::of(&present);
-    if !same_owner {
-        match lower.set_owner(Some(real.uid), Some(real.gid)) {
-            Err(Errno::PERM | Errno::INVAL) if is_root => {}
-            other => other?,
+/// Lets an opaque upper directory merge again.
+pub(super) fn make_transparent(upper: &Upper, dir: Object<'_>) -> Result<()> {
+    remove_xattrs(upper, dir, |key| is_opaque_key(upper.rules(), key))
+}
+
+impl Fold<'_> {
+    /// In this order, because a new owner clears setuid bits and capabilities.
+    pub(super) fn give_attributes(
+        &self,
+        (file, item): (&Handle, &Item),
+        copy: &Handle,
+        Heritage { wrong_group, old }: Heritage,
+    ) -> Result<()> {
+        let (mut wanted, present) = (item.shown, copy.metadata()?);
+        let is_overridden = item.has_stored_stat && self.upper.rules().stat_override.is_some();
+        if is_overridden {
+            (wanted.uid, wanted.gid) = (item.real.uid, item.real.gid);
+        }
+        if wrong_group == Some(wanted.gid) {
+            wanted.gid = present.gid;
+            wanted.permissions |= present.permissions & SETGID;
+        }
+        let known = old.unwrap_or(present);
+        let or_known = |id, known| if is_unknown_id(id) { known } else { id };
+        (wanted.uid, wanted.gid) =
+            (or_known(wanted.uid, known.uid), or_known(wanted.gid, known.gid));
+        let owner = self.give_owner(copy, &present, (wanted.uid, wanted.gid))?;
+        // It must not run as someone whom its maker did not mean.
+        if !wanted.is_dir() {
+            wanted.permissions &= !if owner.0 == item.shown.uid { 0 } else { SETUID };
+            wanted.permissions &= !if owner.1 == item.shown.gid { 0 } else { SETGID };
+        }
+        if item.shown.kind == item.real.kind {
+            copy_xattrs(self.upper, (file, copy), |_| true)?;
+        }
+        if is_overridden && self.needs_override(&item.shown, &item.real) {
+            wanted.permissions = item.real.permissions;
+            self.set_override(copy, &item.shown)?;
+        }
+        if wanted.kind != FileKind::Symlink && copy.metadata()?.permissions != wanted.permissions {
+            copy.set_permissions(wanted.permissions)?;
+        }
+        Ok(sys::restore_times(copy, &item.real)?)
+    }
+
+    /// Returns the owner and group that `file` has then. A plain user can give only their own groups.
+    fn give_owner(
+        &self,
+        file: &Handle,
+        present: &Metadata,
+        (uid, gid): (u32, u32),
+    ) -> Result<(u32, u32)> {
+        let give = |present, wanted, how: &dyn Fn() -> rustix::io::Result<()>| match if present
+            == wanted
+        {
+            Ok(())
+        } else {
+            how()
+        } {
+            Err(Errno::PERM | Errno::INVAL) if !self.overlay.policy.real_root => Ok(present),
+            given => given.map(|()| wanted),
+        };
+        let gid = give(present.gid, gid, &|| file.set_owner(None, Some(gid)))?;
+        Ok((give(present.uid, uid, &|| file.set_owner(Some(uid), None))?, gid))
+    }
+
+    /// Whether only the attribute of container tools can say whose a file or directory is. The root of
+    /// a rootless container is the user, though a mount in use must go on showing the same.
+    fn needs_override(&self, shown: &Metadata, real: &Metadata) -> bool {
+        let is_user = |id, own| id == own || id == 0 && !self.overlay.nodes.has_client();
+        matches!(shown.kind, FileKind::File | FileKind::Directory)
+            && !(is_user(shown.uid, real.uid) && is_user(shown.gid, real.gid))
+    }
+
+    fn set_override(&self, file: &Handle, shown: &Metadata) -> Result<()> {
+        let kind = self.upper.rules().stat_override.ok_or(Errno::INVAL)?;
+        let text = StoredStat::of(shown).to_string();
+        Ok(Object::Open(file).set_xattr(
+            kind.key().as_ref(),
+            text.as_bytes(),
+            XattrFlags::empty(),
+        )?)
+    }
+
+    /// Gives a lower directory those attributes that the view changed. The others stay its own.
+    pub(super) fn update_directory(&self, place: &Place<'_>, has_actions: bool) -> Result<()> {
+        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+        let (edits, mut shown, rules) = (site.edits, site.from, upper.rules());
+        upper.markers(Object::Open(from), &mut shown)?;
+        let mut mode = edits.mode.then_some(shown.permissions);
+        let is_stored = |key: &OsStr| {
+            key == rules.namespace.key(OWNER)
+                || rules.stat_override.is_some()
+                    && StatOverride::ALL.iter().any(|it| key == it.key())
+        };
+        if edits.mode || edits.user || edits.group {
+            let has_override = Object::Open(to).xattr_names()?.iter().any(|key| is_stored(key));
+            if rules.stat_override.is_none() {
+                remove_xattrs(upper, Object::Open(to), is_stored)?;
+                let uid = if edits.user { shown.uid } else { site.to.uid };
+                self.give_owner(
+                    to,
+                    &site.to,
+                    (uid, if edits.group { shown.gid } else { site.to.gid }),
+                )?;
+            } else if has_override || self.needs_override(&shown, &site.from) {
+                self.set_override(to, &shown)?;
+                mode = Some(site.from.permissions);
+            }
+        }
+        if edits.xattrs {
+            copy_xattrs(upper, (from, to), |key| !edits.was_made || acl::is_acl(key))?;
+        }
+        let was_opened = has_actions && opened_mode(&site.to).is_some();
+        if let Some(mode) = mode.or(was_opened.then_some(site.to.permissions)) {
+            to.set_permissions(mode)?;
+        }
+        if !edits.time && site.from.mtime != site.to.mtime {
+            return Ok(());
+        }
+        match sys::restore_times(to, &site.from) {
+            // Only its owner may, and the time of a directory is no reason to stop.
+            Err(Errno::PERM | Errno::ROFS) => Ok(()),
+            other => Ok(other?),
         }
     }
-    let is_copied =
-        |key: &OsStr| rules.shown_name(key).is_some() || !keeps_stat && holds_stat(rules, key);
-    copy_xattrs(upper, dir, lower, is_copied, !is_root)?;
-    if !keeps_stat && lower.metadata()?.permissions != real.permissions {
-        lower.set_permissions(real.permissions)?;
-    }
-    match sys::restore_times(lower, real) {
-        // Only its owner may, and the time of a directory is no reason to stop.
-        Err(Errno::PERM) => Ok(()),
-        other => Ok(other?),
-    }
 }
 
-fn holds_stat(rules: &Rules, key: &OsStr) -> bool {
-    key == rules.namespace.key(OWNER) || StatOverride::ALL.iter().any(|kind| key == kind.key())
-}
-
+/// Of those that `from` lacks, `to` loses the ones that `may_go`.
 fn copy_xattrs(
     upper: &Upper,
-    from: &Handle,
-    to: &Handle,
-    is_copied: impl Fn(&OsStr) -> bool,
-    remove_others: bool,
+    (from, to): (&Handle, &Handle),
+    may_go: impl Fn(&OsStr) -> bool,
 ) -> Result<()> {
     let (from, to) = (Object::Open(from), Object::Open(to));
-    // The label belongs to the place, and the system has set it.
-    let is_copied = |key: &OsString| is_copied(key) && key.as_bytes() != b"security.selinux";
+    let is_copied =
+        |key: &OsString| upper.rules().shown_name(key).is_some() && !belongs_to_place(key);
     let mut keys: Vec<_> = from.xattr_names()?.into_iter().filter(is_copied).collect();
     // An access ACL sets the mode, which may forbid the other attributes.
     keys.sort_by_key(|key| key == acl::ACCESS);
     let present = to.xattr_names()?;
-    for key in present.iter().filter(|key| remove_others && is_copied(key) && !keys.contains(key)) {
-        to.remove_xattr(key)?;
+    for key in present.iter().filter(|key| is_copied(key) && may_go(key) && !keys.contains(key)) {
+        upper.as_owner(&[to], || Ok(to.remove_xattr(key)?))?;
     }
     for key in keys {
         let Some(value) = upper.as_owner(&[from], || Ok(from.xattr(&key)?))? else { continue };
-        if !present.contains(&key) || to.xattr(&key)?.as_ref() != Some(&value) {
-            to.set_xattr(&key, &value, XattrFlags::empty())?;
-        }
+        upper.as_owner(&[to], || {
+            if !present.contains(&key) || to.xattr(&key)?.as_ref() != Some(&value) {
+                to.set_xattr(&key, &value, XattrFlags::empty())?;
+            }
+            Ok(())
+        })?;
     }
     Ok(())
 }

@@ -1,172 +1,289 @@
-//! The walk over the upper layer, with the lower directory of the same path beside it.
+//! Carrying out a plan, phase by phase.
 
-use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
-use plyfs_layer_index::markers::{OPAQUE, is_whiteout_device};
-use plyfs_layer_index::{Entry, FileKind, Index, Metadata, Result};
+use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_layer_index::{Device, Error, FileKind, Index, Result};
+use rustix::io::Errno;
 
-use super::attributes;
-use super::transfer::{Transfer, clear, make_writable};
-use crate::sys;
-use crate::upper::{Shape, Upper, make, make_whiteout};
+use super::attributes::make_transparent;
+use super::refusals::REFUSED;
+use super::sites::{Action, Cursor, Dirs, How, Site, path_of};
+use super::temporary::{clear, hidden_name, is_temporary, opened_mode, retire};
+use crate::bases::{Base, Record, Records, Stamp, is_full, unless_full};
+use crate::changes::Survey;
+use crate::upper::{Upper, make_whiteout};
+use crate::{Overlay, sys};
 
+/// The apply of one upper layer.
 pub(super) struct Fold<'a> {
+    pub(super) overlay: &'a Overlay,
     pub(super) upper: &'a Upper,
     pub(super) lowers: Index,
     pub(super) target: &'a Handle,
     /// The paths of the entries that differ from the lower layers'.
     pub(super) changed: HashSet<PathBuf>,
-    transfer: Transfer<'a>,
+    pub(super) survey: Survey,
+    /// An earlier apply was interrupted.
+    pub(super) was_applying: bool,
+    pub(super) sites: Vec<Site>,
+    /// The lower directories that will be deleted.
+    pub(super) doomed: HashSet<(Device, u64)>,
+    /// The records of the directories that get a wider mode for a while, to be put back on a failure.
+    pub(super) opened: Vec<(PathBuf, Records)>,
+    /// Where each hard-linked upper inode has its first copy.
+    pub(super) copies: RefCell<HashMap<u64, PathBuf>>,
 }
 
-/// An upper directory and the lower one that takes its entries.
-pub(super) struct Level {
-    pub(super) path: PathBuf,
-    pub(super) from: Handle,
-    pub(super) to: Handle,
-    /// The upper directory's attributes, from before its entries went.
-    metadata: Metadata,
-    /// The directory in the lower layers, unless what they had there is gone.
-    lower: Option<Entry>,
-    /// Those still to be folded, last first.
-    pub(super) names: Vec<OsString>,
-    pub(super) staging: Option<OsString>,
-    /// Entries that the lower directory has taken over, to be deleted once that is synced.
-    done: Vec<(OsString, FileKind)>,
+/// A site, open, with its actions taken out so that they can change.
+pub(super) struct Place<'a> {
+    pub(super) at: usize,
+    pub(super) site: &'a Site,
+    pub(super) dirs: Dirs<'a>,
 }
 
-impl<'a> Fold<'a> {
-    pub(super) fn new(
-        upper: &'a Upper,
-        lowers: Index,
-        target: &'a Handle,
-        changed: HashSet<PathBuf>,
-    ) -> Self {
-        Self { upper, lowers, target, changed, transfer: Transfer::new(upper, target) }
+pub(super) fn carry_out(folds: &mut [Fold<'_>]) -> Result<()> {
+    let added = (folds.iter_mut().try_for_each(|fold| fold.announce()))
+        .and_then(|()| each(folds, Order::Down, Fold::stage))
+        .and_then(|()| each(folds, Order::Down, Fold::add));
+    if let Err(error) = added {
+        let undone = each(folds, Order::Up, Fold::undo)
+            .and_then(|()| folds.iter().try_for_each(Fold::take_back_records));
+        return Err(match undone {
+            Ok(()) => error.during("applied nothing"),
+            Err(also) => error.during(format_args!("applied a part ({also}), so apply again")),
+        });
     }
+    each(folds, Order::Down, Fold::replace)
+        .and_then(|()| each(folds, Order::Up, Fold::finish))
+        .and_then(|()| folds.iter().try_for_each(Fold::empty_upper))
+        .map_err(|error| error.during("applied a part, so apply again"))?;
+    folds.iter().try_for_each(|fold| fold.overlay.restart_records(fold.upper))
+}
 
-    pub(super) fn run(mut self) -> Result<()> {
-        let (from, to) =
-            (self.upper.root().reopen(Access::Inspect)?, self.target.reopen(Access::Inspect)?);
-        let mut open = vec![self.level(PathBuf::new(), from, to, Some(self.lowers.root()))?];
-        while let Some(level) = open.last_mut() {
-            let path = level.path.join(level.names.last().map_or(OsStr::new("."), |name| name));
-            let blame = |error: plyfs_layer_index::Error| {
-                error.during(format_args!("cannot apply {path:?}"))
-            };
-            if let Some(name) = level.names.pop() {
-                let below = self.fold_entry(level, name).map_err(blame)?;
-                open.extend(below);
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Down,
+    Up,
+}
+
+/// Runs `phase` at each site that changes.
+fn each<'a>(
+    folds: &mut [Fold<'a>],
+    order: Order,
+    phase: impl Fn(&Fold<'a>, &Place<'_>, &mut [Action]) -> Result<()>,
+) -> Result<()> {
+    for fold in folds {
+        let (mut cursor, count) = (Cursor::new(fold.upper, fold.target)?, fold.sites.len());
+        for at in (0..count).map(|at| if order == Order::Up { count - 1 - at } else { at }) {
+            let Site { actions, edits, .. } = &mut fold.sites[at];
+            if actions.is_empty() && !edits.matter() && !edits.time {
                 continue;
             }
-            self.finish(level).map_err(blame)?;
-            let name = open.pop().and_then(|level| level.path.file_name().map(OsString::from));
-            if let Some((parent, name)) = open.last_mut().zip(name) {
-                parent.done.push((name, FileKind::Directory));
+            let mut actions = std::mem::take(actions);
+            let outcome = (cursor.go_to(&fold.sites, at)).and_then(|dirs| {
+                phase(fold, &Place { at, site: &fold.sites[at], dirs }, &mut actions)
+            });
+            fold.sites[at].actions = actions;
+            outcome.map_err(|error| {
+                let folder = fold.whole(&path_of(&fold.sites, at));
+                match is_full(&error) {
+                    true => error.during(format_args!("{folder:?} is full, so make room there")),
+                    false => error.during(format_args!("in {folder:?}")),
+                }
+            })?;
+        }
+    }
+    Ok(())
+}
+
+impl Fold<'_> {
+    pub(super) fn whole(&self, path: &Path) -> PathBuf {
+        self.overlay.lower_path().join(path).components().collect()
+    }
+
+    pub(super) fn blame(&self, error: Error, path: &Path) -> Error {
+        if error.is(REFUSED) { error } else { error.during(format_args!("cannot apply {path:?}")) }
+    }
+
+    /// Records what is about to happen, so that a second run does not take it for someone's edit.
+    fn announce(&mut self) -> Result<()> {
+        let (mut cursor, mut widened) = (Cursor::new(self.upper, self.target)?, Vec::new());
+        for (at, site) in self.sites.iter().enumerate().filter(|(_, site)| !site.actions.is_empty())
+        {
+            if let Some(mode) = opened_mode(&site.to) {
+                let (from, to) = cursor.go_to(&self.sites, at)?;
+                let stamp = |dir| Stamp::of_folder(dir, self.upper.rules());
+                let made = self.upper.as_owner(&[Object::Open(from)], || stamp(from))?;
+                let (real, edits) = (stamp(to)?, site.edits);
+                // The wider mode becomes the base, so that the true one is a change that the view made.
+                let base = Stamp { mode: real.mode | mode, ..real };
+                let start = Stamp {
+                    uid: if edits.user { real.uid } else { made.uid },
+                    gid: if edits.group { real.gid } else { made.gid },
+                    xattrs: if edits.xattrs { real.xattrs } else { made.xattrs },
+                    mtime: Default::default(),
+                    ..base
+                };
+                widened.push((path_of(&self.sites, at), base, start));
             }
+        }
+        unless_full(self.overlay.open_log(self.upper).and_then(|log| {
+            log.add(self.survey.records())?;
+            if !widened.is_empty() {
+                let records = self.overlay.changes_unheld()?;
+                let only =
+                    |(path, ..): &(PathBuf, _, _)| (path.clone(), records.records().only(path));
+                self.opened = widened.iter().map(only).collect();
+            }
+            for (path, base, start) in &widened {
+                log.add([Record::Took(path, Base::Was(*base)), Record::Made(path, *start)])?;
+            }
+            log.add([Record::Applying(true)])?;
+            self.upper.sync(log.file())
+        }))
+    }
+
+    fn take_back_records(&self) -> Result<()> {
+        let old = self.opened.iter().flat_map(|(path, records)| records.about(path, path));
+        let records = old.chain([Record::Applying(self.was_applying)]);
+        unless_full(self.overlay.open_log(self.upper).and_then(|log| log.add(records)))
+    }
+
+    /// Makes each new entry ready: a copy under a temporary name, or the upper entry on the disk.
+    fn stage(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+        if let Some(mode) = opened_mode(&site.to).filter(|_| !actions.is_empty()) {
+            to.set_permissions(mode)?;
+        }
+        for action in actions.iter_mut() {
+            if action.how == How::Delete && is_temporary(&action.name) {
+                // An interrupted apply left it, and its room may be needed.
+                clear((to, &action.name))?;
+                (action.there, action.is_done) = (None, true);
+            }
+            if matches!(action.how, How::Copy | How::Whiteout) {
+                action.staged = Some(hidden_name(upper, from)?);
+            }
+            if action.there == Some(FileKind::Directory) {
+                action.trash = Some(hidden_name(upper, from)?);
+            }
+        }
+        if actions.iter().any(|action| action.staged.is_some() || action.trash.is_some()) {
+            sys::restore_times(from, &site.from)?;
+            upper.sync(from)?;
+        }
+        for action in actions {
+            let (name, lower) = (&*action.name, site.lower.as_ref());
+            if let Some(item) =
+                action.is_dir.then(|| self.item((from, name), lower)).transpose()?.flatten()
+            {
+                self.keep_hiding(from, &item)?;
+            }
+            match (action.how, &action.staged) {
+                (How::Move, _) => self.sync_tree(((from, name), lower)),
+                (How::Whiteout, Some(staged)) => {
+                    make_whiteout((to, staged), upper.rules().namespace)
+                }
+                (_, Some(staged)) => self.copy(place, action, staged),
+                (_, None) => Ok(()),
+            }
+            .map_err(|error| self.blame(error, name.as_ref()))?;
         }
         Ok(())
     }
 
-    fn level(
-        &self,
-        path: PathBuf,
-        from: Handle,
-        to: Handle,
-        lower: Option<Entry>,
-    ) -> Result<Level> {
-        let (metadata, mut names) = (self.upper.metadata(&from)?, self.upper.list(&from)?);
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        if PORTABLE {
-            // Deletions go first, since they may free another spelling of a new name.
-            let mut deleted = HashSet::new();
-            for name in &names {
-                deleted.extend(self.is_whiteout(&from, name)?.then(|| name.clone()));
-            }
-            names.sort_by_key(|name| deleted.contains(name));
-        }
-        if !names.is_empty() {
-            make_writable(&to)?;
-        }
-        Ok(Level { path, from, to, metadata, lower, names, staging: None, done: Vec::new() })
+    /// A directory may have to grow for a new name. Where case is ignored, deletions must come first.
+    fn add(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+        let mut new = actions.iter_mut().filter(|action| action.there.is_none() && !PORTABLE);
+        new.try_for_each(|action| self.perform(place, action))
     }
 
-    /// Returns the level to go on with, for a directory.
-    fn fold_entry(&mut self, level: &mut Level, name: OsString) -> Result<Option<Level>> {
-        let Some(real) = self.upper.metadata_of(&level.from, &name)? else { return Ok(None) };
-        if real.is_dir() {
-            return self.enter(level, &name).map(Some);
+    fn replace(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+        actions.sort_by_key(|action| action.how != How::Delete);
+        actions.iter_mut().try_for_each(|action| self.perform(place, action))
+    }
+
+    fn perform(&self, place: &Place<'_>, action: &mut Action) -> Result<()> {
+        if !action.is_done {
+            self.put(place, action).map_err(|error| self.blame(error, action.name.as_ref()))?;
+            action.is_done = true;
         }
-        if self.is_whiteout(&level.from, &name)? {
-            clear((&level.to, &name))?;
-            if self.shows_deeper(level.lower.as_ref(), &name) {
-                make_whiteout((&level.to, &name), self.upper.rules().namespace)?;
-            }
-        } else if (level.lower.is_none() || self.changed.contains(&level.path.join(&name)))
-            && self.transfer.put(level, &name, &real)?
+        Ok(())
+    }
+
+    fn put(&self, place: &Place<'_>, action: &mut Action) -> Result<()> {
+        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+        let (name, lower) = (&*action.name.clone(), site.lower.as_ref());
+        if action.how == How::Move {
+            self.strip(((from, name), lower))?;
+        }
+        let is_in_the_way = action.there.is_some() && (action.is_dir || action.how == How::Delete);
+        match action
+            .trash
+            .as_ref()
+            .map(|trash| Ok(to.rename(name, (to, trash), Rename::Replace)?))
         {
-            return Ok(None);
+            Some(Err(error)) if is_full(&error) || error.is(Errno::XDEV) => clear((to, name))?,
+            Some(moved) => moved?,
+            None if is_in_the_way => clear((to, name))?,
+            None => {}
         }
-        level.done.push((name, real.kind));
-        Ok(None)
+        let rename = |dir: &Handle, old| {
+            let how = if action.there.is_some() { Rename::Replace } else { Rename::NoReplace };
+            match dir.rename(old, (to, name), how) {
+                // NFS takes no flags.
+                Err(Errno::INVAL | Errno::NOTSUP) => dir.rename(old, (to, name), Rename::Replace),
+                other => other,
+            }
+        };
+        if action.how == How::Move {
+            if action.is_dir && self.item((from, name), lower)?.is_some_and(|it| !it.hides_deeper) {
+                make_transparent(upper, Object::At(from, name))?;
+            }
+            match upper.as_owner(&[Object::Open(from)], || Ok(rename(from, name)?)) {
+                // Project quotas divide one filesystem.
+                Err(error) if error.is(Errno::XDEV) => action.how = How::Copy,
+                moved => return moved,
+            }
+            let staged = hidden_name(upper, from)?;
+            action.staged = Some(staged.clone());
+            upper.sync(from).and_then(|()| self.copy(place, action, &staged))?;
+        }
+        Ok(action.staged.as_ref().map_or(Ok(()), |staged| rename(to, staged))?)
     }
 
-    pub(super) fn is_whiteout(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
-        let Some(mut real) = self.upper.metadata_of(dir, name)? else { return Ok(false) };
-        Ok(is_whiteout_device(&real)
-            || self.upper.markers(Object::At(dir, name), &mut real)?.whiteout)
+    /// Takes back what [`stage`](Self::stage) and [`add`](Self::add) did.
+    fn undo(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+        let (upper, &Place { site, dirs: dirs @ (from, to), .. }) = (self.upper, place);
+        for Action { name, how, staged, trash, is_done, .. } in actions.iter() {
+            match how {
+                How::Move if *is_done => upper.as_owner(&[Object::Open(from)], || {
+                    Ok(to.rename(name, (from, name), Rename::Replace)?)
+                })?,
+                How::Copy | How::Whiteout if *is_done => clear((to, name))?,
+                _ => {}
+            }
+            staged.iter().chain(trash).try_for_each(|name| retire(upper, dirs, name))?;
+        }
+        if opened_mode(&site.to).is_some() && !actions.is_empty() {
+            to.set_permissions(site.to.permissions)?;
+        }
+        Ok(sys::restore_times(from, &site.from)?)
     }
 
-    /// Whether the layers under the target have `name`. One that cannot be read still counts.
-    pub(super) fn shows_deeper(&self, lower: Option<&Entry>, name: &OsStr) -> bool {
-        let deeper = lower.and_then(|lower| lower.beneath(1));
-        deeper.is_some_and(|deeper| !matches!(self.lowers.lookup(&deeper, name), Ok(None)))
-    }
-
-    fn enter(&self, level: &Level, name: &OsStr) -> Result<Level> {
-        let (upper, at) = (self.upper, (&level.to, name));
-        let from = upper.open(&level.from, name, FileKind::Directory, Access::Inspect)?;
-        let (object, there) = (Object::Open(&from), level.to.metadata_of(name)?);
-        let is_opaque = upper.markers(object, &mut upper.metadata(&from)?)?.opaque;
-        if !is_opaque && there.is_none_or(|there| there.is_dir()) {
-            let lower =
-                level.lower.as_ref().map_or(Ok(None), |lower| self.lowers.lookup(lower, name))?;
-            let to = match there {
-                Some(_) => level.to.open_dir(name)?,
-                None => make(at, Shape::plain(FileKind::Directory), 0o700)?,
-            };
-            let lower = lower.map(|(entry, _)| entry).filter(Entry::is_dir);
-            return self.level(level.path.join(name), from, to, lower);
-        }
-        // While the lower layer has nothing under this name, the deeper ones would show through.
-        let hides_deeper = self.shows_deeper(level.lower.as_ref(), name);
-        if hides_deeper && !is_opaque {
-            upper.set_marker(object, OPAQUE, b"y")?;
-            upper.sync(&from)?;
-        }
-        clear(at)?;
-        let to = make(at, Shape::plain(FileKind::Directory), 0o700)?;
-        if hides_deeper {
-            upper.set_marker(Object::Open(&to), OPAQUE, b"y")?;
-        }
-        upper.sync(&to).and_then(|()| upper.sync(&level.to))?;
-        attributes::make_transparent(upper, &from)?;
-        upper.sync(&from)?;
-        self.level(level.path.join(name), from, to, None)
-    }
-
-    fn finish(&self, level: &Level) -> Result<()> {
-        let Level { from, to, metadata, .. } = level;
-        let readable = to.reopen(Access::Read).or_else(|_| to.reopen(Access::Inspect))?;
-        let is_root = level.path.as_os_str().is_empty();
-        attributes::copy_to_directory(self.upper, (from, metadata), to, is_root)?;
-        self.upper.sync(&readable)?;
-        let removed =
-            level.done.iter().try_for_each(|(name, kind)| self.upper.remove((from, name), *kind));
-        removed.and(sys::restore_times(from, metadata).map_err(Into::into))?;
-        if is_root { self.upper.sync(from) } else { Ok(()) }
+    /// Leaves the lower directory as the view shows it, and on the disk.
+    fn finish(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+        let to = place.dirs.1;
+        let readable = match to.reopen(Access::Read) {
+            Err(Errno::ACCESS) => None,
+            opened => Some(opened?),
+        };
+        actions.iter().flat_map(|action| &action.trash).try_for_each(|trash| clear((to, trash)))?;
+        self.update_directory(place, !actions.is_empty())?;
+        // One that may only be written, as a drop box, cannot be synced.
+        readable.map_or(Ok(()), |dir| self.upper.sync(&dir))
     }
 }

@@ -13,7 +13,7 @@ use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 
 use super::fold::Fold;
-use super::transfer::{clear, hidden_name};
+use super::temporary::{clear, hidden_name, retire};
 use crate::upper::{Shape, make};
 
 /// An upper directory, with what the target and all lower layers keep of it.
@@ -67,9 +67,10 @@ impl Fold<'_> {
             to.list(|name| kept.extend([name.to_owned()]))?;
         }
         for name in self.upper.list(&from)? {
-            let is_dir = self.upper.metadata_of(&from, &name)?.is_some_and(|real| real.is_dir());
+            let Some(item) = self.item((&from, &name), None)? else { continue };
+            let is_dir = item.real.is_dir();
             below.extend(is_dir.then(|| name.clone()));
-            let is_written = if self.is_whiteout(&from, &name)? {
+            let is_written = if item.is_whiteout {
                 kept.remove(&name);
                 self.shows_deeper(lower.as_ref(), &name)
             } else {
@@ -97,14 +98,15 @@ impl Fold<'_> {
             return step(&trial);
         }
         upper.keeping_times(upper.root(), || {
-            let name = hidden_name(upper, upper.root(), self.target)?;
+            let name = hidden_name(upper, upper.root())?;
+            upper.sync(upper.root())?;
             let at = (self.target, &*name);
             let outcome = upper.keeping_times(self.target, || {
                 let outcome = make(at, shape, 0o700).and_then(|trial| step(&trial));
                 clear(at).map(|()| outcome)
             })?;
             upper.sync(self.target)?;
-            upper.remove((upper.root(), &name), FileKind::File).and(outcome)
+            retire(upper, (upper.root(), self.target), &name).and(outcome)
         })
     }
 }

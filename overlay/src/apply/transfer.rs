@@ -1,153 +1,102 @@
-//! Putting an upper file in the place of whatever the lower layer has under its name.
+//! Copying an upper entry, with all beneath it, into the lower folder.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Contents, Handle, Object, Rename};
-use plyfs_layer_index::{FileKind, Metadata, Result};
+use plyfs_layer_index::host::{Access, Contents, Handle, Object};
+use plyfs_layer_index::markers::OPAQUE;
+use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
-use super::attributes;
-use super::fold::Level;
+use super::attributes::Heritage;
+use super::fold::{Fold, Place};
+use super::sites::{Action, path_of};
+use super::tree::Item;
 use crate::copy_data::copy_data;
-use crate::upper::{At, Shape, Upper, make};
+use crate::upper::{At, Shape, make, make_whiteout};
 
-/// Where a copy is made. An upper whiteout hides it, and has the next run delete it after a crash.
-const STAGING: &str = ".plyfs-apply";
-
-pub(super) struct Transfer<'a> {
-    upper: &'a Upper,
-    target: &'a Handle,
-    /// The copies of hard-linked files, by the upper inode.
-    copies: HashMap<u64, PathBuf>,
-}
-
-impl<'a> Transfer<'a> {
-    pub(super) fn new(upper: &'a Upper, target: &'a Handle) -> Self {
-        Self { upper, target, copies: HashMap::new() }
-    }
-
-    /// Returns whether the file itself has moved. Between filesystems it is copied.
-    pub(super) fn put(&mut self, level: &mut Level, name: &OsStr, real: &Metadata) -> Result<bool> {
-        let (upper, to) = (self.upper, (&level.to, name));
-        let file = upper.open(&level.from, name, real.kind, Access::Inspect)?;
-        if level.to.metadata_of(name)?.is_some_and(|there| there.is_dir()) {
-            clear(to)?;
-        }
-        if real.filesystem == level.to.metadata()?.filesystem {
-            attributes::drop_history(upper, &file)?;
-            if real.kind == FileKind::File {
-                upper.sync(&file)?;
+impl Fold<'_> {
+    /// The copy gets the name `staged`. A stand-in becomes what it stands for.
+    pub(super) fn copy(&self, place: &Place<'_>, action: &Action, staged: &OsStr) -> Result<()> {
+        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+        let old = action.there.map_or(Ok(None), |_| to.metadata_of(&action.name))?;
+        let wrong_group = site.wrong_group.filter(|_| old.is_none());
+        let heritage = |is_top: bool| Heritage { wrong_group, old: old.filter(|_| is_top) };
+        // From the site to the directory that is being filled.
+        let path = std::cell::RefCell::new(PathBuf::new());
+        let enter = |dir: &Handle, item: &Item, parent: &Option<Handle>| {
+            let at = parent.as_ref().map_or((*to, staged), |parent| (parent, &item.name));
+            if item.is_whiteout {
+                let whiteout = || make_whiteout(at, upper.rules().namespace);
+                return item.hides_deeper.then(whiteout).transpose().map(|_| None);
             }
-            match upper.as_owner(&[Object::Open(&level.from)], || {
-                Ok(level.from.rename(name, (to.0, to.1), Rename::Replace)?)
-            }) {
-                Err(error) if error.is(Errno::XDEV) => {}
-                // A rename between two links to one file leaves both.
-                moved => {
-                    return moved
-                        .and_then(|()| Ok(upper.metadata_of(&level.from, name)?.is_none()));
+            if item.real.is_dir() {
+                let copy = make(at, Shape::plain(FileKind::Directory), 0o700)?;
+                if item.hides_deeper {
+                    upper.set_marker(Object::Open(&copy), OPAQUE, b"y")?;
+                }
+                path.borrow_mut().push(at.1);
+                return Ok(Some(Some(copy)));
+            }
+            let is_linked = item.real.is_hard_linked();
+            if !is_linked || !self.link_to_copy(item, at)? {
+                self.copy_file(dir, item, at, heritage(parent.is_none()))?;
+                if is_linked {
+                    let whole = path_of(&self.sites, place.at).join(&*path.borrow()).join(at.1);
+                    self.copies.borrow_mut().insert(item.real.ino, whole);
                 }
             }
-        }
-        let staging = level.staging(upper)?;
-        let staging = (&level.to, &*staging);
-        match self.copies.get(&real.ino) {
-            Some(first) => self.open_copy(first)?.link(staging)?,
-            None => self.copy(&file, real, staging)?,
-        }
-        staging.0.rename(staging.1, (&level.to, name), Rename::Replace)?;
-        if real.is_hard_linked() {
-            self.copies.entry(real.ino).or_insert_with(|| level.path.join(name));
-        }
-        Ok(false)
+            Ok(None)
+        };
+        let source = ((*from, &*action.name), site.lower.as_ref());
+        self.walk(source, &None, enter, |(_, dir), item, copy| {
+            let copy = copy.ok_or(Errno::NOTDIR)?;
+            path.borrow_mut().pop();
+            let is_top = path.borrow().as_os_str().is_empty();
+            self.give_attributes((dir, item), &copy, heritage(is_top))?;
+            upper.sync(&copy)
+        })
     }
 
-    fn copy(&self, file: &Handle, real: &Metadata, at: At<'_>) -> Result<()> {
-        let target = (real.kind == FileKind::Symlink).then(|| file.link_target()).transpose()?;
-        let shape = Shape {
-            kind: real.kind,
-            rdev: real.rdev,
-            target: target.as_deref().unwrap_or_default(),
-        };
-        let (copy, is_file) = (make(at, shape, 0o600)?, real.kind == FileKind::File);
-        if is_file {
+    fn copy_file(&self, dir: &Handle, item: &Item, at: At<'_>, heritage: Heritage) -> Result<()> {
+        let (upper, kind) = (self.upper, item.shown.kind);
+        let file = upper.open(dir, &item.name, item.real.kind, Access::Inspect)?;
+        let target = (kind == FileKind::Symlink).then(|| file.link_target()).transpose()?;
+        let shape =
+            Shape { kind, rdev: item.shown.rdev, target: target.as_deref().unwrap_or_default() };
+        let copy = make(at, shape, 0o600).map_err(|error| match kind {
+            FileKind::CharDevice | FileKind::BlockDevice if error.is(Errno::PERM) => {
+                let why = format!(
+                    "only root can make the device {:?}; delete it, or use commit",
+                    item.name
+                );
+                Error::because(Errno::PERM, why)
+            }
+            _ => error,
+        })?;
+        if kind == FileKind::File {
             copy_data(
-                &Contents::whole(self.upper.reopen(file, Access::Read)?.into()),
+                &Contents::whole(upper.reopen(&file, Access::Read)?.into()),
                 &copy,
                 u64::MAX,
             )?;
         }
-        attributes::copy_to_file(self.upper, (file, real), &copy)?;
-        if is_file { self.upper.sync(&copy) } else { Ok(()) }
+        self.give_attributes((&file, item), &copy, heritage)?;
+        if kind == FileKind::File { upper.sync(&copy) } else { Ok(()) }
     }
 
-    fn open_copy(&self, path: &std::path::Path) -> Result<Handle> {
-        let root = self.target.reopen(Access::Inspect)?;
-        Ok(path.iter().try_fold(root, |dir, name| dir.open(name, Access::Inspect))?)
-    }
-}
-
-impl Level {
-    fn staging(&mut self, upper: &Upper) -> Result<OsString> {
-        if let Some(name) = &self.staging {
-            return Ok(name.clone());
+    /// Returns whether another name of `item` was copied to where a link can reach.
+    fn link_to_copy(&self, item: &Item, at: At<'_>) -> Result<bool> {
+        let copies = self.copies.borrow();
+        let Some(first) = copies.get(&item.real.ino) else { return Ok(false) };
+        match self.open_copy(first).and_then(|first| first.link(at)) {
+            // The name is gone if that copy was made late, and is in its place by now.
+            Err(Errno::XDEV | Errno::NOENT) => Ok(false),
+            linked => Ok(linked.map(|()| true)?),
         }
-        let name = hidden_name(upper, &self.from, &self.to)?;
-        // Last of all, it is taken for any other whiteout.
-        self.names.insert(0, name.clone());
-        Ok(self.staging.insert(name).clone())
     }
-}
 
-/// A name that is free in the lower directory `to`, with a new whiteout over it in `from`.
-pub(super) fn hidden_name(upper: &Upper, from: &Handle, to: &Handle) -> Result<OsString> {
-    let mut name = OsString::from(STAGING);
-    while upper.metadata_of(from, &name)?.is_some()
-        || to.metadata_of(&name)?.is_some()
-        || to.escapes(&name)?
-    {
-        name.push("-");
-    }
-    upper.add_whiteout((from, &name))?;
-    upper.sync(from)?;
-    Ok(name)
-}
-
-/// The true mode comes back with the upper directory's attributes.
-pub(super) fn make_writable(dir: &Handle) -> Result<()> {
-    let (metadata, user) = (dir.metadata()?, rustix::process::geteuid().as_raw());
-    match metadata.permissions & 0o700 != 0o700 && metadata.uid == user {
-        true => Ok(dir.set_permissions(metadata.permissions | 0o700)?),
-        false => Ok(()),
-    }
-}
-
-/// Deletes what is under a name, with all that it holds. Mounts are not entered.
-pub(super) fn clear((dir, name): At<'_>) -> Result<()> {
-    let mut open: Vec<(Handle, OsString, Vec<OsString>)> = Vec::new();
-    let mut next = Some(name.to_owned());
-    loop {
-        let parent = open.last().map_or(dir, |(dir, ..)| dir);
-        if let Some(name) = next.take() {
-            match parent.metadata_of(&name)? {
-                Some(found) if found.is_dir() => {
-                    let below = parent.open_dir(&name)?;
-                    make_writable(&below)?;
-                    let names = below.names()?;
-                    open.push((below, name, names));
-                }
-                Some(_) => parent.unlink(&name)?,
-                None => {}
-            }
-        }
-        let Some((_, name, names)) = open.last_mut() else { return Ok(()) };
-        next = names.pop();
-        if next.is_none() {
-            let name = std::mem::take(name);
-            open.pop();
-            open.last().map_or(dir, |(dir, ..)| dir).remove_dir(&name)?;
-        }
+    fn open_copy(&self, path: &Path) -> rustix::io::Result<Handle> {
+        path.iter().try_fold(self.target.duplicate()?, |dir, name| dir.open(name, Access::Inspect))
     }
 }

@@ -178,6 +178,13 @@ impl Records {
         }
     }
 
+    /// Those of one path.
+    pub(crate) fn only(&self, path: &Path) -> Self {
+        let mut only = Self::default();
+        self.about(path, path).into_iter().for_each(|record| only.take(record));
+        only
+    }
+
     /// The records that say of `path` what these do, under the name `to`.
     pub(crate) fn about<'a>(&self, path: &Path, to: &'a Path) -> Vec<Record<'a>> {
         let base = self.bases.get(path).map_or(Record::Forgot(to), |it| Record::Took(to, *it));

@@ -10,6 +10,9 @@ use plyfs_layer_index::host::{Handle, Object};
 use rustix::fs;
 use rustix::io::{Errno, Result};
 
+/// Opens a directory that may only be searched.
+pub(crate) const SEARCH: fs::OFlags = fs::OFlags::PATH;
+
 /// Makes `to` share all the blocks of `from`.
 pub(crate) fn reflink(from: &Handle, to: &Handle) -> Result<()> {
     fs::ioctl_ficlone(to, from)

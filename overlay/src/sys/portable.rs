@@ -6,6 +6,9 @@ use plyfs_layer_index::Timestamp;
 use plyfs_layer_index::host::{Handle, Object};
 use rustix::io::{Errno, Result};
 
+/// There is no way to open a directory that may only be searched.
+pub(crate) const SEARCH: rustix::fs::OFlags = rustix::fs::OFlags::RDONLY;
+
 /// macOS clones a file only as it creates it: see `Work::stage_clone`.
 pub(crate) fn reflink(_from: &Handle, _to: &Handle) -> Result<()> {
     Err(Errno::NOTSUP)
@@ -56,6 +59,5 @@ pub(crate) fn birth(_object: Object<'_>) -> Result<Option<Timestamp>> {
 
 /// Only a mountpoint is found.
 pub(crate) fn is_fixed(dir: &Handle, name: &OsStr) -> Result<bool> {
-    let own = dir.metadata()?.filesystem;
-    Ok(dir.metadata_of(name)?.is_some_and(|found| found.is_dir() && found.filesystem != own))
+    dir.is_mount_root(name)
 }

@@ -30,7 +30,7 @@ test_a_real_change_meanwhile_stops_it() { # as root user
         said 'applied nothing' $'\n  both'
         same "$(cat real/both real/dir/file)" $'theirs\ndeep'
         kept=$(sed -n 's/.*kept in \([^;]*\);.*/\1/p' /tmp/home/stderr)
-        same "$(plyfs apply --lower real --upper "$kept")" $'M  both\nD  dir/file'
+        same "$(plyfs apply --force --lower real --upper "$kept")" $'M  both\nD  dir/file'
         same "$(<real/both)" ours
         rm -r real
     done
