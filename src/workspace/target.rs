@@ -119,10 +119,26 @@ impl Target {
                     as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
                     Held::of(&config)?.as_written()?.apply(force).map(Outcome::Changes)
                 }
+                Job::Patch => {
+                    let patch = as_owner(|| on_layers(config, job))?;
+                    note_outside(config)?;
+                    Ok(patch)
+                }
                 _ => as_owner(|| on_layers(config, job)),
             },
         }
     }
+}
+
+fn note_outside(config: &Config) -> Result<()> {
+    let mut held = Held::of(&for_reading(config)?)?;
+    held.layers.remove(0);
+    let left = held.as_written()?.list()?;
+    if !left.is_empty() {
+        let count = left.count();
+        output::note(format_args!("the patch leaves out {count} outside the folder; see `plyfs diff`"));
+    }
+    Ok(())
 }
 
 fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {

@@ -117,6 +117,8 @@ impl ChangeSet<'_> {
             return Ok(below(time, true));
         };
         let now = Stamp::of(&self.before, &old.entry, &old.metadata)?;
+        // An interrupted apply may have uncovered a deeper layer, to which none ever writes.
+        let is_uncovered = self.records.is_applying && old.entry.layer() > 0;
         let merges = new_dir.map_or(Ok(false), |new| self.merges(&old.entry, &new.entry))?;
         let edits = new_dir.filter(|_| merges).map(|new| self.edits(path, old, new)).transpose()?;
         let base = match recorded {
@@ -141,12 +143,12 @@ impl ChangeSet<'_> {
             (Base::Was(base), _) => !base.still_is(&now),
             _ => true,
         };
-        if is_lost && !new.map_or(Ok(false), |new| self.is_applied(old, new))? {
+        if is_lost && !is_uncovered && !new.map_or(Ok(false), |new| self.is_applied(old, new))? {
             survey.conflicts.push(path.clone());
         }
         survey.edits.extend(edits.filter(|it| it.matter() || it.time).map(|it| (path.clone(), it)));
         survey.deleted.extend(new.is_none().then(|| look(old)));
-        if old.metadata.is_dir() && new_dir.is_none() && base != Base::Absent {
+        if old.metadata.is_dir() && new_dir.is_none() && base != Base::Absent && !is_uncovered {
             self.judge_beneath(path, &old.entry, time, survey)?;
         }
         Ok(below(time, base == Base::Absent))
