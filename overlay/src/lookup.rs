@@ -62,11 +62,12 @@ impl Overlay {
         let _admitted = self.gate.admit();
         let parent = self.nodes.get(parent)?;
         let is_watched = self.live.is_some() && self.check_name_unless_watched(&parent, name);
-        let found = self.lookup_in(&parent, name)?;
-        if let Some(found) = found.filter(|_| is_watched) {
-            self.expect_reader(&self.nodes.get(found.id)?);
-        }
-        Ok(found)
+        let Slot::Taken(node, real) = self.reading(&parent, |dir| self.find(dir, name))? else {
+            return Ok(None);
+        };
+        // The attributes must be those of the file that was opened, which may be a newer one.
+        let is_opened = is_watched && self.expect_reader(&node);
+        self.hand_out(&node, real.filter(|_| !is_opened)).map(Some)
     }
 
     pub(crate) fn lookup_in(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Found>> {

@@ -80,10 +80,8 @@ impl Overlay {
 
     /// The client opens files without a word, but it looks most of them up first. One that cannot be
     /// opened gives its error to whoever reads it.
-    pub(crate) fn expect_reader(&self, node: &Arc<Node>) {
-        if self.live.is_some() && node.kind == FileKind::File && !node.has_upper() {
-            _ = self.contents(node);
-        }
+    pub(crate) fn expect_reader(&self, node: &Arc<Node>) -> bool {
+        node.kind == FileKind::File && !node.has_upper() && self.contents(node).is_ok()
     }
 
     /// Comes after each read, whose data may be newer than the last event.

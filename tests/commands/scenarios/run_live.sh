@@ -150,7 +150,7 @@ test_changes_of_the_run_survive_their_real_folder() { # as root user
 
 # Each version is one letter, at a length of its own.
 SAVES='my $n; until (-e "stop") { my $c = 97 + $n++ % 26; open F, ">next"; print F chr($c) x ($c * 37 % 26 * 9000 + 5); close F; rename "next", "file"; select undef, undef, undef, 0.002 }'
-READS='my %seen; local $/; for (1..1500) { open F, "file" or die "open: $!"; $_ = ""; 1 while $n = sysread F, $_, 65536, length; defined $n or die "read: $!"; $_ eq substr($_, 0, 1) x (ord() * 37 % 26 * 9000 + 5) or die "a mixture"; $seen{ord()} = 1; select undef, undef, undef, 0.001 } print keys %seen > 1 ? "whole" : "stuck"'
+READS='my %seen; local $/; for (1..1500) { open F, "file" or die "open: $!"; $_ = ""; 1 while $n = sysread F, $_, 65536, length; defined $n or die "read: $!"; $_ eq substr($_, 0, 1) x (ord() * 37 % 26 * 9000 + 5) or die "a mixture: ", length, " bytes of ", tr/a-z\0//sr; $seen{ord()} = 1; select undef, undef, undef, 0.001 } print keys %seen > 1 ? "whole" : "stuck"'
 
 test_readers_see_whole_versions_of_a_file_that_is_saved_all_the_time() { # as root user
     perl -e "$SAVES" &
