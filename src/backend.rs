@@ -3,10 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 use plyfs_kernel_overlay::{self as kernel, Claim};
+use plyfs_layer_index::host::remove_tree;
 use plyfs_overlay::Config;
+pub(crate) use plyfs_sandbox::Failure;
 use serde::{Deserialize, Serialize};
 
 use crate::layers::Created;
@@ -37,55 +39,64 @@ pub(crate) enum Mounted {
     Kernel(Claim),
 }
 
-/// Why one backend did not mount.
-pub(crate) enum Failure {
-    /// The layers are at fault, so falling back would only hide the cause.
-    BadInput(Error),
-    /// The backend cannot do this here.
-    Unavailable(Error),
-}
-
 /// Mounts the checked `config` with the first backend of `order` that can.
 pub(crate) fn mount(order: &[Backend], config: &Config, mountpoint: &Path) -> Result<Mounted> {
     let created = Created::missing_folders(config)?;
-    let marker = config.volatile_marker();
-    let own_marker =
-        marker.filter(|marker| config.volatile && matches!(marker.try_exists(), Ok(false)));
+    let attempt = |backend| match backend {
+        Backend::Fuse => mount_fuse(config, mountpoint),
+        Backend::Kernel => {
+            mount_kernel(config, mountpoint).map(Mounted::Kernel).map_err(Failure::of_kernel)
+        }
+    };
+    let action = format!("mount {mountpoint:?}");
+    let mounted =
+        first_working(order, &action, |it| unmarking_on_failure(&[config], || attempt(it)))?;
+    created.keep();
+    Ok(mounted)
+}
+
+/// Goes on to the next backend only where one is unavailable, and tells the user so.
+pub(crate) fn first_working<T>(
+    order: &[Backend],
+    action: &str,
+    attempt: impl Fn(Backend) -> Result<T, Failure>,
+) -> Result<T> {
     let mut reasons = Vec::new();
     for &backend in order {
-        let attempt = match backend {
-            Backend::Fuse => mount_fuse(config, mountpoint),
-            Backend::Kernel => mount_kernel(config, mountpoint),
-        };
-        match attempt {
-            Ok(mounted) => {
-                created.keep();
+        match attempt(backend) {
+            Ok(made) => {
                 for reason in reasons {
                     output::note(format_args!("using the {backend} backend, as {reason}"));
                 }
-                return Ok(mounted);
+                return Ok(made);
             }
             Err(Failure::BadInput(error)) => return Err(error),
             Err(Failure::Unavailable(error)) => {
                 reasons.push(format!("the {backend} backend failed: {error:#}"));
-                own_marker.iter().for_each(|marker| unmark(marker));
             }
         }
     }
     match reasons.as_slice() {
-        [only] => bail!("cannot mount {mountpoint:?}: {only}"),
-        all => bail!("cannot mount {mountpoint:?}:\n  {}", all.join("\n  ")),
+        [only] => bail!("cannot {action}: {only}"),
+        all => bail!("cannot {action}:\n  {}", all.join("\n  ")),
     }
 }
 
-/// A mount that failed wrote nothing, so its marker would turn the next one away for no reason.
-fn unmark(marker: &Path) {
-    match std::fs::remove_dir_all(marker) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+/// A mount that failed wrote nothing, so its `volatile` marker would turn the next one away for
+/// no reason.
+pub(crate) fn unmarking_on_failure<T>(
+    configs: &[&Config],
+    mount: impl FnOnce() -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let markers = configs.iter().filter(|it| it.volatile).filter_map(|it| it.volatile_marker());
+    let own: Vec<_> = markers.filter(|marker| matches!(marker.try_exists(), Ok(false))).collect();
+    let mounted = mount();
+    for marker in own.iter().filter(|_| matches!(mounted, Err(Failure::Unavailable(_)))) {
+        if let Err(error) = remove_tree(marker) {
             tracing::warn!("cannot remove {marker:?}: {error}");
         }
-        _ => {}
     }
+    mounted
 }
 
 fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
@@ -95,17 +106,10 @@ fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
     Server::mount(config, mountpoint).map(|server| Mounted::Fuse(server.into()))
 }
 
-fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
-    let mounted = match &config.image {
+pub(crate) fn mount_kernel(config: &Config, mountpoint: &Path) -> Result<Claim> {
+    match &config.image {
         #[cfg(target_os = "linux")]
         Some(image) => crate::kernel_image::mount_kernel(config, image, mountpoint),
-        _ => kernel::mount(config, mountpoint).map_err(Error::from),
-    };
-    match mounted {
-        Ok(claim) => Ok(Mounted::Kernel(claim)),
-        Err(error) if error.downcast_ref().is_some_and(kernel::Error::is_bad_input) => {
-            Err(Failure::BadInput(error))
-        }
-        Err(error) => Err(Failure::Unavailable(error)),
+        _ => Ok(kernel::mount(config, mountpoint)?),
     }
 }

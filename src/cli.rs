@@ -12,7 +12,7 @@ use crate::commands::check::CheckArgs;
 use crate::commands::commit::CommitArgs;
 use crate::commands::image::ImageArgs;
 use crate::commands::manual::ManualArgs;
-use crate::commands::run::Memory;
+use crate::commands::run::RunArgs;
 use crate::commands::virtiofs::VirtiofsArgs;
 use crate::commands::vm_disk::VmDiskArgs;
 
@@ -69,11 +69,12 @@ pub(crate) enum Command {
     #[command(alias = "umount")]
     #[command(after_help = "Example:\n  plyfs unmount --sync merged")]
     Unmount(UnmountArgs),
-    /// Run a command in a private copy-on-write view of the current folder, or of layers
+    /// Run a command in a copy-on-write view of the whole machine, and list its changes
     #[command(after_help = "Examples:
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes
   plyfs run --apply --memory 2G -- make    # the changes are made if it succeeds
+  plyfs run --allow ~/.npm -- npm ci       # only the cache is really written
   plyfs run --image debian -- bash         # the image is the root")]
     Run(RunArgs),
     /// List what the upper layer changes
@@ -161,26 +162,6 @@ pub(crate) struct UnmountArgs {
     pub format: Format,
     /// A live or dead mount
     pub mountpoint: PathBuf,
-}
-
-#[derive(Args)]
-pub(crate) struct RunArgs {
-    #[command(flatten)]
-    pub overlay: OverlayArgs,
-    /// If the command succeeds, make its changes to the real files
-    #[arg(long)]
-    pub apply: bool,
-    #[command(flatten)]
-    pub memory: Memory,
-    /// If the command succeeds, store its changes as the image NAME
-    #[arg(long, value_name = "NAME", conflicts_with = "apply")]
-    pub commit: Option<String>,
-    /// List the changes as JSON, on stderr like the plain list
-    #[arg(long)]
-    pub json: bool,
-    /// The program and its arguments [default with an image: its own]
-    #[arg(required_unless_present_any = ["image", "options"], trailing_var_arg = true)]
-    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]

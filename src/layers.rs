@@ -1,16 +1,13 @@
 //! From LAYERS on the command line to folders that a backend can mount.
 
-use std::ffi::OsString;
-use std::fs::{self, File, FileTimes, Permissions};
+use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::{Image, Store};
-use plyfs_layer_index::host::{Handle, Object};
-use plyfs_overlay::{Bases, Config};
-use rustix::fs::XattrFlags;
+use plyfs_layer_index::host::remove_tree;
+use plyfs_overlay::{Bases, Config, resemble};
 use rustix::io::Errno;
 
 use crate::cli::OverlayArgs;
@@ -115,7 +112,7 @@ impl Drop for Created {
                 return;
             };
             let removed = match self.work.as_ref() == Some(folder) {
-                true => remove_work(folder),
+                true => remove_tree(folder),
                 false => fs::remove_dir(folder),
             };
             if let Err(error) = removed {
@@ -123,12 +120,6 @@ impl Drop for Created {
             }
         }
     }
-}
-
-fn remove_work(work: &Path) -> std::io::Result<()> {
-    // The kernel leaves this one with mode 0. If it stays so, the removal reports it.
-    let _ = fs::set_permissions(work.join("work"), Permissions::from_mode(0o700));
-    fs::remove_dir_all(work)
 }
 
 /// The merged root shows the upper's mode and owner, and new entries inherit from it. So an upper
@@ -157,42 +148,4 @@ fn set_up(upper: &Path, is_new: bool, config: &Config) -> Result<()> {
         resemble(upper, &config.lowers[0])?;
     }
     Bases::bind(config).or_else(|error| if is_excused(&error) { Ok(()) } else { Err(error.into()) })
-}
-
-/// Gives `folder` the owner, group, ACLs, mode and times of `model`, as far as this user may.
-pub(crate) fn resemble(folder: &Path, model: &Path) -> std::io::Result<()> {
-    // Only root may give a folder away, and only to ids that its namespace maps.
-    let if_allowed = |outcome: std::io::Result<()>| match outcome {
-        Err(e) if [ErrorKind::PermissionDenied, ErrorKind::InvalidInput].contains(&e.kind()) => {
-            Ok(())
-        }
-        other => other,
-    };
-    let (wanted, present) = (model.metadata()?, folder.metadata()?);
-    if wanted.uid() != present.uid() {
-        if_allowed(chown(folder, Some(wanted.uid()), None))?;
-    }
-    if wanted.gid() != present.gid() {
-        if_allowed(chown(folder, None, Some(wanted.gid())))?;
-    }
-    let (from, to) = (Handle::open_root(model)?, Handle::open_root(folder)?);
-    let (from, to) = (Object::Open(&from), Object::Open(&to));
-    let (theirs, ours) = (from.xattr_names()?, to.xattr_names()?);
-    for key in ["system.posix_acl_default", "system.posix_acl_access"].map(OsString::from) {
-        let value = if theirs.contains(&key) { from.xattr(&key)? } else { None };
-        let changed = match value {
-            Some(value) => to.set_xattr(&key, &value, XattrFlags::empty()),
-            None if ours.contains(&key) => to.remove_xattr(&key).map(drop),
-            None => Ok(()),
-        };
-        if changed != Err(Errno::NOTSUP) {
-            if_allowed(changed.map_err(Into::into))?;
-        }
-    }
-    // Outside the folder's group, even a change to the same mode would clear the setgid bit.
-    if folder.metadata()?.mode() != wanted.mode() | 0o700 {
-        if_allowed(fs::set_permissions(folder, Permissions::from_mode(wanted.mode() | 0o700)))?;
-    }
-    let times = FileTimes::new().set_accessed(wanted.accessed()?).set_modified(wanted.modified()?);
-    if_allowed(File::open(folder).and_then(|dir| dir.set_times(times)))
 }

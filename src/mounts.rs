@@ -2,9 +2,9 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
+pub(crate) use plyfs_fusefs::IfBusy;
 use plyfs_kernel_overlay::MountEntry;
 use rustix::io::Errno;
 
@@ -91,20 +91,15 @@ pub(crate) fn is_dead(mountpoint: &Path) -> bool {
     matches!(error, Some(Errno::NOTCONN | Errno::CONNABORTED))
 }
 
-/// What to do if programs still use a mount.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum IfBusy {
-    Fail,
-    /// Take it out of the tree all the same.
-    Detach,
-}
-
 pub(crate) fn unmount(mountpoint: &Path, backend: Backend, if_busy: IfBusy) -> Result<()> {
-    let outcome = match sys::unmount(mountpoint, if_busy == IfBusy::Detach) {
-        Err(Errno::PERM) if IS_MACOS => Err(anyhow::anyhow!("another user mounted it")),
-        Err(Errno::PERM) if backend == Backend::Fuse => fusermount(mountpoint, if_busy),
-        Err(Errno::PERM) => Err(anyhow::anyhow!("only root may unmount kernel overlayfs")),
-        Err(Errno::BUSY) => Err(anyhow::anyhow!(busy())),
+    let outcome = match plyfs_fusefs::unmount(mountpoint, if_busy) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => Err(anyhow!(
+            "it is busy; leave it and close its files first (`{}` shows who uses it)",
+            sys::WHO_USES
+        )),
+        Err(_) if backend == Backend::Kernel && plyfs_kernel_overlay::probe().is_err() => {
+            Err(anyhow!("only root may unmount kernel overlayfs"))
+        }
         other => other.map_err(Into::into),
     };
     outcome.with_context(|| format!("cannot unmount {mountpoint:?}"))
@@ -115,27 +110,4 @@ pub(crate) fn detach_if_dead(mountpoint: &Path) -> Result<()> {
         true => unmount(mountpoint, Backend::Fuse, IfBusy::Detach),
         false => Ok(()),
     }
-}
-
-fn busy() -> String {
-    format!(
-        "it is busy; leave it and close its files first (`{}` shows who uses it)",
-        sys::WHO_USES
-    )
-}
-
-fn fusermount(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
-    let output = Command::new("fusermount3")
-        .arg("-u")
-        .args((if_busy == IfBusy::Detach).then_some("-z"))
-        .arg("--")
-        .arg(mountpoint)
-        .env("LC_ALL", "C")
-        .stdin(Stdio::null())
-        .output()
-        .context("cannot run fusermount3; install the fuse3 package")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(!complaint.contains("resource busy"), busy());
-    ensure!(output.status.success(), "{}", complaint.trim_end());
-    Ok(())
 }

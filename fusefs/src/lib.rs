@@ -6,6 +6,8 @@
 
 mod adapter;
 mod backlog;
+#[cfg(target_os = "linux")]
+mod connection;
 mod convert;
 #[cfg(target_os = "linux")]
 mod courier;
@@ -20,6 +22,10 @@ mod scout;
 mod seeking;
 mod serving;
 mod sys;
+mod unmount;
 
+#[cfg(target_os = "linux")]
+pub use connection::connect;
 pub use mount::Mount;
 pub use plyfs_overlay::protocol::Requests;
+pub use unmount::{IfBusy, unmount};

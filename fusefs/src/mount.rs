@@ -30,9 +30,31 @@ impl Mount {
     /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
     /// But where [`PORTABLE`] holds, serving starts here, and the process must not fork any more.
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
+        let options = session_config(config, overlay.is_read_only());
+        Self::start(overlay, config, |adapter| Session::new(adapter, mountpoint, &options))
+    }
+
+    /// As [`new`](Self::new), for a mount that another process has made with
+    /// [`connect`](crate::connect). Dropping this only cuts it off.
+    #[cfg(target_os = "linux")]
+    pub fn on_connection(
+        overlay: Arc<Overlay>,
+        config: &Config,
+        connection: std::os::fd::OwnedFd,
+    ) -> io::Result<Self> {
+        let options = session_config(config, overlay.is_read_only());
+        Self::start(overlay, config, |adapter| {
+            Session::from_fd(adapter, connection, SessionACL::All, options)
+        })
+    }
+
+    fn start(
+        overlay: Arc<Overlay>,
+        config: &Config,
+        open_session: impl FnOnce(Adapter) -> io::Result<Session<Adapter>>,
+    ) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
         let requests = Requests::default();
-        let options = session_config(config, overlay.is_read_only());
         let invalidations = Invalidations::new(config);
         let start = |pacing| {
             let adapter = Adapter::new(
@@ -43,7 +65,7 @@ impl Mount {
                 invalidations.clone(),
             );
             let notifier = adapter.notifier.clone();
-            let session = Session::new(adapter, mountpoint, &options)?;
+            let session = open_session(adapter)?;
             if cfg!(target_os = "linux") {
                 notifier.get_or_init(|| session.notifier());
             }

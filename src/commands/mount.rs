@@ -72,11 +72,11 @@ pub(super) fn start(
             serve(*server, mountpoint, None)
         }
         #[cfg(target_os = "linux")]
-        Mounted::Fuse(server) if !PORTABLE => match sys::fork() {
+        Mounted::Fuse(server) if !PORTABLE => match plyfs_sandbox::fork() {
             Ok(Some(child)) => {
                 // The child owns the mount now; dropping it here would unmount it.
                 std::mem::forget(server);
-                announce(Backend::Fuse, Some(child), log_file.as_ref())
+                announce(Backend::Fuse, Some(child.as_raw_pid().unsigned_abs()), log_file.as_ref())
             }
             Ok(None) => {
                 log::detach(log_file.clone(), &mountpoint);

@@ -9,11 +9,9 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use nix::libc;
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// `OPEN_MAX`: setrlimit(2) may refuse more, though the hard limit is infinite.
 pub(crate) const MOST_DESCRIPTORS: Option<u64> = Some(10240);
-pub(crate) const FILE_CLOCK: rustix::time::ClockId = rustix::time::ClockId::Realtime;
 pub(crate) const WHO_USES: &str = "lsof";
 
 unsafe extern "C" {
@@ -38,14 +36,6 @@ pub(crate) fn close_inherited_descriptors() {
     }
 }
 
-/// There is no lazy unmount, so with `detach` the programs that use the mount lose it at once.
-pub(crate) fn unmount(mountpoint: &Path, detach: bool) -> rustix::io::Result<()> {
-    // SAFETY: the path is a C string.
-    let attempt = |flags| on_path(mountpoint, |path| unsafe { libc::unmount(path, flags) });
-    // Gently first, which writes back what the client has cached.
-    attempt(0).or_else(|errno| if detach { attempt(libc::MNT_FORCE) } else { Err(errno) })
-}
-
 pub(crate) fn flush_mount(mountpoint: &Path) -> io::Result<()> {
     const SYNC_VOLUME_WAIT: c_int = 2;
     // SAFETY: the path is a C string.
@@ -54,10 +44,6 @@ pub(crate) fn flush_mount(mountpoint: &Path) -> io::Result<()> {
 
 pub(crate) fn peer_uid(stream: &UnixStream) -> io::Result<u32> {
     Ok(nix::unistd::getpeereid(stream)?.0.as_raw())
-}
-
-pub(crate) fn forbid_core_dump() -> rustix::io::Result<()> {
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
 }
 
 /// Fails with the way out if nothing can be mounted through fuser's backend.
@@ -72,8 +58,4 @@ pub(crate) fn probe_fuse() -> Result<()> {
         "this build needs macFUSE 5.5 or later; install it, or build with the default features"
     );
     Ok(())
-}
-
-pub(crate) fn mount_tmpfs(_folder: &Path, _options: &std::ffi::CStr) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
 }

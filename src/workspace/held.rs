@@ -73,7 +73,6 @@ impl Held {
 
     /// Moves the changes of the only layer, which lies over `/`, to where the checked `config` has
     /// them. Its upper must be missing or empty.
-    #[allow(dead_code, reason = "for `run`")]
     pub(crate) fn keep_as(&self, config: &Config) -> Result<()> {
         ensure!(self.layers.len() == 1, "only the changes of one layer can be moved");
         as_owner(|| keep::split(&self.layers[0], config))
@@ -95,7 +94,7 @@ fn open(layer: &Config, umask: Mode) -> Result<Overlay> {
 }
 
 /// In a namespace of their own, a user may override the modes of their own files.
-pub(super) fn as_owner<T>(work: impl Fn() -> Result<T>) -> Result<T> {
+pub(crate) fn as_owner<T>(work: impl Fn() -> Result<T>) -> Result<T> {
     work().or_else(|error| {
         match is_denied(&error) && !plyfs_overlay::PORTABLE && enter_namespace(false).is_ok() {
             true => work(),

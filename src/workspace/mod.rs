@@ -9,7 +9,7 @@ mod patch;
 mod problem;
 mod target;
 
-pub(crate) use held::Held;
+pub(crate) use held::{Held, as_owner};
 pub(crate) use job::{Job, Outcome};
 pub(crate) use listing::Listing;
 pub(crate) use problem::Problem;

@@ -136,7 +136,9 @@ fn note_outside(config: &Config) -> Result<()> {
     let left = held.as_written()?.list()?;
     if !left.is_empty() {
         let count = left.count();
-        output::note(format_args!("the patch leaves out {count} outside the folder; see `plyfs diff`"));
+        output::note(format_args!(
+            "the patch leaves out {count} outside the folder; see `plyfs diff`"
+        ));
     }
     Ok(())
 }

@@ -3,16 +3,20 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId, PORTABLE};
 use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
 use rustix::process::{Pid, getpriority_process};
 use rustix::thread::{
     CapabilitySet, CpuSet, capabilities, gettid, sched_getaffinity, sched_setaffinity,
 };
+
+use crate::IfBusy;
 
 pub(crate) const NO_XATTR: Errno = Errno::NODATA;
 /// A cached name would let a caller past a directory that the server has not checked for them.
@@ -182,4 +186,10 @@ fn confine(thread: Option<ThreadId>, cores: &CpuSet) {
     if let Err(error) = sched_setaffinity(thread.map(|thread| thread.0), cores) {
         tracing::debug!("cannot choose a thread's core: {error}");
     }
+}
+
+pub(crate) fn unmount(mountpoint: &Path, if_busy: IfBusy) -> rustix::io::Result<()> {
+    let mut flags = UnmountFlags::NOFOLLOW;
+    flags.set(UnmountFlags::DETACH, if_busy == IfBusy::Detach);
+    rustix::mount::unmount(mountpoint, flags)
 }

@@ -1,11 +1,16 @@
 //! macOS, through fuser's NFS or macFUSE backend.
+#![allow(unsafe_code)]
 
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use fuser::{FopenFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId};
 use rustix::io::Errno;
+use rustix::path::Arg;
+
+use crate::IfBusy;
 
 const IS_NFS: bool = cfg!(feature = "nfs");
 
@@ -59,4 +64,20 @@ pub(crate) fn pack_device(device: Device) -> u32 {
 
 pub(crate) fn unpack_device(packed: u32) -> Device {
     Device { major: packed >> 24, minor: packed & 0xFF_FFFF }
+}
+
+/// There is no lazy unmount, so on a detach the programs that use the mount lose it at once.
+pub(crate) fn unmount(mountpoint: &Path, if_busy: IfBusy) -> rustix::io::Result<()> {
+    let attempt = |flags| {
+        // SAFETY: the path is a C string.
+        mountpoint.into_with_c_str(|path| match unsafe { libc::unmount(path.as_ptr(), flags) } {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        })
+    };
+    // Gently first, which writes back what the client has cached.
+    attempt(0).or_else(|errno| match if_busy {
+        IfBusy::Detach => attempt(libc::MNT_FORCE),
+        IfBusy::Fail => Err(errno),
+    })
 }

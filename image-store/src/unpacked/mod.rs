@@ -10,8 +10,9 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use plyfs_layer_index::host::remove_tree;
 use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
 use rustix::io::Errno;
 
@@ -101,20 +102,4 @@ fn is_mounted(name: &OsStr) -> io::Result<bool> {
         }
     }
     Ok(false)
-}
-
-/// Also where modes forbid it.
-fn remove_tree(root: &Path) -> io::Result<()> {
-    let mut pending = Vec::from_iter(exists(root)?.then(|| root.to_owned()));
-    if pending.is_empty() {
-        return Ok(());
-    }
-    while let Some(folder) = pending.pop() {
-        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            pending.extend(entry.file_type()?.is_dir().then(|| entry.path()));
-        }
-    }
-    fs::remove_dir_all(root)
 }

@@ -13,10 +13,12 @@ mod platform;
 #[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
 #[path = "portable/mod.rs"]
 mod platform;
+mod removal;
 mod xattr;
 
 pub use contents::Contents;
 pub use descriptors::{Cached, Descriptors};
 pub use handle::{Access, At, ESCAPED, Identities, Identity, Rename, is_plain_name};
 pub use platform::{Handle, NO_XATTR, PORTABLE};
+pub use removal::remove_tree;
 pub use xattr::Object;

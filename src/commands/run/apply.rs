@@ -1,56 +1,51 @@
 //! `--apply`: making a successful command's changes real.
 
-use std::time::Duration;
+use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use plyfs_overlay::{ChangeSet, Config, Overlay, Timestamp};
-use rustix::time::clock_gettime;
+use plyfs_sandbox::{Backend, Medium, Scratch};
 
-use super::scratch::Scratch;
+use super::layout::{Layout, Shape, with_upper_in};
 use crate::output::inert;
+use crate::server;
 use crate::workspace::Listing;
 
-/// A time that is before the change time of every later change, and after that of every earlier one.
-pub(super) fn starting_time() -> Timestamp {
-    let start = Timestamp::now();
-    // Files get their times from a clock that lags by up to a tick.
-    let lags = || {
-        let coarse = clock_gettime(crate::sys::FILE_CLOCK);
-        (coarse.tv_sec, coarse.tv_nsec) <= (start.seconds, start.nanoseconds.into())
-    };
-    while lags() && Timestamp::now() >= start {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    start
-}
-
-/// If it fails, the changes are kept, also those in `scratch`, and the error says where.
-pub(super) fn apply(
-    config: &Config,
-    start: Timestamp,
-    scratch: Option<&mut Scratch>,
-) -> Result<Listing> {
-    attempt(config, start).or_else(|error| {
-        let upper = match scratch {
-            Some(scratch) => (scratch.keep_upper(config))
-                .with_context(|| format!("{error:#}\nand the changes cannot be kept"))?,
-            None => config.upper.clone().unwrap_or_default(),
-        };
+/// If it fails, the changes are kept, and the error says where.
+pub(super) fn apply(layout: &mut Layout) -> Result<Listing> {
+    // After a kill, they are all that can finish the apply.
+    layout.scratch.protect().context("cannot keep the changes safe, so nothing was applied")?;
+    layout.held().apply(false).or_else(|error| {
+        let upper =
+            keep(layout).with_context(|| format!("{error:#}\nand the changes cannot be kept"))?;
         Err(anyhow!(
             "{error:#}\nthe changes are kept in {0}; `plyfs diff` shows them and `plyfs apply` \
              applies them, given --lower {1} --upper {0}",
             inert(upper),
-            inert(&config.lowers[0])
+            inert(&layout.config.lowers[0])
         ))
     })
 }
 
-fn attempt(config: &Config, start: Timestamp) -> Result<Listing> {
-    // First, since it fails while a process that the command left behind can still write.
-    let overlay = Overlay::open(config).context("applied nothing")?;
-    let conflicts = ChangeSet::open(config)?.conflicts(start)?;
-    let names: String = conflicts.iter().map(|path| format!("\n  {}", inert(path))).collect();
-    ensure!(names.is_empty(), "applied nothing, since these changed while the command ran:{names}");
-    rustix::process::umask(rustix::fs::Mode::empty());
-    Ok(overlay.apply().context("cannot apply all the changes")?.into())
+/// Lets the changes outlive this process, and returns their upper.
+fn keep(layout: &mut Layout) -> Result<PathBuf> {
+    let mut kept = layout.config.clone();
+    let is_in_memory = layout.is_temporary && layout.scratch.is_in_memory();
+    if is_in_memory {
+        let mut lasting = Scratch::outside(&kept, &Medium::Disk, Backend::Fuse(server::open))?;
+        lasting.keep()?;
+        kept = with_upper_in(&kept, lasting.path())?;
+    } else if layout.is_temporary {
+        layout.scratch.keep()?;
+    }
+    let upper = kept.upper.clone().unwrap_or_default();
+    if let Shape::Joined(_) = layout.shape {
+        layout.held().keep_as(&kept)?;
+    } else if is_in_memory {
+        let mut copy = Command::new("cp");
+        copy.args(["-a", "--preserve=xattr"]);
+        copy.args(layout.config.upper.iter().chain(&layout.config.work)).args(upper.parent());
+        ensure!(copy.status().context("cannot run cp")?.success(), "cp failed");
+    }
+    Ok(upper)
 }

@@ -10,14 +10,11 @@ use std::{env, io};
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::Image;
 use plyfs_overlay::{ChangeSet, Config, FileKind, Side};
+use plyfs_sandbox::{Command, KERNEL_FOLDERS, NETWORK_FILES, Scratch};
 use rustix::io::Errno;
 
-use super::child::Start;
-use super::scratch::Scratch;
 use crate::image_layer;
 
-pub(super) const KERNEL_FOLDERS: [&str; 3] = ["dev", "proc", "sys"];
-pub(super) const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/hosts"];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// `given`, or else the image's entrypoint and arguments.
@@ -35,16 +32,22 @@ pub(super) fn command(image: &Image, given: &[OsString]) -> Result<Vec<OsString>
 }
 
 /// Makes `config` keep the image's owners, and gives it a layer with the missing mount points.
-pub(super) fn prepare(image: &Image, scratch: &Scratch, config: &mut Config) -> Result<()> {
+pub(super) fn prepare(
+    image: &Image,
+    allowed: &[PathBuf],
+    scratch: &Scratch,
+    config: &mut Config,
+) -> Result<()> {
     image_layer::keep_owners(config);
     let layer = scratch.folder("mount-points")?;
-    add_mount_points(&layer, image, config).context("cannot add mount points to the image")?;
+    add_mount_points(&layer, image, allowed, config)
+        .context("cannot add mount points to the image")?;
     config.lowers.push(layer);
     Ok(())
 }
 
-pub(super) fn start(image: &Image, root: Option<PathBuf>) -> Start {
-    Start { root, folder: working_folder(image), environment: Some(environment(image)) }
+pub(super) fn start(image: &Image, command: &mut Command) {
+    (command.folder, command.environment) = (working_folder(image), environment(image));
 }
 
 /// A later value replaces an earlier one.
@@ -61,7 +64,12 @@ fn working_folder(image: &Image) -> PathBuf {
 
 /// Fills the empty `layer` with the mount points that `image` lacks. As a lower layer, it keeps
 /// them out of the changes.
-fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> {
+fn add_mount_points(
+    layer: &Path,
+    image: &Image,
+    allowed: &[PathBuf],
+    config: &Config,
+) -> Result<()> {
     image_layer::disinherit(layer)?;
     let mut lowers = config.clone();
     lowers.upper = None;
@@ -70,6 +78,8 @@ fn add_mount_points(layer: &Path, image: &Image, config: &Config) -> Result<()> 
     let mut wanted = vec![(working_folder(image), FileKind::Directory)];
     wanted.extend(KERNEL_FOLDERS.map(|path| (path.into(), FileKind::Directory)));
     wanted.extend(NETWORK_FILES.map(|path| (path.into(), FileKind::File)));
+    let kind_of = |path: &Path| if path.is_dir() { FileKind::Directory } else { FileKind::File };
+    wanted.extend(allowed.iter().map(|path| (path.clone(), kind_of(path))));
     let mut covered = Vec::new();
     for (path, kind) in wanted {
         covered.extend(provide(layer, &view, &path, kind)?);

@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::path::Path;
 
 use clap::Args;
+use plyfs_sandbox::Medium;
 
 use crate::amount::amount;
 use crate::output;
@@ -14,7 +15,7 @@ const OWN_INODES: u64 = 12;
 const RETURNED_INODES: u64 = 3;
 
 #[derive(Args, Clone, Copy, Default)]
-pub(crate) struct Memory {
+pub(super) struct Memory {
     /// Keep the changes in at most this much memory, such as 512M or 4G
     #[arg(long, value_name = "SIZE", value_parser = amount, conflicts_with = "upper")]
     pub memory: Option<u64>,
@@ -24,11 +25,11 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(super) fn tmpfs_options(self) -> CString {
+    pub(super) fn medium(self) -> Medium {
         let size = self.memory.map(|bytes| format!(",size={bytes}"));
         let inodes = self.inodes.map(|count| format!(",nr_inodes={}", count + OWN_INODES));
         let options = format!("mode=700{}{}", size.unwrap_or_default(), inodes.unwrap_or_default());
-        CString::new(options).unwrap_or_default()
+        Medium::Memory(CString::new(options).unwrap_or_default())
     }
 
     /// Says which bound the finished command met, if any.

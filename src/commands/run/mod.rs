@@ -1,130 +1,207 @@
-//! `plyfs run`.
-//!
-//! This process enters a mount namespace of its own, mounts the view over the top lower, serves it
-//! on threads and supervises the command. Whatever ends it also ends the mount.
-//!
-//! macOS has no such namespace, so the portable form mounts the view on a temporary folder.
+//! `plyfs run`: chooses the layers, has the sandbox run the command, and deals with its changes.
 
 mod apply;
-mod child;
-#[cfg(target_os = "linux")]
-mod image_mounts;
 mod image_root;
-#[cfg(target_os = "linux")]
-mod linux_child;
+mod layout;
 mod memory;
-#[cfg_attr(target_os = "macos", path = "no_namespace.rs")]
-mod namespace;
-mod plain_child;
-mod scratch;
 mod step;
-#[cfg(target_os = "linux")]
-mod subordinate;
 mod summary;
 
 use std::env;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::process::{ExitCode, ExitStatus};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_overlay::{ChangeSet, Config, PORTABLE, is_real_root};
+use clap::{Args, ValueEnum};
+use plyfs_image_store::Image;
+use plyfs_overlay::{Bases, Config, PORTABLE};
+use plyfs_sandbox::{self as sandbox, Command, Ending, Failure, Prepared, Sandbox, Scratch};
 
-use crate::backend::{self, Backend, Mounted};
-use crate::cli::RunArgs;
-use crate::mounts::{self, IfBusy};
-use crate::{layers, output, server};
-use child::{Inheritance, Start};
-pub(crate) use memory::Memory;
-pub(crate) use namespace::enter as enter_namespace;
-use scratch::Scratch;
+use crate::backend::{self, Backend};
+use crate::cli::OverlayArgs;
+use crate::layers::{self, Created};
+use crate::workspace::as_owner;
+use crate::{output, server, sys};
+use layout::Layout;
+use memory::Memory;
 use step::Step;
 use summary::Fate;
 
 /// The exit status when plyfs itself fails, as with env(1) and timeout(1).
 pub(crate) const OWN_FAILURE: u8 = 125;
-/// How long the command's background processes get to leave the view.
-const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    overlay: OverlayArgs,
+    /// If the command succeeds, make its changes to the real files
+    #[arg(long)]
+    apply: bool,
+    /// Let the command change this real file or folder, or use this socket; repeat it for more
+    #[arg(long, value_name = "PATH")]
+    allow: Vec<PathBuf>,
+    /// The network that the command has
+    #[arg(long, value_enum, default_value = "host", ignore_case = true)]
+    network: Network,
+    #[command(flatten)]
+    memory: Memory,
+    /// If the command succeeds, store its changes as the image NAME
+    #[arg(long, value_name = "NAME", conflicts_with = "apply")]
+    commit: Option<String>,
+    /// List the changes as JSON, on stderr like the plain list
+    #[arg(long)]
+    json: bool,
+    /// The program and its arguments [default with an image: its own]
+    #[arg(required_unless_present_any = ["image", "options"], trailing_var_arg = true)]
+    command: Vec<std::ffi::OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Network {
+    /// The machine's
+    Host,
+    /// Only a loopback of its own
+    None,
+}
+
+/// What the user asked for, checked.
+struct Request<'a> {
+    args: &'a RunArgs,
+    /// It has an upper only if the user gave one.
+    config: Config,
+    image: Option<Image>,
+    allowed: Vec<PathBuf>,
+    command: Command,
+}
 
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
-    let here = env::current_dir().context("cannot find the current folder")?;
-    let mut asked = layers::configure(&args.overlay)?;
-    refuse_linux_features(args, &asked)?;
-    let image = layers::find_image(&mut asked)?;
-    if asked.lowers.is_empty() && image.is_none() {
-        asked.lowers.push(here.clone());
+    let request = Request::new(args)?;
+    let step = Step::plan(args, request.command.words(), &request.config)?;
+    // The server needs the image's owners, and a tmpfs must outlast the command.
+    if request.image.is_some() || args.memory.memory.is_some() {
+        enter_namespace(request.image.is_some())
+            .context("--image and --memory need a mount namespace")?;
     }
-    ensure!(
-        !args.apply || !asked.lowers.is_empty(),
-        "an image cannot change, so --apply needs a --lower folder above it"
-    );
-    ensure!(
-        args.memory.memory.is_none() || asked.upper.is_none(),
-        "both --memory and -o upperdir= were given; use one of them"
-    );
-    asked.volatile &= !args.apply;
-    let command = match &image {
-        Some(image) => image_root::command(image, &args.command)?,
-        None if args.command.is_empty() => bail!("no command was given; name one after `--`"),
-        None => args.command.clone(),
-    };
-    // With the caller's own rights, which the namespace widens.
-    let mut config = asked.checked()?;
-    let step = Step::plan(args, &command, &config)?;
+    let (view, mut layout) =
+        backend::first_working(&args.overlay.backend, "make the view", |it| request.prepare(it))?;
+    let ending = run_and_record(view, &layout)?;
+    ending.remark.iter().for_each(output::note);
+    let status = ending.status();
+    args.memory.explain(layout.scratch.path(), !status.success());
 
-    let inheritance = Inheritance::capture()?;
-    if !PORTABLE {
-        namespace::enter(image.is_some())?;
-    }
-    // A mount over / would show to nobody, so that view is mounted aside and becomes the root.
-    let is_aside = PORTABLE
-        || image.is_some()
-        || config.lowers.first().is_some_and(|top| top == Path::new("/"));
-    let discard = config.upper.is_none();
-    let scratch = (discard || is_aside).then(|| Scratch::outside(&config, args.memory));
-    let mut scratch = scratch.transpose()?;
-    if let Some(scratch) = scratch.as_ref().filter(|_| discard) {
-        config = scratch.with_upper(&asked)?;
-        config.volatile = !args.apply;
-    }
-    let root = scratch.as_ref().filter(|_| is_aside).map(|scratch| scratch.folder(scratch::VIEW));
-    let root = root.transpose()?;
-    let mountpoint = root.clone().unwrap_or_else(|| config.lowers[0].clone());
-    let (start, network_files) = match image.as_ref().zip(scratch.as_ref()) {
-        Some((image, scratch)) => {
-            image_root::prepare(image, scratch, &mut config)?;
-            (image_root::start(image, root), Some(scratch.folder("network")?))
-        }
-        None => (start_in_folders(here, &config, root)?, None),
-    };
-    let furnish = |root: &Path| match &network_files {
-        #[cfg(target_os = "linux")]
-        Some(folder) => image_mounts::furnish(root, folder, &config),
-        _ => namespace::share_kernel_folders(root),
-    };
-
-    let started = args.apply.then(apply::starting_time);
-    let status = run_in_view(args, &config, &mountpoint, || {
-        start.root.as_deref().map_or(Ok(()), furnish)?;
-        child::supervise(&command, &start, inheritance)
-    })?;
-    config.upper.iter().for_each(|upper| args.memory.explain(upper, !status.success()));
-    if let Some(step) = step {
-        step.finish(status, &config, args.json)?;
-    } else if let Some(started) = started.filter(|_| status.success()) {
-        let changes = apply::apply(&config, started, scratch.as_mut().filter(|_| discard))?;
-        summary::print(&changes, Fate::Applied, args.json);
+    if args.apply && status.success() {
+        summary::print(&apply::apply(&mut layout)?, Fate::Applied, args.json);
+    } else if let Some(step) = step {
+        step.finish(status, &layout, args.json)?;
     } else {
-        let fate = config.upper.as_deref().filter(|_| !discard).map_or(Fate::Discarded, Fate::Kept);
-        match ChangeSet::open(&config).and_then(|set| set.list()) {
-            Ok(changes) => summary::print(&changes.into(), fate, args.json),
+        let fate = request.config.upper.as_deref().map_or(Fate::Discarded, Fate::Kept);
+        match layout.held().list() {
+            Ok(changes) => summary::print(&changes, fate, args.json),
             // The command's status matters more than the list.
-            Err(error) => output::note(format_args!("cannot list the changes: {error}")),
+            Err(error) => output::note(format_args!("cannot list the changes: {error:#}")),
         }
     }
-    drop(scratch);
-    Ok(child::pass_on(status))
+    drop(layout);
+    Ok(sandbox::exit_like(status))
+}
+
+/// The engine records what its view takes from the real files. For the kernel, that is done here.
+fn run_and_record((view, backend): (Prepared, Backend), layout: &Layout) -> Result<Ending> {
+    let mut unrecorded = layout.view().overlays();
+    if backend == Backend::Fuse {
+        unrecorded.truncate(view.kernel_writes().into());
+    }
+    unrecorded.iter().try_for_each(|config| Bases::begin(config))?;
+    let ending = view.run(Scratch::clear_abandoned)?;
+    // Without the records, `apply` judges by the time that has been noted.
+    if let Err(error) = as_owner(|| Ok(unrecorded.iter().try_for_each(|it| Bases::settle(it))?)) {
+        tracing::warn!("cannot record what the view took from the real files: {error:#}");
+    }
+    Ok(ending)
+}
+
+impl<'a> Request<'a> {
+    fn new(args: &'a RunArgs) -> Result<Self> {
+        let here = env::current_dir().context("cannot find the current folder")?;
+        let mut asked = layers::configure(&args.overlay)?;
+        refuse_linux_features(args, &asked)?;
+        let image = layers::find_image(&mut asked)?;
+        if asked.lowers.is_empty() && image.is_none() {
+            asked.lowers.push(here.clone());
+        }
+        ensure!(
+            !args.apply || !asked.lowers.is_empty(),
+            "an image cannot change, so --apply needs a --lower folder above it"
+        );
+        ensure!(
+            args.memory.memory.is_none() || asked.upper.is_none(),
+            "both --memory and -o upperdir= were given; use one of them"
+        );
+        asked.volatile &= !args.apply;
+        // No upper can lie outside the root.
+        let is_root = |top: &PathBuf| top.canonicalize().is_ok_and(|top| top.parent().is_none());
+        asked.crosses_mounts = image.is_none() && asked.lowers.first().is_some_and(is_root);
+        let words = match &image {
+            Some(image) => image_root::command(image, &args.command)?,
+            None if args.command.is_empty() => bail!("no command was given; name one after `--`"),
+            None => args.command.clone(),
+        };
+        // With the caller's own rights, which a namespace widens.
+        let config = asked.checked()?;
+        let allowed = args.allow.iter().map(|path| find_allowed(path)).collect::<Result<_>>()?;
+
+        let mut command = Command::new(words, here)?;
+        match &image {
+            Some(image) => image_root::start(image, &mut command),
+            None if command.folder.starts_with(&config.lowers[0]) => {}
+            None => {
+                command.folder.clone_from(&config.lowers[0]);
+                command.environment.push(("PWD".into(), command.folder.clone().into()));
+            }
+        }
+        Ok(Self { args, config, image, allowed, command })
+    }
+
+    fn prepare(&self, backend: Backend) -> Result<((Prepared, Backend), Layout), Failure> {
+        let maker = match backend {
+            Backend::Fuse => {
+                sys::probe_fuse().map_err(Failure::Unavailable)?;
+                sandbox::Backend::Fuse(server::open)
+            }
+            Backend::Kernel => sandbox::Backend::Kernel(backend::mount_kernel),
+        };
+        let layout = Layout::new(self, maker).map_err(Failure::BadInput)?;
+        // The folder's own comes first, since the other lies in its work folder.
+        let created = layout.view().overlays().into_iter().rev().map(Created::missing_folders);
+        let mut created = created.collect::<Result<Vec<_>>>().map_err(Failure::BadInput)?;
+        created.drain(usize::from(self.config.upper.is_some())..).for_each(Created::keep);
+        let sandbox = Sandbox {
+            command: &self.command,
+            view: layout.view(),
+            scratch: &layout.scratch,
+            allowed: &self.allowed,
+            network: match self.args.network {
+                Network::Host => sandbox::Network::Host,
+                Network::None => sandbox::Network::Loopback,
+            },
+        };
+        let view =
+            backend::unmarking_on_failure(&sandbox.view.overlays(), || sandbox.prepare(maker))?;
+        created.into_iter().for_each(Created::keep);
+        Ok(((view, backend), layout))
+    }
+}
+
+fn find_allowed(given: &Path) -> Result<PathBuf> {
+    // A shell leaves the tilde in `--allow=~/cache`.
+    let in_home = given.strip_prefix("~").ok().zip(env::home_dir());
+    match in_home.map_or(given.into(), |(rest, home)| home.join(rest)).canonicalize() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!("the allowed path {given:?} does not exist; create it or correct the path")
+        }
+        found => found.with_context(|| format!("cannot reach the allowed path {given:?}")),
+    }
 }
 
 fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {
@@ -140,54 +217,10 @@ fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {
     Ok(())
 }
 
-/// In the current folder if the view covers it, or else in the view's root. `aside` is where the
-/// view is mounted, if not on its top lower.
-fn start_in_folders(here: PathBuf, config: &Config, aside: Option<PathBuf>) -> Result<Start> {
-    let top = &config.lowers[0];
-    let device = |path| plyfs_kernel_overlay::MountEntry::device_of(path).ok();
-    let is_covered = here.starts_with(top) && device(&here) == device(top);
-    let folder = if is_covered { here } else { top.clone() };
-    Ok(match aside {
-        Some(view) if PORTABLE => {
-            let folder = view.components().chain(folder.strip_prefix(top)?.components()).collect();
-            Start { root: None, folder, environment: None }
-        }
-        root => Start { root, folder, environment: None },
-    })
-}
-
-fn run_in_view(
-    args: &RunArgs,
-    config: &Config,
-    mountpoint: &Path,
-    command: impl FnOnce() -> Result<ExitStatus>,
-) -> Result<ExitStatus> {
-    let (finished, served) = mpsc::channel();
-    let (backend, _claim) = match backend::mount(&args.overlay.backend, config, mountpoint)? {
-        Mounted::Kernel(claim) => {
-            drop(finished);
-            (Backend::Kernel, Some(claim))
-        }
-        Mounted::Fuse(server) => {
-            let stores_owners = config.image.is_some() && !is_real_root();
-            server::spawn("serve", move || {
-                if let Some(Err(error)) = stores_owners.then(namespace::give_up_chown) {
-                    tracing::warn!("symlinks may get subordinate owners: {error}");
-                }
-                drop(finished.send(server.serve(None)));
-            })?;
-            (Backend::Fuse, None)
-        }
-    };
-    let status = command();
-
-    mounts::unmount(mountpoint, backend, IfBusy::Detach)?;
-    match served.recv_timeout(PATIENCE) {
-        Ok(served) => served?,
-        Err(RecvTimeoutError::Disconnected) => {}
-        Err(RecvTimeoutError::Timeout) => {
-            output::note("the command left processes running in the view, which they now lose");
-        }
-    }
-    status
+/// Moves this process, which has no threads yet, to where it can mount unseen. A plain user stays
+/// the same user there, or with `as_root` becomes root, and has their subordinate ids too.
+pub(crate) fn enter_namespace(as_root: bool) -> Result<()> {
+    let identity = if as_root { sandbox::Identity::Root } else { sandbox::Identity::Same };
+    sandbox::enter_namespace(identity)?.into_iter().for_each(output::note);
+    Ok(())
 }

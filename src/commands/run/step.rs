@@ -8,9 +8,12 @@ use plyfs_overlay::{ChangeSet, Config};
 use rustix::io::Errno;
 use serde_json::json;
 
-use crate::cli::RunArgs;
+use super::RunArgs;
+use super::layout::{Layout, Shape};
+use super::summary::{self, Fate};
 use crate::commands::commit::Order;
 use crate::output;
+use crate::workspace::{Held, Listing};
 
 pub(super) struct Step {
     order: Order,
@@ -41,13 +44,24 @@ impl Step {
         Ok(Some(Self { order, lowers: config.lowers.len() }))
     }
 
-    pub(super) fn finish(self, status: ExitStatus, config: &Config, as_json: bool) -> Result<()> {
-        let mut config = config.clone();
+    pub(super) fn finish(self, status: ExitStatus, layout: &Layout, as_json: bool) -> Result<()> {
+        let mut config = layout.config.clone();
         config.lowers.truncate(self.lowers);
         let commit = || self.order.carry_out(ChangeSet::open(&config)?, &config);
         let image = status.success().then(commit).transpose().context("cannot commit")?;
+        let outside = match &layout.shape {
+            Shape::Split(rest) => Held { layers: vec![rest.clone()], ..layout.held() }.list()?,
+            _ => Listing::default(),
+        };
+        if !as_json && !outside.is_empty() {
+            let kept = config.upper.as_deref().filter(|_| !layout.is_temporary);
+            summary::print(&outside, kept.map_or(Fate::Discarded, Fate::Kept), false);
+        }
         match image {
-            _ if as_json => output::to_stderr(&format!("{}\n", json!({ "image": image }))),
+            _ if as_json => {
+                let report = json!({"image": image, "outside": outside.outside_json()});
+                output::to_stderr(&format!("{report}\n"));
+            }
             Some(image) => output::note(format_args!("committed {} as {}", image.name, image.id)),
             None => output::note("the command failed, so nothing was committed"),
         }

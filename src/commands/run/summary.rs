@@ -1,5 +1,6 @@
 //! Lists what the command changed. It goes to stderr, since stdout is the command's.
 
+use std::io::{IsTerminal, stderr};
 use std::path::Path;
 
 use serde_json::json;
@@ -17,7 +18,8 @@ pub(super) enum Fate<'a> {
 
 pub(super) fn print(changes: &Listing, fate: Fate<'_>, as_json: bool) {
     if as_json {
-        let mut report = json!({"changes": changes.json(), "upper": null});
+        let mut report =
+            json!({"changes": changes.json(), "outside": changes.outside_json(), "upper": null});
         match fate {
             Fate::Discarded => {}
             Fate::Kept(upper) => report["upper"] = lossy(upper).into(),
@@ -25,7 +27,11 @@ pub(super) fn print(changes: &Listing, fate: Fate<'_>, as_json: bool) {
         }
         return output::to_stderr(&format!("{report}\n"));
     }
-    output::to_stderr(&changes.to_string());
+    output::to_stderr(&if stderr().is_terminal() {
+        changes.for_terminal()
+    } else {
+        changes.to_string()
+    });
     output::note(match fate {
         _ if changes.is_empty() => "no changes".into(),
         Fate::Discarded => format!("{} discarded", changes.count()),

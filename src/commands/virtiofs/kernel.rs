@@ -16,7 +16,6 @@ use rustix::process::{self, Pid, kill_process, set_parent_process_death_signal};
 use super::args::{Sandbox, VirtiofsArgs};
 use crate::backend::{self, Backend};
 use crate::commands::run::enter_namespace;
-use crate::sys;
 
 /// Where distributions put it, off the `PATH`. That in /usr/lib/qemu is an older program.
 const USUAL_FOLDERS: [&str; 2] = ["/usr/libexec", "/usr/lib"];
@@ -30,7 +29,7 @@ pub(super) fn export(
     let program = find_virtiofsd()?;
     enter_namespace(true).context("--backend kernel needs a namespace, and the default none")?;
     let config = config.checked()?;
-    sys::restore_default(Signal::SIGCHLD);
+    plyfs_sandbox::restore_default(Signal::SIGCHLD);
     signals.add(Signal::SIGCHLD);
     signals.thread_block()?;
     // Kept, because a `TempDir` would remove all that is mounted on it.
@@ -69,7 +68,7 @@ fn run(
     command.args(["--cache", cache.get_name(), "--sandbox", sandbox, "--xattr", "--posix-acl"]);
     command.arg("--inode-file-handles=never");
     command.args(args.tag.iter().map(|tag| format!("--tag={tag}")));
-    sys::before_exec(&mut command, || {
+    plyfs_sandbox::before_exec(&mut command, || {
         SigSet::empty().thread_set_mask()?;
         Ok(set_parent_process_death_signal(Some(process::Signal::TERM))?)
     });

@@ -118,12 +118,7 @@ fn has_caller(socket: &Socket, signals: &SignalFd) -> Result<bool> {
 /// Makes a plain user the root of a user namespace. What the guest's root creates is then right as
 /// it is, and no mode shuts the server out of its own files.
 fn become_root() -> std::io::Result<()> {
-    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    if uid.is_root() {
-        return Ok(());
-    }
-    sys::unshare_mounts(true)?;
-    sys::map_own_ids(uid.as_raw(), gid.as_raw(), true)
+    if rustix::process::geteuid().is_root() { Ok(()) } else { plyfs_sandbox::become_root() }
 }
 
 /// Whether the options say `xattr_permissions=0`, which a [`Config`] cannot tell from silence.

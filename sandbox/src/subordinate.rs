@@ -6,14 +6,12 @@ use std::process::{Child, Command, Stdio};
 
 use nix::unistd::{User, geteuid};
 
-use crate::output;
-
 /// Waits outside the new user namespace, where the setuid programs still have their power.
-pub(super) struct Mapper(Child);
+pub(crate) struct Mapper(Child);
 
 impl Mapper {
     /// Prepares to map `uid` and `gid` to 0 and the granted ids from 1 on, if there are any.
-    pub(super) fn start(uid: u32, gid: u32) -> Option<Self> {
+    pub(crate) fn start(uid: u32, gid: u32) -> Option<Self> {
         let name = User::from_uid(geteuid()).ok().flatten().map(|user| user.name);
         let owners = [name.unwrap_or_default(), uid.to_string()];
         let users = ranges(&fs::read_to_string("/etc/subuid").ok()?, &owners, uid)?;
@@ -26,16 +24,15 @@ impl Mapper {
     }
 
     /// Maps the ids of the namespace that this process has entered since, or says why not.
-    pub(super) fn finish(mut self) -> std::io::Result<()> {
+    pub(crate) fn finish(mut self) -> std::io::Result<Option<String>> {
         self.0.stdin.take().ok_or(ErrorKind::BrokenPipe)?.write_all(b"\n")?;
         let ended = self.0.wait_with_output()?;
-        if !ended.status.success() {
-            output::note(format_args!(
+        Ok((!ended.status.success()).then(|| {
+            format!(
                 "going on without your subordinate ids, which need newuidmap and newgidmap: {}",
                 String::from_utf8_lossy(&ended.stderr).trim_end()
-            ));
-        }
-        Ok(())
+            )
+        }))
     }
 }
 

@@ -1,0 +1,199 @@
+//! The world that `plyfs run` gives a command: a copy-on-write view of the whole machine.
+//!
+//! No write of the command is real unless its path is allowed, and no process that it starts can
+//! reach the real files later. Where that cannot be had, the command is not started.
+//!
+//! | Module | Used | The view is | The real files are |
+//! |---|---|---|---|
+//! | `namespaced` | on Linux | the command's root | out of sight |
+//! | `beside` | on macOS, and where namespaces are refused | a temporary folder | read-only |
+
+mod beside;
+#[cfg(target_os = "linux")]
+mod channel;
+mod command;
+#[cfg(target_os = "linux")]
+mod keeper;
+#[cfg(target_os = "linux")]
+mod namespaced;
+mod scratch;
+mod services;
+#[cfg(target_os = "linux")]
+mod subordinate;
+#[cfg(target_os = "linux")]
+mod supervisor;
+mod sys;
+#[cfg(target_os = "linux")]
+mod user_namespace;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result};
+use plyfs_kernel_overlay::Claim;
+use plyfs_overlay::{Config, OpenError, Overlay};
+
+pub use command::{Command, Ending, exit_like};
+pub use scratch::{Medium, Scratch};
+pub use sys::{before_exec, restore_default};
+#[cfg(target_os = "linux")]
+pub use {
+    sys::platform::fork,
+    user_namespace::{become_root, enter_namespace},
+};
+
+/// The folders in which the kernel shows itself. No layer can hold them.
+pub const KERNEL_FOLDERS: [&str; 3] = ["dev", "proc", "sys"];
+/// The files of the machine that a command in an image gets copies of.
+pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/hosts"];
+
+/// A command, and all that it may reach.
+pub struct Sandbox<'a> {
+    /// What to run.
+    pub command: &'a Command,
+    /// What it sees.
+    pub view: View<'a>,
+    /// Where the view is put together.
+    pub scratch: &'a Scratch,
+    /// Canonical paths whose writes are real.
+    pub allowed: &'a [PathBuf],
+    /// Which network it has.
+    pub network: Network,
+}
+
+/// The overlays of a view. Each is checked, and its upper and work folder exist.
+#[derive(Clone, Copy)]
+pub enum View<'a> {
+    /// The whole machine.
+    Machine {
+        /// The overlay whose top lower is `/`.
+        machine: &'a Config,
+        /// The folder that the command is to work on. It stays held under an allowed path.
+        folder: &'a Path,
+        /// That folder's own overlay, if it has one.
+        own: Option<&'a Config>,
+    },
+    /// An image as the root. It has mount points for all that is bound into it.
+    Image(&'a Config),
+    /// One folder alone, while the rest of the machine is read-only.
+    Folder(&'a Config),
+}
+
+impl<'a> View<'a> {
+    /// The root's overlay comes first.
+    pub fn overlays(self) -> Vec<&'a Config> {
+        match self {
+            Self::Machine { machine, own, .. } => [machine].into_iter().chain(own).collect(),
+            Self::Image(only) | Self::Folder(only) => vec![only],
+        }
+    }
+}
+
+/// Which network a command has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Network {
+    /// The machine's.
+    Host,
+    /// A loopback of its own.
+    Loopback,
+}
+
+/// Who a plain user is in a new user namespace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Identity {
+    /// The same user.
+    Same,
+    /// Root, with their subordinate ids as the other users.
+    Root,
+}
+
+/// Fails, as macOS has no namespaces.
+#[cfg(target_os = "macos")]
+pub fn enter_namespace(_: Identity) -> Result<Option<String>> {
+    anyhow::bail!("mount namespaces need Linux")
+}
+
+/// Opens an overlay, and sets the process up to serve it.
+pub type OpenOverlay = fn(&Config) -> Result<Overlay, OpenError>;
+/// Mounts kernel overlayfs, with the image if there is one.
+pub type MountKernel = fn(&Config, &Path) -> Result<Claim>;
+
+/// What makes the view.
+#[derive(Clone, Copy)]
+pub enum Backend {
+    /// plyfs's own engine.
+    Fuse(OpenOverlay),
+    /// Kernel overlayfs.
+    Kernel(MountKernel),
+}
+
+/// Why a backend made no view.
+#[derive(Debug)]
+pub enum Failure {
+    /// The layers are at fault, so another backend would only hide the cause.
+    BadInput(Error),
+    /// The backend cannot do this here.
+    Unavailable(Error),
+}
+
+impl Failure {
+    /// Sorts an error of the kernel backend.
+    pub fn of_kernel(error: Error) -> Self {
+        match error.downcast_ref().is_some_and(plyfs_kernel_overlay::Error::is_bad_input) {
+            true => Self::BadInput(error),
+            false => Self::Unavailable(error),
+        }
+    }
+}
+
+/// A view that waits for its command. Dropping it takes the view away.
+pub struct Prepared(Way);
+
+enum Way {
+    #[cfg(target_os = "linux")]
+    Namespaced(namespaced::Waiting),
+    Beside(beside::Waiting),
+}
+
+impl Sandbox<'_> {
+    /// Makes the view. The process must have no threads yet.
+    pub fn prepare(&self, backend: Backend) -> Result<Prepared, Failure> {
+        #[cfg(target_os = "linux")]
+        if !matches!(self.view, View::Folder(_)) {
+            return match namespaced::prepare(self, backend)? {
+                Ok(waiting) => Ok(Prepared(Way::Namespaced(waiting))),
+                Err(refusal) => self.prepare_beside(backend).map_err(|failure| match failure {
+                    Failure::Unavailable(error) => {
+                        Failure::Unavailable(anyhow::anyhow!("{error:#}; and {refusal}"))
+                    }
+                    bad_input => bad_input,
+                }),
+            };
+        }
+        self.prepare_beside(backend)
+    }
+
+    fn prepare_beside(&self, backend: Backend) -> Result<Prepared, Failure> {
+        Ok(Prepared(Way::Beside(beside::prepare(self, backend)?)))
+    }
+}
+
+impl Prepared {
+    /// Whether kernel overlayfs writes to the machine's upper, as it can under either backend.
+    pub fn kernel_writes(&self) -> bool {
+        match &self.0 {
+            #[cfg(target_os = "linux")]
+            Way::Namespaced(waiting) => waiting.kernel_writes,
+            Way::Beside(_) => false,
+        }
+    }
+
+    /// Runs the command, and calls `meanwhile` once it has started. When this returns, the view is
+    /// gone and the uppers are free.
+    pub fn run(self, meanwhile: impl FnOnce()) -> Result<Ending> {
+        match self.0 {
+            #[cfg(target_os = "linux")]
+            Way::Namespaced(waiting) => waiting.run(meanwhile),
+            Way::Beside(waiting) => waiting.run(meanwhile),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The calls of Linux.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::unistd::ForkResult;
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::mount::{MountAttrFlags, MountFlags, mount};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{
+    DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
+};
+use rustix::thread::{CapabilitySet, UnshareFlags, capabilities};
+
+/// Returns the child's process id to the parent, and `None` to the child.
+///
+/// The process must not have started a thread yet.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, the child inherits no lock that another thread holds.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Pid::from_raw(child.as_raw()),
+        ForkResult::Child => None,
+    })
+}
+
+/// Ends a forked child after `work`. It never returns or unwinds to where the parent's values
+/// would be dropped.
+pub(crate) fn exit_after(work: impl FnOnce() -> anyhow::Result<()>) -> ! {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    let is_unheard = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    if let Ok(Err(error)) = &outcome
+        && !error.downcast_ref().is_some_and(is_unheard)
+    {
+        tracing::error!("{error:#}");
+    }
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::_exit((!matches!(outcome, Ok(Ok(())))).into()) }
+}
+
+pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+pub(crate) fn may_mount() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// It also keeps other processes of the user out of this one's memory and descriptors.
+pub(crate) fn forbid_core_dump() -> rustix::io::Result<()> {
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)
+}
+
+pub(crate) fn die_with_parent() -> io::Result<()> {
+    Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+pub(crate) fn mount_tmpfs(folder: &Path, options: &CStr) -> io::Result<()> {
+    Ok(mount("plyfs", folder, "tmpfs", MountFlags::empty(), options)?)
+}
+
+pub(crate) fn make_whiteout(path: &Path) -> io::Result<()> {
+    Ok(mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?)
+}
+
+/// Sets `flags` on every mount of `tree`.
+pub(crate) fn restrict_mounts(tree: &OwnedFd, flags: MountAttrFlags) -> io::Result<()> {
+    let attr_set = flags.bits().into();
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let (tree, at) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
+    let size = size_of_val(&attributes);
+    // SAFETY: the path is a C string, and the structure's size is given.
+    let status = unsafe {
+        libc::syscall(libc::SYS_mount_setattr, tree, c"".as_ptr(), at, &attributes, size)
+    };
+    Ok(Errno::result(status).map(drop)?)
+}
+
+/// A new network namespace starts with it down.
+pub(crate) fn raise_loopback() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: all zeroes is a valid request, and the call reads no more than that.
+    let status = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as _));
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    Ok(Errno::result(status).map(drop)?)
+}
