@@ -175,7 +175,8 @@ test_positions_hold_across_opens() { # as user
 test_run() { # as root user
     cd base || return
     before=$(tree_of .)
-    exits 3 plyfs run -- sh -c 'pwd >/tmp/home/where; rm both; mkdir -p a/b; chmod 500 a; exit 3'
+    exits 3 plyfs run -- sh -c 'pwd; rm both; touch ~/real; mkdir -p a/b; chmod 500 a; exit 3' >~/where
+    [[ ! -e ~/real ]]
     said both discarded
     contains "$(</tmp/home/where)" /plyfs-run-
     same "$(tree_of .)" "$before"
@@ -185,7 +186,7 @@ test_run() { # as root user
     plyfs run -- sh -c 'mkdir -p a/b; chmod 0 a'
     plyfs run --upper ../kept -- touch kept
     [[ -e ../kept/kept && ! -e kept ]]
-    plyfs run -- sh -c 'touch /tmp/home/started; exec sleep 60' &
+    plyfs run --allow ~ -- sh -c 'touch /tmp/home/started; exec sleep 60' &
     eventually test -e /tmp/home/started
     kill -TERM $!
     exits 143 wait $!

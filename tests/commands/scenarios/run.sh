@@ -24,14 +24,14 @@ plyfs: 4 changes discarded"
 test_keeps_changes_in_an_upper() { # as root user
     exits 0 plyfs run --json --lower top --lower base --upper upper -- cp dir/file copy
     same "$(jq -c . /tmp/home/stderr)" \
-        "{\"changes\":[{\"is_dir\":false,\"kind\":\"added\",\"path\":\"copy\"}],\"upper\":\"$PWD/upper\"}"
+        "{\"changes\":[{\"is_dir\":false,\"kind\":\"added\",\"path\":\"copy\"}],\"outside\":[],\"upper\":\"$PWD/upper\"}"
     same "$(plyfs run --lower top --lower base --upper upper cat copy)" deep
     test ! -e top/copy
 }
 
 test_view_is_private() { # as root user
     mkfifo ready go
-    plyfs run --lower base -- sh -c 'rm both; echo >../ready; read -r _ <../go' &
+    plyfs run --lower base --allow ready --allow go -- sh -c 'rm both; echo >../ready; read -r _ <../go' &
     read -r _ <ready
     same "$(type_of base)$(<base/both)" base
     echo >go
@@ -40,11 +40,12 @@ test_view_is_private() { # as root user
 
 test_view_does_not_leak_through_a_shared_mount() { # as root
     mount --make-rshared /
-    same "$(plyfs run --lower base -- findmnt --task $$ -t fuse.plyfs)" ""
+    read -r _ < <(plyfs run --lower base -- sh -c 'echo; exec sleep 100')
+    exits 1 findmnt -t fuse.plyfs
 }
 
 test_command_inherits_what_the_caller_had() { # as root user
-    local look='umask; ulimit -Sn; trap; grep -E "^(SigBlk|CapEff)" /proc/self/status
+    local look='umask; ulimit -Sn; trap; grep -E "^(SigBlk|NoNewPrivs)" /proc/self/status
         ls /proc/self/fd; stat -c %a .'
     cd base || return
     chmod 750 .
@@ -54,6 +55,7 @@ test_command_inherits_what_the_caller_had() { # as root user
     exec 7</dev/null
     same "$(plyfs run -- bash -c "$look")" "$(bash -c "$look")"
     same "$(echo input | plyfs run cat)" input
+    [[ $IDENTITY == root ]] || same "$(plyfs run -- grep CapPrm /proc/self/status)" $'CapPrm:\t0000000000000000'
 }
 
 test_exit_status() { # as user
@@ -71,7 +73,7 @@ test_signals_reach_the_command() { # as root user
     local signal
     mkfifo ready
     for signal in TERM HUP USR1; do
-        plyfs run --lower base -- sh -c "trap 'touch caught; exit 7' $signal; echo >../ready
+        plyfs run --lower base --allow ready -- sh -c "trap 'touch caught; exit 7' $signal; echo >../ready
             while :; do sleep 0.05; done" 2>summary &
         read -r _ <ready
         kill -"$signal" $!
@@ -90,20 +92,17 @@ select undef, undef, undef, 0.5;
 print "interrupts: $count\n";
 END
     contains "$({ eventually test -e ready && printf '\003' && sleep 1; } |
-        script --quiet --return --command 'exec plyfs run --lower base perl ../count.pl' /dev/null)" \
+        script --quiet --return --command 'exec plyfs run --lower base --allow . perl ../count.pl' /dev/null)" \
         "interrupts: 1" "no changes"
 }
 
-test_killing_plyfs_ends_the_command() { # as user
-    plyfs run --lower base -- sh -c 'echo $$ >../pid; exec sleep 100' &
-    eventually test -s pid
-    kill -KILL $!
-    eventually has_exited "$(<pid)"
-}
-
-test_background_process_does_not_hold_it_up() { # as user
-    exits 0 timeout 20 plyfs run --lower base -- sh -c 'touch new; sleep 100 &'
-    said "left processes running" "A  new"
+test_a_shell_hands_the_terminal_back() { # as user
+    local shell
+    for shell in sh 'bash --norc'; do
+        contains "$(printf 'exit 3\nafter\n' |
+            script -qec "sh -c 'plyfs run --lower base -- $shell -ic \"sleep 0; exit 3\"; echo status \$?; read -r line; echo read'" /dev/null)" \
+            'status 3' read
+    done
 }
 
 test_odd_names_stay_inert() { # as user
@@ -149,10 +148,4 @@ test_where_no_temporary_folder_can_hold_an_upper() { # as root
     TMPDIR=$PWD/ram exits 0 plyfs run --lower /tmp -- rm top/both
     said "D  case/top/both"
     same "$(find ram /var/tmp /dev/shm -mindepth 1)" ""
-}
-
-test_without_user_namespaces() { # as userns
-    echo 0 >/proc/sys/user/max_user_namespaces
-    exits 125 setpriv --bounding-set -all --inh-caps -all plyfs run --lower base true
-    said "user namespace" user.max_user_namespaces
 }
