@@ -12,6 +12,7 @@ use std::fs;
 use fuse_backend_rs::abi::fuse_abi::*;
 use plyfs_virtiofs::{Cache, Options};
 use rustix::io::Errno;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use vm_memory::ByteValued;
 
 use client::*;
@@ -54,6 +55,38 @@ fn only_a_guest_that_caches_no_data_is_told_of_holes() {
         let found = guest.call(Opcode::Lseek, guest.node("file"), &[hole.as_slice()]);
         assert_eq!(found.map(|reply| parse::<u64>(&reply)), answer);
     }
+}
+
+/// The guest's kernel follows only a cached write with an `FSYNC`.
+#[test]
+fn a_synchronous_write_past_the_guests_cache_is_synced() {
+    for (cache, flags, is_synced) in [
+        (Cache::Never, libc::O_DSYNC, true),
+        (Cache::Never, libc::O_SYNC, true),
+        (Cache::Always, libc::O_DSYNC | libc::O_DIRECT, true),
+        (Cache::Never, 0, false),
+    ] {
+        let mut options = Options::default();
+        options.cache = cache;
+        let guest = Guest::with(options);
+        let (file, head) =
+            (guest.node("file"), WriteIn { size: 1, flags: flags as u32, ..WriteIn::default() });
+        let write = || guest.call(Opcode::Write, file, &[head.as_slice(), b"x"]).map(drop);
+        assert_eq!(write(), Ok(()));
+        assert_eq!(with_failing_syncs(write), if is_synced { Err(Errno::IO) } else { Ok(()) });
+    }
+}
+
+fn with_failing_syncs<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let calls = [libc::SYS_fsync, libc::SYS_fdatasync].map(|call| (call, Vec::new()));
+    let (fail, machine) = (SeccompAction::Errno(libc::EIO as u32), std::env::consts::ARCH);
+    let filter =
+        SeccompFilter::new(calls.into(), SeccompAction::Allow, fail, machine.try_into().unwrap());
+    let filtered = || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(filtered).join().unwrap())
 }
 
 #[test]
