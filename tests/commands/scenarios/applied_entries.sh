@@ -157,7 +157,7 @@ test_a_terminal_gets_one_line_for_a_tree() { # as user
 # outside PATH: an upper entry over that real one, as `run` would have left it.
 outside() {
     mkdir -p up up.work/outside/{upper,work}
-    cp -a --parents "$PWD/$1" up.work/outside/upper
+    env -C / cp -a --parents "${PWD#/}/$1" "$PWD/up.work/outside/upper"
     echo view >>"up.work/outside/upper$PWD/$1"
 }
 
