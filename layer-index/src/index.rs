@@ -300,6 +300,17 @@ impl Index {
         Ok(metadata)
     }
 
+    /// As [`metadata`](Self::metadata), but a file in a folder may show without its stored owner.
+    #[doc(hidden)]
+    pub fn raw_metadata(&self, entry: &Entry) -> Result<Metadata> {
+        match entry.place() {
+            (folder, Some(name)) if !folder.is_indexed() && entry.pinned().is_none() => {
+                Ok(folder.handle(&self.descriptors)?.metadata_of(name)?.ok_or(Errno::STALE)?)
+            }
+            _ => self.metadata(entry),
+        }
+    }
+
     /// The target of a symlink.
     pub fn read_link(&self, entry: &Entry) -> Result<OsString> {
         if let Some((layer, record)) = entry.in_image()? {

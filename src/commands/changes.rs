@@ -40,7 +40,7 @@ pub(crate) struct ApplyArgs {
     #[arg(short = 'n', long)]
     dry_run: bool,
     /// Also overwrite what has changed in the folder since the view took it
-    #[arg(long)]
+    #[arg(short, long)]
     force: bool,
     #[command(flatten)]
     format: Format,

@@ -83,7 +83,12 @@ impl Overlay {
     pub(crate) fn stamp_removal(&self, node: &Node) -> Result<()> {
         let is_taken = self.recorder.is_on && !node.has_upper();
         let Some(lower) = node.state().visible_lower().filter(|_| is_taken) else { return Ok(()) };
-        match self.index.metadata(&lower) {
+        // A file's `ctime` vouches for a stored owner too, which saves a call to look for one.
+        let now = match node.is_dir() || self.index.rules().stat_override.is_some() {
+            true => self.index.metadata(&lower),
+            false => self.index.raw_metadata(&lower),
+        };
+        match now {
             Err(error) if error.is(Errno::STALE) || error.is(Errno::NOENT) => {
                 self.record(&lower.path()?, Base::Absent)
             }

@@ -80,13 +80,13 @@ impl Stamp {
 
     /// Whether `now` is the same entry, unchanged but for its links or, as a directory, its entries.
     pub(crate) fn still_is(&self, now: &Self) -> bool {
-        if (self.ino, self.mode) != (now.ino, now.mode) {
+        if self.ino != now.ino {
             return false;
         }
         let same_data = (self.size, self.mtime) == (now.size, now.mtime);
         match self.is_dir() {
             true => self.has_attributes_of(now),
-            false if self.ctime == now.ctime => same_data,
+            false if self.ctime == now.ctime => same_data && self.mode & 0o777 == now.mode & 0o777,
             false => same_data && self.nlink != now.nlink && self.has_attributes_of(now),
         }
     }

@@ -46,7 +46,7 @@ test_a_copy_up_ends_with_its_killed_caller() { # as root
     kill -KILL $caller
     kill $tracer
     exits 137 wait $caller
-    same "$(ls -A memory/upper) $(du -sm memory/upper.work | cut -f 1)" ' 0'
+    same "$(ls -A memory/upper) $(du -sm memory/upper.work/work | cut -f 1)" ' 0'
 }
 
 test_deleting_copies_nothing_under_writeback() { # as root user

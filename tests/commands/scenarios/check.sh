@@ -15,7 +15,7 @@ test_needless_whiteouts_and_leftovers() { # as root user
     same "$(cut -d : -f 1 found)" "needless-whiteout dir/file
 leftover $PWD/up.work/work/#1"
     same "$(plyfs check --repair --json "${layers[@]}" | jq -c '[.problems[].repaired]')" '[true,true]'
-    same "$(find up up.work -not -type d)" up/both
+    same "$(find up up.work/work -not -type d)" up/both
 
     plyfs mount "${layers[@]}" merged
     rm base/both

@@ -50,10 +50,7 @@ test_each_kind_of_later_work_stops_it() { # as root user
         (cd expected && sh -ec "$CHANGES")
         in_view $backend "$CHANGES"
         later "$REAL_WORK"
-        exits 1 plyfs apply "${LAYERS[@]}"
-        said edited replaced deleted mode removed created doomed/inner/{file,new} chmodded
-        [[ $(</tmp/home/stderr) != *quiet* ]]
-        same "$(<real/quiet)" quiet
+        refused "$LOST" "${LAYERS[@]}"
         plyfs apply --force "${LAYERS[@]}"
         same "$(tree_of real)" "$(tree_of expected)"
         rm -r expected
@@ -165,15 +162,53 @@ test_applies_take_turns() { # as root user
                 sh -c "echo $who >>log; touch $who"
         done
         sleep 0.02
-        # They all wait for this lock, and so start at once.
-        exec 3<"$backend" && flock 3
+        # The locks of another apply. They all wait for it, and so start at once.
+        exec 3<"$backend" 4</ && flock --shared 4 && flock 3
         for who in {1..6}; do
-            (plyfs apply --lower $backend --upper "$backend-$who" &>/dev/null || true) 3<&- &
+            (plyfs apply --lower $backend --upper "$backend-$who" &>/dev/null || true) 3<&- 4<&- &
         done
         sleep 0.5
         same "$(ls $backend)" log
-        exec 3<&-
+        exec 3<&- 4<&-
         wait
         same "$(ls -A $backend)" "$(<$backend/log)"$'\nlog'
     done
+}
+
+# during OPTION REAL-WORK BEFORE AFTER: `run --apply`, with real work between two scripts of the view.
+during() {
+    rm -rf pipes && mkdir pipes && mkfifo pipes/{ready,go}
+    (read -r <pipes/ready && later "$2" && sleep 0.3 && echo >pipes/go) &
+    plyfs run "$1" --allow pipes --lower real --apply -- \
+        sh -ec "$3; echo >../pipes/ready; read -r _ <../pipes/go; $4"
+}
+
+test_a_run_that_cannot_apply_keeps_both_parts() { # as root user
+    local option kept
+    for option in --backend=fuse --backend=kernel --memory=8M; do
+        make_real
+        echo old >beside
+        exits 125 during $option 'echo real >>edited' \
+            'old=$(cat edited); mv quiet ../left; mv mode moved; mkdir -m 0 shut' \
+            'echo "$old" view >edited; echo view >>../beside'
+        said 'applied nothing' $'\n  edited'
+        kept=$(sed -n 's/.*kept in \([^;]*\);.*/\1/p' /tmp/home/stderr)
+        [[ -f $kept/edited && ! -e left ]]
+        same "$(plyfs diff --lower real --upper "$kept")" 'M  edited
+R  mode -> moved
+D  quiet
+A  shut/
+M  /tmp/case/beside
+A  /tmp/case/left'
+        refused edited --lower real --upper "$kept"
+        plyfs apply --force --lower real --upper "$kept"
+        same "$(cat real/edited beside left | xargs)" 'edited view old view quiet'
+        rm left && rmdir real/shut
+    done
+}
+
+test_a_run_may_build_on_an_edit_that_it_has_seen() { # as root user
+    make_real
+    exits 0 during --backend=fuse 'echo real >>edited' true 'echo view >>edited'
+    same "$(xargs <real/edited)" 'edited real view'
 }

@@ -88,7 +88,8 @@ test_of_writing() { # as userns
     costs 2 4 each 'rename "merged/new/$_", "merged/new/$_.moved" or die'
     # GETATTR, since Perl looks first: fstat. UNLINK: the unlink. FORGET: close.
     costs 3 3 each 'unlink "merged/new/$_.moved" or die'
-    # LOOKUP: statx in both layers, and a list of attributes. UNLINK: a link to the whiteout. FORGET.
+    # LOOKUP: statx in both layers, and a list of attributes. UNLINK: statx and a write for the
+    # record, and a link to the whiteout. FORGET.
     mkdir merged/few/copied-up
-    costs 3 4 each 'unlink "merged/few/$_" or die'
+    costs 3 6 each 'unlink "merged/few/$_" or die'
 }

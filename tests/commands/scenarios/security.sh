@@ -50,7 +50,8 @@ test_symlinks_in_layers_lead_nowhere_outside() { # as root user
     plyfs commit merged changes
     plyfs unmount merged
 
-    plyfs apply --lower top --lower base --upper upper
+    # The upper was made before the symlinks that it covers.
+    plyfs apply --force --lower top --lower base --upper upper
     same "$(cat top/{merges,over-link,sub}/file top/replaced | xargs)" "new new new new"
     plyfs image import dir:top folder
     exits 1 grep -r classified store top upper
