@@ -163,7 +163,7 @@ impl Overlay {
             _ => lower.size,
         };
         if !node.is_removed() {
-            self.stamp(source, &lower, length == lower.size)?;
+            self.stamp_copy(node, source, &lower, length == lower.size)?;
         }
         let has_data = is_file && !defer_data && length > 0;
 

@@ -131,8 +131,8 @@ impl Mounter {
         Ok(())
     }
 
-    /// Runs one of [`JOBS`] on the mount at `at`.
-    pub(super) fn run_job(&self, job: &str, at: &Path, store: &Path) -> Result<()> {
+    /// Runs one of [`JOBS`] on the mount at `at`. With `force`, `apply` ignores conflicts.
+    pub(super) fn run_job(&self, job: &str, at: &Path, store: &Path, force: bool) -> Result<()> {
         match (self, job) {
             (Self::Kernel, _) => Ok(()),
             // This makes the kernel drop every file that is not in use, as a lack of memory would.
@@ -143,6 +143,7 @@ impl Mounter {
             (Self::Plyfs(plyfs), "commit") => {
                 call(plyfs, &[job, "--store", &store.to_string_lossy()], at, &["image"])
             }
+            (Self::Plyfs(plyfs), "apply") if force => call(plyfs, &[job, "--force"], at, &[]),
             (Self::Plyfs(plyfs), _) => call(plyfs, &[job], at, &[]),
             _ => bail!("this target has no `{job}`"),
         }

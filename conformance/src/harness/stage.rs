@@ -262,7 +262,9 @@ impl Stage<'_> {
         let mut mount = self.mounts.pop().context("nothing is mounted")?;
         let lowers = mount.describe_lowers(folder)?;
         let (at, store) = (folder.join(&mount.request.at), folder.join("store"));
-        self.mounter(&mount.request).run_job(job, &at, &store)?;
+        // An upper that the set-up made has no records, and is older than the lowers' last change.
+        let is_made_up = self.job.script.steps.iter().any(|step| step.contains(" upper/"));
+        self.mounter(&mount.request).run_job(job, &at, &store, is_made_up)?;
         // It alone may change a lower, and only the top one.
         if let ("apply", Some((top, fingerprint))) = (job, mount.lowers.first_mut()) {
             *fingerprint = Fingerprint::of(top)?;

@@ -14,7 +14,12 @@ const PATIENCE: Duration = Duration::from_secs(180);
 /// What two differences share if they are likely to have one cause.
 pub(super) fn kind(difference: &Difference) -> String {
     let Difference { field, kernel, target, .. } = difference;
-    if field == "result" { format!("{kernel} {target}") } else { field.clone() }
+    match field.as_str() {
+        "result" => format!("{kernel} {target}"),
+        // The start of the message, since names follow.
+        "run" => target.chars().take(60).collect(),
+        _ => field.clone(),
+    }
 }
 
 pub(super) fn shrink(

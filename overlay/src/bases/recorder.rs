@@ -66,17 +66,39 @@ impl Overlay {
         Ok(())
     }
 
+    /// `lower` is about to be covered by a copy, under every name of `node`.
+    pub(crate) fn stamp_copy(
+        &self,
+        node: &Node,
+        lower: &Entry,
+        now: &Metadata,
+        keeps_data: bool,
+    ) -> Result<()> {
+        let places = node.state().places.clone();
+        if !self.recorder.is_on || places.len() < 2 {
+            return self.stamp(lower, now, keeps_data);
+        }
+        let base = self.base_of(lower, now, keeps_data)?;
+        for place in places.iter() {
+            let Some(dir) = place.parent.state().lower.clone() else { continue };
+            self.record(&dir.path()?.join(&*place.name), base)?;
+        }
+        Ok(())
+    }
+
     /// `lower` is about to be covered: by a copy that `keeps_data`, or by anything else.
-    pub(crate) fn stamp(&self, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<()> {
+    fn stamp(&self, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<()> {
         if !self.recorder.is_on {
             return Ok(());
         }
-        let path = lower.path()?;
-        let base = match !now.is_dir() && self.is_overtaken(&path, now, keeps_data) {
+        self.record(&lower.path()?, self.base_of(lower, now, keeps_data)?)
+    }
+
+    fn base_of(&self, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<Base> {
+        Ok(match !now.is_dir() && self.is_overtaken(&lower.path()?, now, keeps_data) {
             true => Base::Overtaken,
             false => Base::Was(Stamp::of(&self.index, lower, now)?),
-        };
-        self.record(&path, base)
+        })
     }
 
     /// `node` is about to lose its name.
