@@ -225,3 +225,38 @@ test_mount_roots_stay_and_special_files_show() { # as root userns
     same "$(inside "$tries")" "$(bash -c "$tries" 2>&1)"
     end_run
 }
+
+test_churn_gives_no_error_but_a_missing_name() { # as root user
+    # Edits in place, deletions, and files and folders that take each other's names.
+    perl -e 'until (-e "stop") { my $n = int rand 4; my $what = rand;
+        if ($what < 0.5) { open F, ">$n" and print F "x" x rand 40000; close F }
+        elsif ($what < 0.6) { unlink $n, "$n/file"; rmdir $n }
+        elsif ($what < 0.7) { unlink $n; mkdir $n; open F, ">$n/file"; print F "x"; close F }
+        elsif ($what < 0.8) { rename $n, int rand 4 }
+        else { open F, ">next"; print F "x" x rand 40000; close F; rename "next", $n }
+        select undef, undef, undef, 0.001 }' &
+    local churn=$! reads='sub check { $!{ENOENT} || $!{ENOTDIR} || $!{EISDIR} or die "@_: $!" }
+        for (1..1000) { opendir D, "." or die; for my $path (map { $_, "$_/file" } grep /\d/, readdir D) {
+            open F, $path or check("open"), next; $_ = "";
+            1 while $n = sysread F, $_, 65536, length; defined $n or check "read"; /[^x]/ and die "zeros";
+        } select undef, undef, undef, 0.001 } print "sound"'
+    begin_run plyfs run
+    same "$(inside "perl -e '$reads'")" sound
+    touch stop
+    wait "$churn"
+    eventually gives 'find . -type f | sort | xargs md5sum' "$(find . -type f | sort | xargs md5sum)"
+    end_run
+}
+
+test_a_copy_takes_one_version() { # as root user
+    # Each version has one number at both ends, and the first is written first.
+    head -c $(((16 << 20) + 8)) /dev/zero | tr '\0' 0 >file
+    begin_run plyfs run
+    perl -e 'open F, "+<file"; for (1..15) { for my $at (0, 16 << 20) { sysseek F, $at, 0; syswrite F, sprintf "%08d", $_ }
+        select undef, undef, undef, 0.002 }' &
+    eventually gives 'chmod 600 file' ''
+    local first last
+    read -r first last <<<"$(inside 'head -c 8 file; echo -n " "; tail -c 8 file')"
+    same "$((10#$first >= 10#$last))" 1
+    end_run
+}
