@@ -73,7 +73,7 @@ test_exactly_the_real_rights_hold() { # as root
         for f in */*; do
             try "test -r $f"; try "test -w $f"; try "cat $f"; try "echo more >>$f"
             try "truncate -s 2 $f"; try "touch $f"; try "touch -d 2001-01-01 $f"; try "chmod g+x $f"
-            try "setfattr -n user.a -v b $f"; try "setfacl -m o::r $f"
+            try "setfattr -n user.a -v b $f"; try "setfacl -m o::rwx $f"
             try "mv $f $f.moved && mv $f.moved $f"; try "rm -f $f && test ! -e $f"
         done
         for f in *; do try "touch $f/new"; try "mkdir $f/dir"; try "chmod o+t $f"; done'
