@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -52,11 +53,36 @@ struct State {
     dropping: Option<NodeId>,
     /// With whether only the name's absence is stale.
     names: HashSet<(NodeId, OsString, bool)>,
-    /// When files were last invalidated, until the kernel asks for their attributes.
-    invalidated: HashMap<NodeId, Instant>,
-    /// Until when files are left alone for a repeated `READ`.
-    retrying: HashMap<NodeId, Instant>,
+    recent: HashMap<NodeId, Recent>,
     is_stopped: bool,
+}
+
+/// A file that was invalidated lately.
+struct Recent {
+    time: Instant,
+    /// A `READ` from before that may still be unanswered.
+    may_overlap: bool,
+    /// Until then further invalidations wait, for a short answer to reach the kernel.
+    quiet_until: Instant,
+    /// The `READ`s that were failed meanwhile.
+    failed: Vec<Range<u64>>,
+}
+
+impl Recent {
+    fn end(&self) -> Instant {
+        self.time.max(self.quiet_until) + LONGEST_READ
+    }
+}
+
+impl State {
+    fn note(&mut self, id: NodeId, now: Instant) {
+        let failed = Vec::new();
+        self.recent.insert(id, Recent { time: now, may_overlap: true, quiet_until: now, failed });
+    }
+
+    fn quiet_until(&self, id: NodeId, now: Instant) -> Option<Instant> {
+        self.recent.get(&id).map(|file| file.quiet_until).filter(|&until| until > now)
+    }
 }
 
 impl Invalidations {
@@ -81,11 +107,11 @@ impl Invalidations {
         match stale {
             Stale::Name(name) => _ = state.names.insert((id, name.into(), false)),
             Stale::Absence(name) => _ = state.names.insert((id, name.into(), true)),
-            _ => match state.retrying.get(&id).copied().filter(|&until| until > now) {
+            _ => match state.quiet_until(id, now) {
                 Some(until) => _ = state.files.entry(id).or_insert(until),
                 None => {
                     invalidate(notifier, id, Stale::Attributes);
-                    state.invalidated.insert(id, now);
+                    state.note(id, now);
                     state.files.extend((stale == Stale::Data).then_some((id, now)));
                 }
             },
@@ -98,23 +124,32 @@ impl Invalidations {
         let state = self.is_live.then(|| self.state.lock());
         if let Some(mut state) = state
             && self.wait_for(&mut state, id)
+            && let Some(file) = state.recent.get_mut(&id)
         {
-            state.invalidated.remove(&id);
+            file.may_overlap = false;
         }
     }
 
     /// Whether a `READ` that came up short must be failed, so that the kernel repeats it.
     ///
-    /// A short answer tells the kernel where the file ends, unless the file was invalidated since the
-    /// request was made. Then programs would read zeros up to its old size.
-    pub(crate) fn spoils_short_read(&self, id: NodeId) -> bool {
-        let mut state = self.state.lock();
-        if state.invalidated.remove(&id).is_none_or(|time| time.elapsed() > LONGEST_READ) {
+    /// A short answer tells the kernel where the file ends, unless the file was invalidated, or another
+    /// short answer came, since the request was made. Then programs would read zeros up to its old
+    /// size. The kernel repeats a failed read-ahead, one page at a time.
+    pub(crate) fn spoils_short_read(&self, id: NodeId, range: Range<u64>) -> bool {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let Some(file) = state.recent.get_mut(&id).filter(|file| file.end() > now) else {
             return false;
+        };
+        file.quiet_until = now + PATIENCE + RETRY;
+        let is_repeat = file.failed.iter().any(|failed| failed.contains(&range.start));
+        let spoils = std::mem::take(&mut file.may_overlap) || !file.failed.is_empty() && !is_repeat;
+        if spoils {
+            file.failed.push(range);
+            self.wait_for(&mut state, id);
         }
-        state.retrying.insert(id, Instant::now() + PATIENCE + RETRY);
-        self.wait_for(&mut state, id);
-        true
+        // One that has not begun by now must not meet the answer.
+        state.files.entry(id).and_modify(|from| *from = Instant::now() + RETRY);
+        spoils
     }
 
     /// Returns whether the pages that are due to be dropped have been.
@@ -156,12 +191,19 @@ impl Invalidations {
         let mut state = self.state.lock();
         while !state.is_stopped {
             let now = Instant::now();
-            let due = state.files.iter().find(|(_, from)| **from <= now).map(|(id, _)| *id);
-            if let Some(id) = due {
-                state.files.remove(&id);
-                if state.retrying.get(&id).is_none_or(|&until| until <= now) {
-                    state.invalidated.insert(id, now);
+            let due =
+                state.files.iter().find(|(_, from)| **from <= now).map(|(id, from)| (*id, *from));
+            if let Some((id, from)) = due {
+                match state.recent.get(&id).filter(|file| file.quiet_until > now) {
+                    Some(&Recent { time, quiet_until, .. }) if from > time => {
+                        state.files.insert(id, quiet_until);
+                        continue;
+                    }
+                    // It is the one that the failed `READ` waits for.
+                    Some(_) => {}
+                    None => state.note(id, now),
                 }
+                state.files.remove(&id);
                 state.dropping = Some(id);
                 MutexGuard::unlocked(&mut state, || invalidate(notifier, id, Stale::Data));
                 state.dropping = None;
@@ -172,8 +214,7 @@ impl Invalidations {
                 let stale = if is_absence { Stale::Absence(&name) } else { Stale::Name(&name) };
                 MutexGuard::unlocked(&mut state, || invalidate(notifier, dir, stale));
             } else {
-                state.invalidated.retain(|_, time| now - *time <= LONGEST_READ);
-                state.retrying.retain(|_, until| *until > now);
+                state.recent.retain(|_, file| file.end() > now);
                 match state.files.values().min().copied() {
                     Some(next) => _ = self.changed.wait_until(&mut state, next),
                     None => self.changed.wait(&mut state),

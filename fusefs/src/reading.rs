@@ -40,7 +40,9 @@ impl Adapter {
             let must_repeat = matches!(data, Data::Copied(_, length) if length < size)
                 && Mapping::suits(flags.0)
                 && overlay.may_change_unseen(node(ino))
-                && self.invalidations.spoils_short_read(node(ino));
+                && self
+                    .invalidations
+                    .spoils_short_read(node(ino), offset..offset.saturating_add(size as u64));
             if must_repeat { Err(rustix::io::Errno::INTR.into()) } else { Ok(data) }
         };
         // Read-ahead is faster beside its caller than in turns with it.

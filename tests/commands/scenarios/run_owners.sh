@@ -98,6 +98,8 @@ test_true_ids_are_kept_and_applied() { # as root
         for d in setgid their-setgid inherits; do
             touch $d/file; mkdir $d/dir; touch $d/dir/file; ln -s file $d/link
         done; echo done' --apply
+    # apply replaces files, and a plain user cannot give one away.
+    chown "$PLAIN_UID" native/theirs
     diff <(state_of native) <(state_of held)
 }
 
