@@ -4,7 +4,7 @@
 # begin_run COMMAND...: COMMAND ends with `plyfs run` and its options.
 begin_run() {
     coproc RUN { "$@" --backend fuse -- bash 2>/tmp/home/run.log; }
-    run_pid=$RUN_PID
+    run_pid=$!
     exec {to_run}>&"${RUN[1]}" {from_run}<&"${RUN[0]}"
     same "$(inside echo ready)" ready
 }
@@ -22,10 +22,9 @@ gives() {
     [[ $(inside "$1") == "$2" ]]
 }
 
-# end_run [STATUS]
 end_run() {
     local status=0
     echo 'exit 0' >&"$to_run"
     wait "$run_pid" || status=$?
-    [[ $status == "${1:-0}" ]] || fail "the run gave $status: $(</tmp/home/run.log)"
+    ((status == 0)) || fail "the run gave $status: $(</tmp/home/run.log)"
 }

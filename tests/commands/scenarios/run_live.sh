@@ -115,12 +115,12 @@ test_a_large_open_file_outlasts_the_descriptor_cache() { # as root user
 }
 
 test_appends_go_to_the_true_end() { # as root userns user
-    echo short | tee grown >cut
+    echo short | tee grown >shrunk
     begin_run plyfs run
-    inside 'cat grown cut >/dev/null; exec 3>>grown 4>>cut'
+    inside 'cat grown shrunk >/dev/null; exec 3>>grown 4>>shrunk'
     echo a much longer line >grown
-    echo a >cut
-    same "$(inside 'for n in 1 2; do echo $n >&3; echo $n >&4; done; cat grown cut')" \
+    echo a >shrunk
+    same "$(inside 'for n in 1 2; do echo $n >&3; echo $n >&4; done; cat grown shrunk')" \
         $'a much longer line\n1\n2\na\n1\n2'
     end_run
 }
@@ -168,7 +168,7 @@ test_a_file_that_is_cut_is_never_padded_with_zeros() { # as root user
         echo a long line >"$name"
         eventually gives "stat -c %s $name" 12
         inside "exec 3<$name"
-        echo 'read -r; tr "\0" 0 <&3; echo =end=' >&"$to_run"
+        printf "%s\n" 'read -r; tr "\0" 0 <&3; echo =end=' >&"$to_run"
         truncate -s 3 "$name"
         echo >&"$to_run"
         read -r seen <&"$from_run"

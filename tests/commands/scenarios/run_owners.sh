@@ -28,7 +28,7 @@ twice() {
 }
 
 state_of() (
-    cd "$1"
+    cd "$1" || exit
     tree_of .
     find . -mindepth 1 ! -type l -print0 | sort -z | xargs -0 getfacl --numeric
 )
