@@ -70,3 +70,17 @@ pub(crate) fn probe_fuse() -> Result<()> {
     };
     Err(anyhow!("cannot open /dev/fuse: {error}; {remedy}"))
 }
+
+/// Lets the programs that this process starts override file modes, if it may itself.
+pub(crate) fn hand_on_mode_override() -> io::Result<()> {
+    use rustix::thread::{
+        CapabilitySet, capabilities, configure_capability_in_ambient_set, set_capabilities,
+    };
+    let (mut sets, wanted) = (capabilities(None)?, CapabilitySet::DAC_OVERRIDE);
+    if sets.permitted.contains(wanted) && !rustix::process::geteuid().is_root() {
+        sets.inheritable.insert(wanted);
+        set_capabilities(None, sets)?;
+        configure_capability_in_ambient_set(wanted, true)?;
+    }
+    Ok(())
+}

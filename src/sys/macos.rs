@@ -59,3 +59,8 @@ pub(crate) fn probe_fuse() -> Result<()> {
     );
     Ok(())
 }
+
+/// Only root overrides modes here, and what it starts is root too.
+pub(crate) fn hand_on_mode_override() -> std::io::Result<()> {
+    Ok(())
+}

@@ -193,6 +193,7 @@ test_a_run_that_cannot_apply_keeps_both_parts() { # as root user
             'echo "$old" view >edited; echo view >>../beside'
         said 'applied nothing' $'\n  edited'
         kept=$(sed -n 's/.*kept in \([^;]*\);.*/\1/p' /tmp/home/stderr)
+        said "kept in"
         [[ -f $kept/edited && ! -e left ]]
         same "$(plyfs diff --lower real --upper "$kept")" 'M  edited
 R  mode -> moved

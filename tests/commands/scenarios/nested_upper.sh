@@ -70,8 +70,9 @@ test_a_rename_in_steps_survives_a_kill_at_each() { # as root
         echo one >upper/both
         echo two >upper/dir/file
         with_plain_renames plyfs mount --lower base --upper upper merged
+        step=$((step + 1))
         strace -f -p "$(status_of merged .pid)" -o /dev/null -e renameat2 \
-            -e inject=renameat2:signal=KILL:when=$((++step)) 2>attached &
+            -e inject=renameat2:signal=KILL:when=$step 2>attached &
         eventually grep -q attached attached
         perl -e 'rename "merged/both", "merged/dir/file" or exit 1' && outcome=renamed
         plyfs unmount merged
