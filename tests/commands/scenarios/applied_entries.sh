@@ -109,7 +109,7 @@ test_what_cannot_be_replaced_is_found_first() { # as root
     chown root up/dir
     exits 1 as_user plyfs apply --force --lower base --upper up
     said 'applied nothing' base/dir
-    same "$(ls -A base | xargs) $(<base/both)" 'both dir base'
+    same "$(ls -A base && cat base/both)" $'both\ndir\nbase'
 }
 
 test_stand_ins_become_what_they_stand_for() { # as userns user

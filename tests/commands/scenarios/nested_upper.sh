@@ -2,7 +2,7 @@
 # An upper on overlayfs, which takes no whiteout devices, or on NFS, which takes no flags for renames.
 
 change() (
-    cd "$1"
+    cd "$1" || exit
     rm both dir/file
     mv renamed moved
     mv over copied
