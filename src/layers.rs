@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::{Image, Store};
 use plyfs_layer_index::host::remove_tree;
-use plyfs_overlay::{Bases, Config, resemble};
+use plyfs_overlay::{Bases, Config, resemble, stand_for};
 use rustix::io::Errno;
 
 use crate::cli::OverlayArgs;
@@ -125,6 +125,8 @@ impl Drop for Created {
 /// The merged root shows the upper's mode and owner, and new entries inherit from it. So an upper
 /// that plyfs may create takes after the top lower. One in `upperdir=` stays, as with the kernel.
 fn set_up(upper: &Path, is_new: bool, config: &Config) -> Result<()> {
+    let is_machine = config.crosses_mounts && config.lowers.first().is_some_and(|top| top == "/");
+    let resemble = if is_machine { stand_for } else { resemble };
     if is_new && config.image.is_some() {
         image_layer::disinherit(upper)?;
         image_layer::resemble(upper, &image_layer::root_of(config)?, config)?;

@@ -72,5 +72,5 @@ pub use plyfs_layer_index::{
 };
 pub use read_dir::DirEntry;
 pub use rename::RenameMode;
-pub use upper::{resemble, sync_tree};
+pub use upper::{resemble, stand_for, sync_tree};
 pub use xattr::XattrMode;

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{self, ExitCode, ExitStatus};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
+use nix::unistd::{getpgrp, getpid, setpgid, tcgetpgrp, tcsetpgrp};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,8 @@ pub struct Command {
     pub folder: PathBuf,
     /// The whole environment.
     pub environment: Vec<(OsString, OsString)>,
+    /// Whether it starts in the foreground of the terminal that it reads.
+    has_terminal: bool,
     // What it inherits from our caller, and serving changes.
     umask: Mode,
     descriptors: Rlimit,
@@ -50,6 +53,7 @@ impl Command {
             words,
             folder,
             environment: std::env::vars_os().collect(),
+            has_terminal: tcgetpgrp(io::stdin()) == Ok(getpgrp()),
             umask: mask,
             descriptors: getrlimit(Resource::Nofile),
             blocked: handled_signals().thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
@@ -77,7 +81,13 @@ impl Command {
         command.args(&self.words[1..]).current_dir(&self.folder);
         command.env_clear().envs(self.environment.iter().cloned());
         let Self { umask: mask, descriptors, blocked, .. } = *self;
+        // In a process namespace, a group from outside has the number 0.
+        let needs_group = self.has_terminal && getpgrp().as_raw() == 0 && self.is_almquist_shell();
         sys::before_exec(&mut command, move || {
+            if needs_group {
+                setpgid(getpid(), getpid())?;
+                tcsetpgrp(rustix::stdio::stdin(), getpid())?;
+            }
             #[cfg(target_os = "linux")]
             sys::die_with_parent()?;
             umask(mask);
@@ -85,6 +95,15 @@ impl Command {
             Ok(blocked.thread_set_mask()?)
         });
         command.spawn()
+    }
+
+    /// Interactive, these fail at their exit unless they can name the process group that they
+    /// started in. They leave it at once, so they may as well start in one of their own.
+    fn is_almquist_shell(&self) -> bool {
+        let names = self.words.iter().map(|word| Path::new(word).file_name().unwrap_or_default());
+        let mut names = names.skip_while(|name| *name == "busybox");
+        names.next().is_some_and(|name| ["sh", "dash", "ash"].iter().any(|shell| name == *shell))
+            && names.all(|option| ["-i", "-l", "-il", "-li"].iter().any(|known| option == *known))
     }
 
     /// Fails unless the working directory is there, which a shell would not blame on the program.

@@ -23,8 +23,8 @@ const PREFIX: &str = "plyfs-run-";
 /// the lock does not show.
 const DISPOSABLE: &str = "disposable";
 const SHARED_MEMORY: &str = "/dev/shm";
-/// The folder that the view is mounted on.
-const VIEW: &str = "view";
+/// The folders that the view, and the working folder's own overlay, are mounted on.
+const MOUNTPOINTS: [&str; 2] = ["view", "folder"];
 
 /// What a temporary folder is stored on.
 #[derive(Clone)]
@@ -87,7 +87,6 @@ impl Scratch {
             scratch.medium = medium.clone();
         }
         (scratch.probe(backend)).context("cannot hold extended attributes and whiteouts")?;
-        fs::create_dir(scratch.view())?;
         Ok(scratch)
     }
 
@@ -109,8 +108,9 @@ impl Scratch {
         matches!(self.medium, Medium::Memory(_))
     }
 
-    pub(crate) fn view(&self) -> PathBuf {
-        self.path.join(VIEW)
+    /// Whoever mounts on one creates it.
+    pub(crate) fn mountpoints(&self) -> [PathBuf; 2] {
+        MOUNTPOINTS.map(|name| self.path.join(name))
     }
 
     /// A new, empty folder.
@@ -195,9 +195,11 @@ fn clear_if_abandoned(path: &Path) -> io::Result<()> {
 
 fn remove(scratch: &Path) -> io::Result<()> {
     // This fails while the view is mounted, through which nothing must be removed.
-    match fs::remove_dir(scratch.join(VIEW)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        removed => removed?,
+    for name in MOUNTPOINTS {
+        match fs::remove_dir(scratch.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            removed => removed?,
+        }
     }
     // The mark goes last, so that a later run finishes what a kill interrupts here.
     for entry in fs::read_dir(scratch)? {

@@ -5,14 +5,12 @@ use std::io;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::libc::{SI_KERNEL, signalfd_siginfo};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{getpgrp, getpid, getsid, tcgetpgrp, tcsetpgrp};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{
-    Pid, WaitOptions, getpgrp, getpid, getsid, test_kill_process_group, waitpid,
-};
-use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::channel::Channel;
 use crate::command::handled_signals;
@@ -108,7 +106,9 @@ fn to_pass_on(received: &signalfd_siginfo) -> Option<Signal> {
 
 /// A shell in the sandbox cannot name our process group, so it cannot hand the terminal back.
 fn take_back(terminal: &File) -> io::Result<()> {
-    if tcgetpgrp(terminal).and_then(test_kill_process_group) != Err(Errno::SRCH) {
+    // Under another run, our own group has no number either.
+    let is_dead = |group| killpg(group, None) == Err(nix::Error::ESRCH);
+    if getpgrp().as_raw() == 0 || !tcgetpgrp(terminal).is_ok_and(is_dead) {
         return Ok(());
     }
     let before = SigSet::from(Signal::SIGTTOU).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;

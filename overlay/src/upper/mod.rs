@@ -22,7 +22,7 @@ use rustix::io::Errno;
 
 use self::owner_access::OwnerAccess;
 pub(crate) use self::prepare::{staging_folder, volatile_marker};
-pub use self::resemble::resemble;
+pub use self::resemble::{resemble, stand_for};
 pub use self::sync::sync_tree;
 pub(crate) use self::walk::visit_layer;
 pub(crate) use self::work::{Shape, Staged, Work, make, make_whiteout};

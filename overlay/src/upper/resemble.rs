@@ -7,8 +7,22 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use plyfs_layer_index::host::{Handle, Object};
+use plyfs_layer_index::markers::{Namespace, OWNER};
+use plyfs_layer_index::stored_stat::StoredStat;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
+
+/// As [`resemble`], but an owner that cannot be given is stored, as for a copy. The user then has
+/// no more rights to `folder` than to `model`.
+pub fn stand_for(folder: &Path, model: &Path) -> io::Result<()> {
+    resemble(folder, model)?;
+    let (ours, wanted) = (Handle::open_root(folder)?, Handle::open_root(model)?.metadata()?);
+    if ours.metadata()?.uid != wanted.uid {
+        let (key, stat) = (Namespace::User.key(OWNER), StoredStat::of(&wanted).to_string());
+        Object::Open(&ours).set_xattr(&key, stat.as_bytes(), XattrFlags::empty())?;
+    }
+    Ok(())
+}
 
 /// Gives `folder` the owner, group, ACLs, mode and times of `model`, as far as this user may.
 pub fn resemble(folder: &Path, model: &Path) -> io::Result<()> {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
-use std::{io, thread};
+use std::{fs, io, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use plyfs_fusefs::{IfBusy, Mount};
@@ -57,14 +57,17 @@ pub(crate) fn prepare(sandbox: &Sandbox<'_>, backend: Backend) -> Result<Waiting
             "kernel overlayfs needs a Linux mount namespace"
         )));
     };
-    let view = sandbox.scratch.view();
-    let (command, limits) = lead_into(&view, sandbox).map_err(Failure::Unavailable)?;
+    let (command, limits) = lead_into_view(sandbox).map_err(Failure::Unavailable)?;
     // First, since it may fork.
     let confined = Confined::prepare(command, limits).map_err(Failure::Unavailable)?;
     let mut mounts = Mounts(Vec::new());
-    mounts.add(sandbox.view.overlays()[0], &view, open)?;
-    if let View::Machine { folder, own: Some(own), .. } = sandbox.view {
-        mounts.add(own, &inside(&view, folder, "/".as_ref()), open)?;
+    let mut overlays: Vec<_> = sandbox.view.overlays().into_iter().cloned().collect();
+    if let View::Machine { folder, own: Some(_), .. } = sandbox.view {
+        // `fusermount3` cannot mount one on the other, and only one may hold the folder.
+        overlays[0].hidden.push(folder.into());
+    }
+    for (config, mountpoint) in overlays.into_iter().zip(sandbox.scratch.mountpoints()) {
+        mounts.add(config, &mountpoint, open)?;
     }
     Ok(Waiting { confined, mounts })
 }
@@ -74,9 +77,11 @@ fn inside(view: &Path, path: &Path, top: &Path) -> PathBuf {
     view.components().chain(path.components().skip(top.components().count())).collect()
 }
 
-fn lead_into(view: &Path, sandbox: &Sandbox<'_>) -> Result<(Command, Limits)> {
+fn lead_into_view(sandbox: &Sandbox<'_>) -> Result<(Command, Limits)> {
     let mut command = sandbox.command.clone();
-    let mut writable = [&[view.into()], sandbox.allowed].concat();
+    let mountpoints = sandbox.scratch.mountpoints();
+    let [view, folders_view] = &mountpoints;
+    let mut writable = [&mountpoints[..sandbox.view.overlays().len()], sandbox.allowed].concat();
     let (top, folder) = match sandbox.view {
         View::Machine { folder, .. } => (Path::new("/"), folder),
         View::Folder(config) => (config.lowers[0].as_path(), config.lowers[0].as_path()),
@@ -89,7 +94,13 @@ fn lead_into(view: &Path, sandbox: &Sandbox<'_>) -> Result<(Command, Limits)> {
         !meets_allowed(folder),
         "without a mount namespace, an allowed path can be neither inside {folder:?} nor above it"
     );
-    command.folder = inside(view, &command.folder, top);
+    let lead = |path: &Path| match sandbox.view {
+        View::Machine { own: Some(_), .. } if path.starts_with(folder) => {
+            inside(folders_view, path, folder)
+        }
+        _ => inside(view, path, top),
+    };
+    command.folder = lead(&command.folder);
     let mut moved = vec![("PWD", command.folder.clone())];
     if let View::Folder(_) = sandbox.view {
         let temporary = sandbox.scratch.folder("tmp")?;
@@ -101,7 +112,7 @@ fn lead_into(view: &Path, sandbox: &Sandbox<'_>) -> Result<(Command, Limits)> {
         for (name, place) in places.into_iter().chain([("TMPDIR", temporary)]) {
             // Through the view, writes to an allowed path would be held.
             let place = place.filter(|place| !meets_allowed(place));
-            moved.extend(place.map(|place| (name, inside(view, &place, top))));
+            moved.extend(place.map(|place| (name, lead(&place))));
         }
     }
     command.environment.extend(moved.into_iter().map(|(name, path)| (name.into(), path.into())));
@@ -117,19 +128,20 @@ struct Mounts(Vec<(PathBuf, Receiver<io::Result<()>>)>);
 impl Mounts {
     fn add(
         &mut self,
-        config: &Config,
+        mut config: Config,
         mountpoint: &Path,
         open: OpenOverlay,
     ) -> Result<(), Failure> {
-        let mut config = config.clone();
         (config.live_lowers, config.flags.dev) = (!PORTABLE, Some(false));
+        fs::create_dir_all(mountpoint).map_err(|error| Failure::Unavailable(error.into()))?;
         let overlay = open(&config).map_err(|error| Failure::BadInput(error.into()))?;
         let (finished, served) = mpsc::channel();
         let started = Mount::new(Arc::new(overlay), &config, mountpoint).and_then(|mount| {
             let server = thread::Builder::new().name("serve".into());
             server.spawn(move || drop(finished.send(mount.serve())))
         });
-        started.map_err(|error| Failure::Unavailable(error.into()))?;
+        started
+            .map_err(|error| Failure::Unavailable(anyhow!("{}", error.to_string().trim_end())))?;
         self.0.push((mountpoint.into(), served));
         Ok(())
     }

@@ -72,7 +72,8 @@ impl Stage {
         // First, so that they do not take in the stage.
         let allowed = sandbox.allowed.iter().map(|path| Ok((path.clone(), Tree::of(path)?)));
         let allowed = allowed.collect::<Result<_>>()?;
-        let path = sandbox.scratch.view();
+        let [path, _] = sandbox.scratch.mountpoints();
+        fs::create_dir_all(&path)?;
         sys::mount_tmpfs(&path, c"mode=700").context("cannot mount a tmpfs")?;
         Ok(Self { path, names_used: 0, parts: Vec::new(), allowed, claims: Vec::new() })
     }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use plyfs_overlay::{Bases, Config, resemble};
+use plyfs_overlay::{Bases, Config, stand_for};
 use rustix::io::Errno;
 
 use super::plan::{Part, Source};
@@ -31,7 +31,7 @@ pub(super) fn make(machine: &Config, parts: Vec<Part>) -> Result<Vec<Part>> {
     }
     // Not before, since making one changes the times of its parent.
     for real in made {
-        let resembles = resemble(&in_upper(machine, &real), &real);
+        let resembles = stand_for(&in_upper(machine, &real), &real);
         resembles.with_context(|| format!("cannot prepare the upper for {real:?}"))?;
         Bases::made(machine, &real)?;
     }

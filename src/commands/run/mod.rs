@@ -23,7 +23,7 @@ use crate::cli::OverlayArgs;
 use crate::layers::{self, Created};
 use crate::workspace::as_owner;
 use crate::{output, server, sys};
-use layout::Layout;
+use layout::{Layout, Shape};
 use memory::Memory;
 use step::Step;
 use summary::Fate;
@@ -176,8 +176,15 @@ impl<'a> Request<'a> {
         let created = layout.view().overlays().into_iter().rev().map(Created::missing_folders);
         let mut created = created.collect::<Result<Vec<_>>>().map_err(Failure::BadInput)?;
         created.drain(usize::from(self.config.upper.is_some())..).for_each(Created::keep);
+        let mut command = self.command.clone();
+        if backend == Backend::Kernel && self.image.is_none()
+            || matches!(layout.shape, Shape::Split(_))
+        {
+            // Git would look for its repository no further than the overlay that it starts in.
+            command.environment.insert(0, ("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));
+        }
         let sandbox = Sandbox {
-            command: &self.command,
+            command: &command,
             view: layout.view(),
             scratch: &layout.scratch,
             allowed: &self.allowed,

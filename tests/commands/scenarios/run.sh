@@ -41,7 +41,7 @@ test_view_is_private() { # as root user
 test_view_does_not_leak_through_a_shared_mount() { # as root
     mount --make-rshared /
     read -r _ < <(plyfs run --lower base -- sh -c 'echo; exec sleep 100')
-    exits 1 findmnt -t fuse.plyfs
+    same "$(findmnt -t fuse.plyfs)" ""
 }
 
 test_command_inherits_what_the_caller_had() { # as root user
@@ -98,10 +98,11 @@ END
 
 test_a_shell_hands_the_terminal_back() { # as user
     local shell
-    for shell in sh 'bash --norc'; do
-        contains "$(printf 'exit 3\nafter\n' |
-            script -qec "sh -c 'plyfs run --lower base -- $shell -ic \"sleep 0; exit 3\"; echo status \$?; read -r line; echo read'" /dev/null)" \
-            'status 3' read
+    for shell in sh bash; do
+        echo "plyfs run --lower base -- $shell; echo status \$?; stty sane && echo usable" >outer
+        contains "$({ printf 'sleep 0 | cat; exit 3\n' && eventually grep -qs usable typed; } |
+            script --flush -qec 'sh outer' typed)" 'status 3' usable
+        rm typed
     done
 }
 

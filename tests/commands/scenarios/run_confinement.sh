@@ -127,7 +127,7 @@ test_a_killed_run_takes_its_processes_along_and_is_cleared() { # as root user
 
 test_without_namespaces_no_write_is_real() { # as root
     local before change
-    echo a >~/outside
+    echo a | tee ~/outside >~/out
     give_to_user
     before=$(tree_of . && stat -c '%a %Y %Z' ~/outside)
     exits 0 without_namespaces plyfs run --lower base -- sh -ec '
@@ -147,7 +147,7 @@ test_without_namespaces_no_write_is_real() { # as root
 test_without_namespaces_the_options_work_or_are_refused() { # as root
     mkdir ~/cache
     give_to_user
-    without_namespaces plyfs run --lower base --upper upper -- sh -ec 'rm both ../top/both'
+    without_namespaces plyfs run --lower base --upper upper -- sh -ec 'rm both "$TMPDIR/case/top/both"'
     same "$(without_namespaces plyfs apply --lower base --upper upper)" $'D  both\nD  /tmp/case/top/both'
     without_namespaces plyfs run --lower base --allow ~/cache --apply -- sh -ec 'touch new ~/cache/new; chmod 600 ~/cache/new'
     [[ -e base/new && -e ~/cache/new ]]

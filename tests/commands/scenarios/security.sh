@@ -70,7 +70,8 @@ test_a_symlink_is_no_work_folder() { # as user
 test_symlinks_in_images_lead_nowhere_outside() { # as root userns
     make_outside
     mkdir links
-    for name in link dev proc etc; do ln -s "$PWD/outside" "links/$name"; done
+    for name in link etc; do ln -s "$PWD/outside" "links/$name"; done
+    for name in dev proc; do ln -s "$PWD/outside/$name" "links/$name"; done
     ln -s ../../../../../../../outside links/up
     tar -C links -cf links.tar .
     layer files link/file=new link/sub/.wh.file= up/added=new
@@ -190,7 +191,7 @@ test_temporary_files_are_private() { # as root
     plyfs image import base app
 
     mkfifo ready go
-    plyfs run --lower base -- sh -c 'echo new >both; echo >../ready; read -r _ <../go' &
+    plyfs run --lower base --allow ready --allow go -- sh -c 'echo new >both; echo >../ready; read -r _ <../go' &
     read -r _ <ready
     same "$(exposed)" ""
     echo >go && wait $!
@@ -224,9 +225,4 @@ test_a_strangers_socket_is_not_taken_for_the_server() { # as root
     same "$(status_of merged .lowers[0])" "$PWD/base"
     eventually grep -q heard heard
     same "$(sort -u heard | xargs)" "heard() listening"
-}
-
-test_run_is_no_sandbox() { # as user
-    plyfs run --lower base -- sh -c 'echo changed | tee both >../top/both'
-    same "$(cat base/both top/both | xargs)" "base changed"
 }
