@@ -107,6 +107,10 @@ impl Upper {
 
     fn recover(&self) -> Result<()> {
         let names = self.list(self.work.dir())?;
+        // Undoing may stage files, beside those that the crash left.
+        if names.iter().any(|name| name.as_bytes().contains(&b':')) {
+            self.work.skip_numbers();
+        }
         self.undo_noted(&names)?;
         for name in names {
             if name.as_bytes().starts_with(LINKING.as_bytes()) {

@@ -86,6 +86,11 @@ impl Work {
         self.next.fetch_add(1, Relaxed)
     }
 
+    /// Goes on with numbers that no earlier mount has used.
+    pub(super) fn skip_numbers(&self) {
+        self.next.store(crate::bases::random() >> 8, Relaxed);
+    }
+
     pub(super) fn reserve(self: &Arc<Self>) -> Staged {
         Staged { work: self.clone(), name: self.free_name("#") }
     }
