@@ -220,7 +220,7 @@ impl ChangeSet<'_> {
         above: Option<&Above>,
         time: Timestamp,
     ) -> Result<bool> {
-        if !above.and_then(|above| above.lower).is_some_and(|dir| dir.ctime > time) {
+        if above.and_then(|above| above.lower).is_none_or(|dir| dir.ctime <= time) {
             return Ok(false);
         }
         Ok(match self.origin(path, new)? {
