@@ -1,7 +1,8 @@
 //! Telling the kernel what has gone stale.
 //!
 //! To drop pages or a name, the kernel takes locks that a request under way may hold. Live lowers
-//! go stale during requests, so there a thread of its own tells the kernel.
+//! go stale during requests, so there threads of their own tell the kernel.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux starts the threads"))]
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
@@ -177,7 +178,8 @@ impl Invalidations {
         };
         std::thread::scope(|scope| {
             let outcome = (named("watcher").spawn_scoped(scope, follow))
-                .and_then(|_| named("invalidator").spawn_scoped(scope, || self.send(notifier)))
+                .and_then(|_| named("pages").spawn_scoped(scope, || self.drop_pages(notifier)))
+                .and_then(|_| named("names").spawn_scoped(scope, || self.drop_names(notifier)))
                 .and_then(|_| session());
             overlay.stop_following();
             self.state.lock().is_stopped = true;
@@ -187,7 +189,23 @@ impl Invalidations {
     }
 
     #[cfg(target_os = "linux")]
-    fn send(&self, notifier: &Notifier) {
+    fn drop_names(&self, notifier: &Notifier) {
+        let mut state = self.state.lock();
+        while !state.is_stopped {
+            let names = std::mem::take(&mut state.names);
+            if names.is_empty() {
+                self.changed.wait(&mut state);
+            }
+            for (dir, name, is_absence) in names {
+                let stale = if is_absence { Stale::Absence(&name) } else { Stale::Name(&name) };
+                MutexGuard::unlocked(&mut state, || invalidate(notifier, dir, stale));
+            }
+        }
+    }
+
+    /// Apart from the names, which wait for lookups that may be waiting for this.
+    #[cfg(target_os = "linux")]
+    fn drop_pages(&self, notifier: &Notifier) {
         let mut state = self.state.lock();
         while !state.is_stopped {
             let now = Instant::now();
@@ -208,11 +226,6 @@ impl Invalidations {
                 MutexGuard::unlocked(&mut state, || invalidate(notifier, id, Stale::Data));
                 state.dropping = None;
                 self.changed.notify_all();
-            } else if let Some(first) = state.names.iter().next().cloned() {
-                state.names.remove(&first);
-                let (dir, name, is_absence) = first;
-                let stale = if is_absence { Stale::Absence(&name) } else { Stale::Name(&name) };
-                MutexGuard::unlocked(&mut state, || invalidate(notifier, dir, stale));
             } else {
                 state.recent.retain(|_, file| file.end() > now);
                 match state.files.values().min().copied() {

@@ -237,7 +237,7 @@ test_churn_gives_no_error_but_a_missing_name() { # as root user
         else { open F, ">next"; print F "x" x rand 40000; close F; rename "next", $n }
         select undef, undef, undef, 0.001 }' &
     local churn=$! reads='sub check { $!{ENOENT} || $!{ENOTDIR} || $!{EISDIR} or die "@_: $!" }
-        for (1..250) { opendir D, "." or die; for my $path (map { $_, "$_/file" } grep /\d/, readdir D) {
+        my $end = time + 4; while (time < $end) { opendir D, "." or die; for my $path (map { $_, "$_/file" } grep /\d/, readdir D) {
             open F, $path or check("open"), next; $_ = "";
             1 while $n = sysread F, $_, 65536, length; defined $n or check "read"; /[^x]/ and die "zeros";
         } select undef, undef, undef, 0.001 } print "sound"'
