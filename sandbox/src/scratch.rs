@@ -108,6 +108,13 @@ impl Scratch {
         matches!(self.medium, Medium::Memory(_))
     }
 
+    /// Bounds its tmpfs to `count` more inodes than it has.
+    pub fn leave_inodes(&self, count: u64) -> io::Result<()> {
+        let space = rustix::fs::statvfs(&self.path)?;
+        let most = count.saturating_add(space.f_files - space.f_ffree + 1);
+        sys::change_tmpfs(&self.path, &format!("nr_inodes={most}"))
+    }
+
     /// Whoever mounts on one creates it.
     pub(crate) fn mountpoints(&self) -> [PathBuf; 2] {
         MOUNTPOINTS.map(|name| self.path.join(name))

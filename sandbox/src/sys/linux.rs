@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::unistd::ForkResult;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
-use rustix::mount::{MountAttrFlags, MountFlags, mount};
+use rustix::mount::{MountAttrFlags, MountFlags, mount, mount_remount};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{
     DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
@@ -62,6 +62,10 @@ pub(crate) fn die_with_parent() -> io::Result<()> {
 
 pub(crate) fn mount_tmpfs(folder: &Path, options: &CStr) -> io::Result<()> {
     Ok(mount("plyfs", folder, "tmpfs", MountFlags::empty(), options)?)
+}
+
+pub(crate) fn change_tmpfs(folder: &Path, options: &str) -> io::Result<()> {
+    Ok(mount_remount(folder, MountFlags::empty(), options)?)
 }
 
 pub(crate) fn make_whiteout(path: &Path) -> io::Result<()> {

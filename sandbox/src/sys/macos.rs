@@ -14,6 +14,10 @@ pub(crate) fn mount_tmpfs(_folder: &Path, _options: &CStr) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
+pub(crate) fn change_tmpfs(_folder: &Path, _options: &str) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 pub(crate) fn make_whiteout(_path: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

@@ -78,7 +78,7 @@ impl Layout {
         Ok(Self { scratch, config, shape, is_temporary })
     }
 
-    fn folder(&self) -> &Path {
+    pub(super) fn folder(&self) -> &Path {
         &self.config.lowers[0]
     }
 

@@ -1,16 +1,17 @@
 //! `--memory` and `--inodes`: the bounds of an upper on tmpfs.
 
 use std::ffi::CString;
+use std::io;
 use std::path::Path;
 
 use clap::Args;
-use plyfs_sandbox::Medium;
+use plyfs_sandbox::{Medium, Scratch};
 
 use crate::amount::amount;
 use crate::output;
 
-/// For the upper, the work folder and what is staged there.
-const OWN_INODES: u64 = 12;
+/// For what a server stages, and for the attributes that it sets.
+const SPARE_INODES: u64 = 4;
 /// What a server gives back when it ends.
 const RETURNED_INODES: u64 = 3;
 
@@ -27,9 +28,14 @@ pub(super) struct Memory {
 impl Memory {
     pub(super) fn medium(self) -> Medium {
         let size = self.memory.map(|bytes| format!(",size={bytes}"));
-        let inodes = self.inodes.map(|count| format!(",nr_inodes={}", count + OWN_INODES));
-        let options = format!("mode=700{}{}", size.unwrap_or_default(), inodes.unwrap_or_default());
+        let options = format!("mode=700{}", size.unwrap_or_default());
         Medium::Memory(CString::new(options).unwrap_or_default())
+    }
+
+    /// Counts from now, when the view has made its own files. The way to `folder` takes some more.
+    pub(super) fn bound_inodes(self, scratch: &Scratch, folder: &Path) -> io::Result<()> {
+        let spare = SPARE_INODES + folder.iter().count() as u64;
+        self.inodes.map_or(Ok(()), |count| scratch.leave_inodes(count.saturating_add(spare)))
     }
 
     /// Says which bound the finished command met, if any.

@@ -85,6 +85,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     }
     let (view, mut layout) =
         backend::first_working(&args.overlay.backend, "make the view", |it| request.prepare(it))?;
+    args.memory.bound_inodes(&layout.scratch, layout.folder()).context("cannot set --inodes")?;
     let ending = run_and_record(view, &layout)?;
     ending.remark.iter().for_each(output::note);
     let status = ending.status();

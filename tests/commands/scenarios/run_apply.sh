@@ -25,7 +25,7 @@ test_a_real_change_meanwhile_stops_it() { # as root user
     for place in '--backend=fuse' '--memory=1M'; do
         cp -a base real
         (read -r <ready && echo theirs >real/both && echo >go) &
-        exits 125 plyfs run "$place" --lower real --apply -- \
+        exits 125 plyfs run "$place" --lower real --allow ready --allow go --apply -- \
             sh -c 'echo ours >both; rm dir/file; echo >../ready; read -r _ <../go'
         said 'applied nothing' $'\n  both'
         same "$(cat real/both real/dir/file)" $'theirs\ndeep'
