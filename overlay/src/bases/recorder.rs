@@ -171,6 +171,8 @@ impl Overlay {
 
     /// The upper layer has just been emptied.
     pub(crate) fn restart_records(&self, upper: &Upper) -> Result<()> {
+        // Entries without a record are judged by the age of the whiteout that hides them.
+        upper.work().renew_whiteout();
         *self.recorder.state.lock() = State { since: Timestamp::now(), log: None };
         let (binding, root) = (self.binding()?, &**upper.root());
         let lower = self.apply_target.as_ref().ok_or(Errno::INVAL)?;

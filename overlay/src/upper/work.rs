@@ -129,6 +129,13 @@ impl Work {
         Ok(staged)
     }
 
+    /// Makes later whiteouts links to a new file, whose age then says nothing of earlier ones.
+    pub(crate) fn renew_whiteout(&self) {
+        if let Some(name) = self.whiteout.lock().take() {
+            self.discard_or_report(&name);
+        }
+    }
+
     pub(super) fn link_whiteout(&self, at: At<'_>) -> Result<()> {
         let mut shared = self.whiteout.lock();
         if let Some(name) = &*shared {
