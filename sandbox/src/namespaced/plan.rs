@@ -155,10 +155,10 @@ impl Planner<'_> {
         let starts = workplaces.iter().flat_map(|place| place.ancestors());
         let starts = starts.filter(|path| may_write(path) && !is_inherited(path));
         let starts: BTreeSet<_> = starts.chain(["/".as_ref()]).collect();
-        starts.iter().rev().try_for_each(|path| self.cover(path))
+        starts.iter().rev().try_for_each(|path| self.cover(path, workplaces))
     }
 
-    fn cover(&mut self, folder: &Path) -> Result<()> {
+    fn cover(&mut self, folder: &Path, workplaces: &[PathBuf]) -> Result<()> {
         if self.is_covered(folder) || !self.seen.insert(folder.into()) {
             return Ok(());
         }
@@ -167,9 +167,9 @@ impl Planner<'_> {
         } else if self.mount_beneath(folder).is_none() {
             self.add_overlay(folder, Lower::Real);
         } else {
-            let skeleton =
-                Skeleton::of(folder).with_context(|| format!("cannot read {folder:?}"))?;
-            skeleton.subfolders().try_for_each(|subfolder| self.cover(subfolder))?;
+            let skeleton = Skeleton::of(folder, workplaces)
+                .with_context(|| format!("cannot read {folder:?}"))?;
+            skeleton.subfolders().try_for_each(|subfolder| self.cover(subfolder, workplaces))?;
             skeleton.uncopied_files().for_each(|file| self.add(file, Source::Bind));
             self.add_overlay(folder, Lower::Skeleton(skeleton));
         }

@@ -2,6 +2,7 @@
 //! A skeleton stands in for it: a copy of its own entries alone, on a tmpfs. Sockets, pipes and
 //! devices are left out.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, FileTimes, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -33,11 +34,18 @@ enum Entry {
 }
 
 impl Skeleton {
-    pub(super) fn of(folder: &Path) -> io::Result<Self> {
+    /// Of a folder that cannot be listed, it has the entries on the way to the paths `known`.
+    pub(super) fn of(folder: &Path, known: &[PathBuf]) -> io::Result<Self> {
         let mut skeleton = Self { mode: folder.metadata()?.mode(), entries: Vec::new() };
         let mut bytes_left = if may_write(folder) { MOST_BYTES } else { 0 };
-        for entry in unless_gone(fs::read_dir(folder))?.into_iter().flatten() {
-            let path = entry?.path();
+        let paths: BTreeSet<_> = match unless_gone(fs::read_dir(folder))? {
+            Some(entries) => entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?,
+            None => {
+                let ways = known.iter().flat_map(|path| path.ancestors());
+                ways.filter(|path| path.parent() == Some(folder)).map(Into::into).collect()
+            }
+        };
+        for path in paths {
             let entry = match unless_gone(path.symlink_metadata())? {
                 Some(found) if found.is_symlink() => Entry::Symlink,
                 Some(found) if found.is_dir() => {

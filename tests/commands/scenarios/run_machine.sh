@@ -131,6 +131,18 @@ test_other_filesystems_and_binds_are_held() { # as root
     same "$(xargs <disk/file)" 'a b'
 }
 
+test_a_home_in_a_folder_that_cannot_be_listed() { # as root
+    local backend
+    mkdir -p homes/{own,other}
+    mount -t tmpfs tmpfs homes/other
+    chmod 711 homes
+    chown "$PLAIN_UID:$PLAIN_UID" base homes/own
+    for backend in fuse kernel; do
+        HOME=$PWD/homes/own exits 0 as_user plyfs run --backend "$backend" --lower base -- sh -c 'touch ~/new'
+        said "A  $PWD/homes/own/new"
+    done
+}
+
 test_devices_work_and_cannot_be_changed() { # as root
     local backend change
     # A node of this test's own stands in for the machine's.
