@@ -104,7 +104,11 @@ impl Overlay {
         let mut is_theirs = file.uid == user.uid;
         if let Some(foreign) = self.as_foreign(node, *file)? {
             let granted = foreign.granted();
-            is_theirs = granted & WRITE != 0 && file.kind != FileKind::Symlink
+            // The kernel never caches the root's ACL, so it would ask for it on each path that a
+            // stranger resolves. An owner's rights are in the mode.
+            let is_machines_root = Arc::ptr_eq(node, &self.root) && node.state().stored_stat;
+            is_theirs = is_machines_root
+                || granted & WRITE != 0 && file.kind != FileKind::Symlink
                 || foreign.has_acl && granted != file.permissions & 7
                 || self.must_own_in_parent(user, node, file)?;
             if is_theirs {

@@ -65,9 +65,8 @@ impl Overlay {
         let Slot::Taken(node, real) = self.reading(&parent, |dir| self.find(dir, name))? else {
             return Ok(None);
         };
-        // The attributes must be those of the file that was opened, which may be a newer one.
-        let is_opened = is_watched && self.expect_reader(&node);
-        self.hand_out(&node, real.filter(|_| !is_opened)).map(Some)
+        let real = if is_watched { self.open_if_likely_read(&node, real) } else { real };
+        self.hand_out(&node, real).map(Some)
     }
 
     pub(crate) fn lookup_in(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Found>> {

@@ -19,8 +19,9 @@ use crate::{Ending, Failure, sys};
 
 /// A forked process, and the line to it. Dropping this hangs up, and waits until it has ended.
 pub(crate) struct Child {
-    pub(crate) channel: Channel,
-    id: Pid,
+    channel: Channel,
+    /// Unless it is left to end by itself.
+    id: Option<Pid>,
 }
 
 /// Why namespaces cannot be had, and what would allow them.
@@ -31,7 +32,7 @@ impl Child {
     pub(crate) fn fork(work: impl FnOnce(&Channel) -> Result<()>) -> Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         match sys::fork().context("cannot start a process")? {
-            Some(id) => Ok(Self { channel, id }),
+            Some(id) => Ok(Self { channel, id: Some(id) }),
             None => {
                 drop(channel);
                 sys::exit_after(|| work(&theirs))
@@ -49,6 +50,12 @@ impl Child {
                 Err(Failure::BadInput(anyhow!("the process that was making the view has died")))
             }
         }
+    }
+
+    /// Lets it end by itself, and returns the line to it.
+    pub(crate) fn leave(&mut self) -> &Channel {
+        self.id = None;
+        &self.channel
     }
 
     /// Has this keeper run the command to its end.
@@ -85,9 +92,10 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let wait = || Ok(retry_on_intr(|| waitpid(Some(self.id), WaitOptions::empty()))?);
+        let Some(id) = self.id else { return };
+        let wait = || Ok(retry_on_intr(|| waitpid(Some(id), WaitOptions::empty()))?);
         if let Err(error) = self.channel.hang_up().and_then(|()| wait()) {
-            tracing::warn!("cannot wait for process {}: {error}", self.id.as_raw_pid());
+            tracing::warn!("cannot wait for process {}: {error}", id.as_raw_pid());
         }
     }
 }

@@ -16,6 +16,8 @@ use crate::{NodeId, Overlay, Stale};
 
 /// A larger file is read in several requests, between which its descriptor must stay open.
 const READ_AT_ONCE: u64 = 128 << 10;
+/// After so many lookups of files without a read, the client is taken to be scanning.
+const MOST_UNREAD: usize = 32;
 const COPY_ATTEMPTS: u32 = 8;
 
 /// Keeps a file under its name while it is copied up.
@@ -78,16 +80,36 @@ impl Overlay {
         if self.live.is_some() && has_gone { Errno::NOENT.into() } else { error }
     }
 
-    /// The client opens files without a word, but it looks most of them up first. One that cannot be
-    /// opened gives its error to whoever reads it.
+    /// The client opens files without a word, but it looks most of them up first. So a file is opened
+    /// then, unless the client has been reading none, as `git status` does, and the file is at rest.
+    /// Returns `real` if those are the attributes of what a reader will get.
+    pub(crate) fn open_if_likely_read(
+        &self,
+        node: &Arc<Node>,
+        real: Option<Metadata>,
+    ) -> Option<Metadata> {
+        let Some(live) = self.live.as_ref().filter(|_| node.kind == FileKind::File) else {
+            return real;
+        };
+        let is_at_rest = real.as_ref().is_some_and(|real| real.ctime.seconds < live.start.seconds);
+        let is_scan = live.unread.fetch_add(1, Relaxed) >= MOST_UNREAD;
+        if is_scan && is_at_rest || !self.expect_reader(node) {
+            return real;
+        }
+        let opened = self.lower_only(node).map(|lower| self.index.version_now(&lower));
+        real.filter(|real| matches!(opened, Some(Ok(version)) if version == Version::from(real)))
+    }
+
+    /// A file that cannot be opened gives its error to whoever reads it.
     pub(crate) fn expect_reader(&self, node: &Arc<Node>) -> bool {
         node.kind == FileKind::File && !node.has_upper() && self.contents(node).is_ok()
     }
 
     /// Comes after each read, whose data may be newer than the last event.
     pub(crate) fn check_after_read(&self, node: &Node) -> Result<()> {
-        let lower = self.live.as_ref().and_then(|_| self.lower_only(node));
-        let Some(lower) = lower.filter(Entry::is_pinned) else { return Ok(()) };
+        let Some(live) = &self.live else { return Ok(()) };
+        live.unread.store(0, Relaxed);
+        let Some(lower) = self.lower_only(node).filter(Entry::is_pinned) else { return Ok(()) };
         let now = self.index.version_now(&lower)?;
         self.note_version(node, &lower, now);
         // The other half of the budget is for files that have lost their names.

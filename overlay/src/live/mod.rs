@@ -8,8 +8,10 @@ mod rebind;
 mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
+use plyfs_layer_index::Timestamp;
 
 pub(crate) use self::watch::Watch;
 use self::watch::Watches;
@@ -20,10 +22,14 @@ pub(crate) struct Live {
     /// The files that are being copied up, which keep their names whatever the lowers do. Held
     /// while a node is bound anew. Only leaves are locked under it.
     copying: Mutex<Vec<Arc<Node>>>,
+    start: Timestamp,
+    /// How many files were looked up since the last read.
+    unread: AtomicUsize,
 }
 
 impl Live {
     pub(crate) fn new() -> Self {
-        Self { watches: Watches::new(), copying: Mutex::default() }
+        let (copying, unread) = Default::default();
+        Self { watches: Watches::new(), copying, start: Timestamp::now(), unread }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! It stays outside the namespaces, where it sees the real owners and has the user's other groups.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::thread;
 
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use plyfs_fusefs::Mount;
 use plyfs_kernel_overlay::refuse_if_mounted;
 use plyfs_overlay::{ClientIds, Config, is_real_root};
+use rustix::stdio::{dup2_stderr, dup2_stdout};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::channel::Channel;
@@ -30,14 +32,18 @@ impl Server {
             drop(to_server.take());
             ignore_job_control()?;
             let verdict = serve(view, open, &to_builder).map_err(|error| format!("{error:#}"));
+            // Whoever reads the command's output waits until these close.
+            let null = File::options().write(true).open("/dev/null")?;
+            dup2_stdout(&null).and_then(|()| dup2_stderr(&null))?;
             Ok(supervisor.send(&verdict)?)
         })?;
         Ok((Self(child), to_server.context("there is no server")?))
     }
 
     /// Waits until the uppers are free. The view must be gone.
-    pub(super) fn finish(self) -> Result<()> {
-        match self.0.channel.receive::<Verdict>()? {
+    pub(super) fn finish(mut self) -> Result<()> {
+        // Its exit takes the kernel some milliseconds more, to free the inotify watches.
+        match self.0.leave().receive::<Verdict>()? {
             Some(verdict) => verdict.map_err(|cause| anyhow!(cause)),
             None => bail!("the view's server has died"),
         }
