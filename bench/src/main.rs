@@ -1,5 +1,5 @@
 //! Benchmarks plyfs beside kernel overlayfs and fuse-overlayfs. Start it through `bench/run`, which
-//! enters the namespaces that it needs. `docs/performance.md` gives the method.
+//! enters the namespaces that it needs. `docs/reference/performance.md` gives the method.
 
 mod args;
 mod busy;

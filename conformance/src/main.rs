@@ -1,4 +1,4 @@
-//! Compares any overlay with kernel overlayfs. `docs/conformance.md` is the manual.
+//! Compares any overlay with kernel overlayfs. `docs/internals/conformance.md` is the manual.
 
 mod cases;
 mod commands;
@@ -34,7 +34,7 @@ enum Command {
         #[arg(long)]
         junit: Option<PathBuf>,
         /// The manual that must have a heading for each intended difference.
-        #[arg(long, default_value = "docs/semantics.md")]
+        #[arg(long, default_value = "docs/reference/semantics.md")]
         semantics: PathBuf,
     },
     /// Run cases and print their scripts, both transcripts and every difference.

@@ -43,7 +43,7 @@ prepare_block() {
         plyfs image import oci:/tmp/oci:debian debian >/dev/null'
 }
 
-# The guest does as docs/virtiofs.md says, and leaves a file.
+# The guest does as docs/reference/virtiofs.md says, and leaves a file.
 prepare_guest() {
     cp /run/share/guest/vmlinuz .
     mkdir -p initramfs/mnt
@@ -62,15 +62,15 @@ END
 prepare_command() {
     local steps=
     case "$1 $2" in
-    'docs/commands.md plyfs '@(unmount|status)*) steps='plyfs mount --lower base --upper changes merged' ;;
-    'docs/options.md plyfs mount -o'*) unmount_all ;;
+    'docs/reference/commands.md plyfs '@(unmount|status)*) steps='plyfs mount --lower base --upper changes merged' ;;
+    'docs/reference/options.md plyfs mount -o'*) unmount_all ;;
     *'--image python'*) steps='plyfs image import oci:/run/share/oci:python python' ;;
     *'plyfs commit --image tools'*) steps='plyfs run --image debian --commit tools -- sh -c ">/make"' ;;
     *'plyfs commit merged'*) steps='plyfs mount --image app --upper changes merged && echo new >merged/new' ;;
     *'plyfs-faults '*) steps='rm -rf new && mkdir new' ;;
     *' qemu-system-x86_64 '*) prepare_guest ;;
     *' cp '*/vms/one/*) steps='plyfs vm-disk --image debian /vms/one' ;;
-    'docs/workspaces.md plyfs diff merged')
+    'docs/reference/changes.md plyfs diff merged')
         steps='mkdir -p base/{gone,src} && echo 1 | tee base/{gone/file,src/main.c,tool} && seq 99 >base/old
             plyfs mount --lower base --upper changes merged && cd merged
             echo 2 | tee added src/main.c && rm -r gone && mv old new && chmod +x tool'

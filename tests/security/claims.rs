@@ -42,8 +42,8 @@ fn unproven_rows<'a>(page: &'a str, rust: &str) -> Vec<&'a str> {
 fn each_claim_names_tests_that_exist() {
     let rust = rust_below(ROOT.as_ref());
     for page in ["security", "formats"] {
-        let text = fs::read_to_string(format!("{ROOT}/docs/{page}.md")).unwrap();
-        assert_eq!(unproven_rows(&text, &rust), [""; 0], "in docs/{page}.md");
+        let text = fs::read_to_string(format!("{ROOT}/docs/reference/{page}.md")).unwrap();
+        assert_eq!(unproven_rows(&text, &rust), [""; 0], "in docs/reference/{page}.md");
     }
 }
 

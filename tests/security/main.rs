@@ -1,4 +1,4 @@
-//! What docs/security.md claims. The claims that need mounts are in `commands/scenarios/security.sh`.
+//! What docs/reference/security.md claims. The claims that need mounts are in `commands/scenarios/security.sh`.
 
 mod claims;
 #[cfg(feature = "registry")]

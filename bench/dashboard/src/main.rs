@@ -1,4 +1,4 @@
-//! Draws the benchmark's history and finds regressions in it. `docs/dashboard.md` gives the method.
+//! Draws the benchmark's history and finds regressions in it. `docs/internals/benchmarks.md` gives the method.
 
 mod axis;
 mod chart;

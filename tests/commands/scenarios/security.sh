@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2016 # other programs expand them
-# What docs/security.md claims about layers, images and other local users.
+# What docs/reference/security.md claims about layers, images and other local users.
 # shellcheck source=tests/commands/harness/images.sh
 . /tmp/tests/harness/images.sh
 
