@@ -12,8 +12,8 @@ pub(crate) use plyfs_sandbox::Failure;
 use serde::{Deserialize, Serialize};
 
 use crate::layers::Created;
+use crate::output;
 use crate::server::Server;
-use crate::{output, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -101,7 +101,7 @@ pub(crate) fn unmarking_on_failure<T>(
 
 fn mount_fuse(config: &Config, mountpoint: &Path) -> Result<Mounted, Failure> {
     // First, because opening the layers already prepares the work folder.
-    sys::probe_fuse().map_err(Failure::Unavailable)?;
+    crate::probe::probe_fuse().map_err(Failure::Unavailable)?;
     kernel::refuse_if_mounted(config).map_err(|error| Failure::BadInput(error.into()))?;
     Server::mount(config, mountpoint).map(|server| Mounted::Fuse(server.into()))
 }

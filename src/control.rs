@@ -15,7 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_kernel_overlay::MountEntry;
+use plyfs_host::MountEntry;
 use plyfs_overlay::protocol::guarded;
 use rustix::io::Errno;
 use rustix::process::geteuid;
@@ -24,8 +24,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::rendezvous::{self, connect};
 use crate::report::Report;
-use crate::sys::peer_uid;
 use crate::workspace::{Job, Outcome};
+use plyfs_host::sys::peer_uid;
 
 const VERSION: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use plyfs_kernel_overlay::MountEntry;
+use plyfs_host::MountEntry;
 use plyfs_overlay::Config;
 use tracing::level_filters::LevelFilter;
 

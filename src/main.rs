@@ -12,11 +12,11 @@ mod layers;
 mod log;
 mod mounts;
 mod output;
+mod probe;
 mod rendezvous;
 mod report;
 mod server;
 mod subordinate_owners;
-mod sys;
 mod workspace;
 
 use std::process::ExitCode;

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 pub(crate) use plyfs_fusefs::IfBusy;
-use plyfs_kernel_overlay::MountEntry;
+use plyfs_host::MountEntry;
 use rustix::io::Errno;
 
 use crate::backend::Backend;
 use crate::control::Client;
-use crate::{rendezvous, sys};
+use crate::rendezvous;
 
 const MAX_SYMLINKS: usize = 40;
 /// There a call to a dead mount waits for minutes, so only the mount table is asked.
@@ -95,7 +95,7 @@ pub(crate) fn unmount(mountpoint: &Path, backend: Backend, if_busy: IfBusy) -> R
     let outcome = match plyfs_fusefs::unmount(mountpoint, if_busy) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => Err(anyhow!(
             "it is busy; leave it and close its files first (`{}` shows who uses it)",
-            sys::WHO_USES
+            if IS_MACOS { "lsof" } else { "fuser -vm" }
         )),
         Err(_) if backend == Backend::Kernel && plyfs_kernel_overlay::probe().is_err() => {
             Err(anyhow!("only root may unmount kernel overlayfs"))

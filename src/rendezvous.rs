@@ -31,7 +31,7 @@ pub(crate) fn bind(device: (u32, u32)) -> io::Result<(UnixListener, String)> {
     let name = format!("{}{:012}{:09}", prefix(device), now.tv_sec, now.tv_nsec);
     #[cfg(target_os = "linux")]
     if !PORTABLE {
-        return Ok((crate::sys::bind_abstract(&name)?, name));
+        return Ok((plyfs_host::sys::bind_abstract(&name)?, name));
     }
     // What killed servers left.
     let old = names(device).unwrap_or_default();
@@ -69,7 +69,7 @@ pub(crate) fn names(device: (u32, u32)) -> Result<Vec<String>> {
 pub(crate) fn connect(name: &str) -> io::Result<UnixStream> {
     #[cfg(target_os = "linux")]
     if !PORTABLE {
-        return crate::sys::connect_abstract(name);
+        return plyfs_host::sys::connect_abstract(name);
     }
     UnixStream::connect(file_of(name))
 }

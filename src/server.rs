@@ -7,16 +7,17 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use plyfs_fusefs::{Mount, Requests};
-use plyfs_kernel_overlay::MountEntry;
+use plyfs_host::MountEntry;
+use plyfs_host::sys;
 use plyfs_overlay::{Config, OpenError, Overlay};
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use rustix::process::umask;
 
 use crate::backend::{Backend, Failure};
 use crate::control::{Listener, Service};
 use crate::report::{Activity, Report};
 use crate::workspace::{Job, Outcome};
-use crate::{mounts, output, rendezvous, sys};
+use crate::{mounts, output, rendezvous};
 
 pub(crate) struct Server {
     overlay: Arc<Overlay>,
@@ -135,19 +136,13 @@ impl Service for Live {
 pub(crate) fn open(config: &Config) -> Result<Overlay, OpenError> {
     // The kernel has already applied the caller's umask, or left it to a default ACL.
     umask(Mode::empty());
-    raise_descriptor_limit();
+    if let Err(error) = sys::raise_descriptor_limit() {
+        tracing::debug!("keeping the soft descriptor limit: {error}");
+    }
     Overlay::open(config)
 }
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(name.into()).spawn(work);
     started.map(drop).context("cannot start a thread")
-}
-
-fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum.into_iter().chain(sys::MOST_DESCRIPTORS).min();
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
-        tracing::debug!("keeping the soft descriptor limit: {error}");
-    }
 }

@@ -6,10 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use plyfs_host::{MountEntry, mount_table};
 use plyfs_overlay::Config;
 use rustix::io::Errno;
 
-use crate::{Error, MountEntry, mount_table};
+use crate::Error;
+use crate::table::upper_and_work;
 
 /// How long a server that has just been unmounted gets to let go.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -89,7 +91,7 @@ pub fn refuse_if_mounted(config: &Config) -> Result<(), Error> {
 fn writes_to(entry: &MountEntry, path: &Path, ours: &Metadata) -> bool {
     let same_file = |theirs: Metadata| (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino());
     let times = |of: &Metadata| (of.ctime(), of.ctime_nsec(), of.created().ok());
-    let (upper, work) = entry.upper_and_work();
+    let (upper, work) = upper_and_work(entry);
     // A relative path is shown as it was typed, from a folder that is not recorded. The merged
     // root has the times of the upper's root, though.
     let by_times = |upper: &Path| {

@@ -11,9 +11,7 @@ mod error;
 #[cfg(target_os = "linux")]
 mod image;
 #[cfg(target_os = "macos")]
-#[path = "sys/macos.rs"]
 mod macos;
-mod mount_entry;
 #[cfg(target_os = "linux")]
 mod mounting;
 #[cfg(target_os = "linux")]
@@ -25,14 +23,13 @@ mod verify;
 
 pub use error::Error;
 #[cfg(target_os = "macos")]
-pub use macos::{Claim, mount, mount_table, probe, refuse_if_mounted};
-pub use mount_entry::MountEntry;
+pub use macos::{Claim, layers_of, mount, probe, refuse_if_mounted};
 #[cfg(target_os = "linux")]
 pub use {
     claim::{Claim, refuse_if_mounted},
     image::ImageLower,
     mounting::{mount, probe},
-    table::mount_table,
+    table::layers_of,
 };
 
 /// The source that the mount table shows for mounts made here.

@@ -4,10 +4,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use plyfs_host::MountEntry;
 use plyfs_overlay::Config;
 
+use crate::Error;
 use crate::options::Feature;
-use crate::{Error, MountEntry};
 
 pub(crate) fn verify(config: &Config, features: &[Feature], at: &Path) -> Result<(), Error> {
     let entry =

@@ -6,21 +6,15 @@
 
 mod ahead;
 mod entry;
-#[doc(hidden)]
-pub mod erofs;
-mod error;
 mod folder;
 #[cfg(test)]
 mod fuzz;
-#[doc(hidden)]
-pub mod host;
 mod image_layer;
 mod index;
 mod listing;
 mod live;
 #[doc(hidden)]
 pub mod markers;
-mod metadata;
 #[doc(hidden)]
 pub mod oci_markers;
 mod rules;
@@ -30,11 +24,12 @@ pub mod stored_stat;
 mod xattr_names;
 
 pub use entry::Entry;
-pub use error::{Error, Result};
 pub use image_layer::ImageFiles;
 pub use index::{Index, Layers};
 #[doc(hidden)]
 pub use live::Version;
 pub use markers::Namespace;
-pub use metadata::{Device, FileKind, Metadata, Timestamp};
+pub use plyfs_host::{Device, Error, FileKind, Metadata, Result, Timestamp};
 pub use rules::{Rules, StatOverride};
+#[doc(hidden)]
+pub use {plyfs_erofs as erofs, plyfs_host as host};

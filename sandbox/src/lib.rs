@@ -34,12 +34,8 @@ use plyfs_overlay::{Config, OpenError, Overlay};
 
 pub use command::{Command, Ending, exit_like};
 pub use scratch::{Medium, Scratch};
-pub use sys::{before_exec, restore_default};
 #[cfg(target_os = "linux")]
-pub use {
-    sys::platform::fork,
-    user_namespace::{become_root, enter_namespace},
-};
+pub use user_namespace::{become_root, enter_namespace};
 
 /// The folders in which the kernel shows itself. No layer can hold them.
 pub const KERNEL_FOLDERS: [&str; 3] = ["dev", "proc", "sys"];

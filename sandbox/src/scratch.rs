@@ -11,7 +11,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_fusefs::IfBusy;
-use plyfs_kernel_overlay::mount_table;
+use plyfs_host::mount_table;
 use plyfs_layer_index::host::remove_tree;
 use plyfs_overlay::Config;
 use rustix::fs::{Mode, OFlags, XattrFlags, setxattr};

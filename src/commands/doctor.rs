@@ -74,7 +74,7 @@ fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
     match (kernel::probe(), backend) {
         #[cfg(target_os = "linux")]
         (Err(kernel::Error::NotPermitted), Backend::Fuse) => {
-            crate::sys::probe_fuse()?;
+            crate::probe::probe_fuse()?;
             check_fusermount()
         }
         (Err(error), Backend::Kernel) => Err(error.into()),

@@ -3,13 +3,12 @@
 //! The calling process mounts and only then forks, so every error reaches the user directly and
 //! the command has nothing to wait for: the kernel queues requests until the child reads them.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::{SigSet, Signal};
-use plyfs_kernel_overlay::MountEntry;
+use plyfs_host::MountEntry;
+use plyfs_host::sys;
 use plyfs_overlay::{Config, PORTABLE};
 
 use super::relaunch;
@@ -18,7 +17,7 @@ use crate::cli::{Format, MountArgs};
 use crate::mounts::{self, IfBusy};
 use crate::report::Report;
 use crate::server::{self, Server};
-use crate::{image_layer, layers, log, output, sys};
+use crate::{image_layer, layers, log, output};
 
 /// How long files that are still open keep working after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
@@ -50,7 +49,7 @@ pub(super) fn start(
         log_file = log::choose_file(&config, &mountpoint);
     }
     // From here on a signal must unmount, so it stays pending until someone waits for it.
-    stop_signals().thread_block()?;
+    sys::stop_signals().thread_block()?;
     let mounted = backend::mount(backends, &config, &mountpoint)?;
     let announce = |backend, pid, log: Option<&PathBuf>| {
         let mut report = Report::new(backend, &config, &mountpoint);
@@ -72,7 +71,7 @@ pub(super) fn start(
             serve(*server, mountpoint, None)
         }
         #[cfg(target_os = "linux")]
-        Mounted::Fuse(server) if !PORTABLE => match plyfs_sandbox::fork() {
+        Mounted::Fuse(server) if !PORTABLE => match sys::fork() {
             Ok(Some(child)) => {
                 // The child owns the mount now; dropping it here would unmount it.
                 std::mem::forget(server);
@@ -80,7 +79,7 @@ pub(super) fn start(
             }
             Ok(None) => {
                 log::detach(log_file.clone(), &mountpoint);
-                leave_session().context("cannot detach the server")?;
+                sys::leave_session().context("cannot detach the server")?;
                 serve(*server, mountpoint, log_file)
             }
             Err(error) => {
@@ -91,33 +90,18 @@ pub(super) fn start(
         },
         Mounted::Fuse(server) => {
             announce(Backend::Fuse, Some(std::process::id()), log_file.as_ref())?;
-            relaunch::release_first(leave_session).context("cannot detach the server")?;
+            relaunch::release_first(sys::leave_session).context("cannot detach the server")?;
             log::detach(log_file.clone(), &mountpoint);
             serve(*server, mountpoint, log_file)
         }
     }
 }
 
-pub(super) fn stop_signals() -> SigSet {
-    let from_terminal = [Signal::SIGINT, Signal::SIGHUP].into_iter();
-    let heeded = from_terminal.filter(|&signal| !sys::is_ignored(signal));
-    heeded.chain([Signal::SIGTERM]).collect()
-}
-
-/// Lets go of the caller's terminal and pipes, which it may be reading to their end.
-fn leave_session() -> std::io::Result<()> {
-    rustix::process::setsid()?;
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    rustix::stdio::dup2_stdin(&null)?;
-    rustix::stdio::dup2_stdout(&null)?;
-    Ok(rustix::stdio::dup2_stderr(&null)?)
-}
-
 fn serve(server: Server, mountpoint: PathBuf, log_file: Option<PathBuf>) -> Result<()> {
     std::env::set_current_dir("/").context("cannot leave the current folder")?;
     let (device, jobs) = (server.device, server.jobs.clone());
     server::spawn("signals", move || {
-        let unmounted = stop_signals().wait().map_err(Into::into).and_then(|_| {
+        let unmounted = sys::stop_signals().wait().map_err(Into::into).and_then(|_| {
             match MountEntry::device_of(&mountpoint).is_ok_and(|shown| shown == device) {
                 true => mounts::unmount(&mountpoint, Backend::Fuse, IfBusy::Detach),
                 // Already detached, or covered by a mount that is not ours to remove.

@@ -1,7 +1,8 @@
 //! `plyfs status`.
 
 use anyhow::{Context, Result, bail};
-use plyfs_kernel_overlay::{MountEntry, SOURCE, mount_table};
+use plyfs_host::{MountEntry, mount_table};
+use plyfs_kernel_overlay::{SOURCE, layers_of};
 use plyfs_overlay::Config;
 
 use crate::backend::Backend;
@@ -34,7 +35,7 @@ pub(crate) fn status(args: &StatusArgs) -> Result<()> {
 
 fn describe(entry: &MountEntry, backend: Backend) -> Result<Report> {
     if backend == Backend::Kernel {
-        return Ok(Report::new(backend, &entry.layers(), &entry.mountpoint));
+        return Ok(Report::new(backend, &layers_of(entry), &entry.mountpoint));
     }
     match Client::find(entry)? {
         Some(server) => Ok(Report {

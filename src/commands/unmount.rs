@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_kernel_overlay::{MountEntry, mount_table};
+use plyfs_host::{MountEntry, mount_table};
+use plyfs_kernel_overlay::layers_of;
 use serde_json::json;
 
 use crate::backend::Backend;
@@ -60,7 +61,7 @@ fn upper_of(entry: &MountEntry, server: Option<&Client>) -> Result<Option<PathBu
     match server {
         Some(server) => server.upper(),
         None if entry.is_kernel_overlay() => {
-            let upper = entry.layers().upper;
+            let upper = layers_of(entry).upper;
             ensure!(
                 upper.as_deref().is_none_or(Path::is_absolute),
                 "it was mounted with a relative upperdir; leave out --sync and run `sync -f UPPER`"

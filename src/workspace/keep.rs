@@ -30,7 +30,7 @@ fn relocate(from: &Path, to: &Path) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {}
         moved => return Ok(moved?),
     }
-    crate::sys::hand_on_mode_override()?;
+    plyfs_host::sys::hand_on_mode_override()?;
     let mut copy = Command::new("cp");
     copy.args(["-aT", "--preserve=xattr"]).arg(from).arg(to);
     let done = copy.env("LC_ALL", "C").output().context("cannot run cp")?;

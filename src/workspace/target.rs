@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use plyfs_kernel_overlay::{MountEntry, refuse_if_mounted};
+use plyfs_host::MountEntry;
+use plyfs_kernel_overlay::{layers_of, refuse_if_mounted};
 use plyfs_overlay::{Bases, Config, ConfigError, Flaw, Overlay, Role, is_real_root};
 use rustix::fs::Mode;
 use rustix::io::Errno;
@@ -184,7 +185,7 @@ pub(crate) fn for_reading(config: &Config) -> Result<Config> {
 }
 
 fn kernel_layers(entry: &MountEntry) -> Result<Config> {
-    let mut config = entry.layers();
+    let mut config = layers_of(entry);
     for path in config.lowers.iter().chain(&config.data_lowers).chain(&config.upper) {
         ensure!(
             path.is_absolute(),
@@ -207,7 +208,7 @@ fn kernel_layers(entry: &MountEntry) -> Result<Config> {
 
 /// Has the kernel send the server what programs wrote through mappings.
 fn flush(mountpoint: &Path) -> Result<()> {
-    match crate::sys::flush_mount(mountpoint) {
+    match plyfs_host::sys::flush_mount(mountpoint) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             output::note("cannot enter the mount, so writes to mapped files may not count yet");
             Ok(())

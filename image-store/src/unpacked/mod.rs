@@ -3,7 +3,6 @@
 //! A folder appears by one rename, and is shared by all later mounts. It is named after its index,
 //! so it goes when that has gone.
 
-mod sys;
 mod writer;
 
 use std::ffi::OsStr;
@@ -12,6 +11,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use plyfs_host::sys;
 use plyfs_layer_index::host::remove_tree;
 use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
 use rustix::io::Errno;

@@ -6,11 +6,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use plyfs_host::sys;
 use plyfs_layer_index::{Entry, FileKind, Index, Metadata};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
-use super::sys;
 use crate::error::Context;
 
 pub(super) fn write_tree(index: &Index, root: &Path, real_owners: bool) -> io::Result<()> {

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_kernel_overlay::mount_table;
+use plyfs_host::mount_table;
 use plyfs_overlay::{Config, RedirectDir, is_real_root};
 use rustix::fs::{Access, access};
 

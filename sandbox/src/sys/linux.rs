@@ -1,32 +1,14 @@
 //! The calls of Linux.
 
-use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::unistd::ForkResult;
-use rustix::fs::{CWD, FileType, Mode, mknodat};
-use rustix::mount::{MountAttrFlags, MountFlags, mount, mount_remount};
+use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::process::{
-    DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
-};
 use rustix::thread::{CapabilitySet, UnshareFlags, capabilities};
-
-/// Returns the child's process id to the parent, and `None` to the child.
-///
-/// The process must not have started a thread yet.
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with one thread, the child inherits no lock that another thread holds.
-    Ok(match unsafe { nix::unistd::fork() }? {
-        ForkResult::Parent { child } => Pid::from_raw(child.as_raw()),
-        ForkResult::Child => None,
-    })
-}
 
 /// Ends a forked child after `work`. It never returns or unwinds to where the parent's values
 /// would be dropped.
@@ -49,27 +31,6 @@ pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 
 pub(crate) fn may_mount() -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
-}
-
-/// It also keeps other processes of the user out of this one's memory and descriptors.
-pub(crate) fn forbid_core_dump() -> rustix::io::Result<()> {
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)
-}
-
-pub(crate) fn die_with_parent() -> io::Result<()> {
-    Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
-}
-
-pub(crate) fn mount_tmpfs(folder: &Path, options: &CStr) -> io::Result<()> {
-    Ok(mount("plyfs", folder, "tmpfs", MountFlags::empty(), options)?)
-}
-
-pub(crate) fn change_tmpfs(folder: &Path, options: &str) -> io::Result<()> {
-    Ok(mount_remount(folder, MountFlags::empty(), options)?)
-}
-
-pub(crate) fn make_whiteout(path: &Path) -> io::Result<()> {
-    Ok(mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 
 /// Sets `flags` on every mount of `tree`.

@@ -42,7 +42,7 @@ fn keep(layout: &mut Layout) -> Result<PathBuf> {
     if let Shape::Joined(_) = layout.shape {
         layout.held().keep_as(&kept)?;
     } else if is_in_memory {
-        crate::sys::hand_on_mode_override()?;
+        plyfs_host::sys::hand_on_mode_override()?;
         let mut copy = Command::new("cp");
         copy.args(["-a", "--preserve=xattr"]);
         copy.args(layout.config.upper.iter().chain(&layout.config.work)).args(upper.parent());

@@ -22,7 +22,7 @@ use crate::backend::{self, Backend};
 use crate::cli::OverlayArgs;
 use crate::layers::{self, Created};
 use crate::workspace::as_owner;
-use crate::{output, server, sys};
+use crate::{output, server};
 use layout::{Layout, Shape};
 use memory::Memory;
 use step::Step;
@@ -167,7 +167,7 @@ impl<'a> Request<'a> {
     fn prepare(&self, backend: Backend) -> Result<((Prepared, Backend), Layout), Failure> {
         let maker = match backend {
             Backend::Fuse => {
-                sys::probe_fuse().map_err(Failure::Unavailable)?;
+                crate::probe::probe_fuse().map_err(Failure::Unavailable)?;
                 sandbox::Backend::Fuse(server::open)
             }
             Backend::Kernel => sandbox::Backend::Kernel(backend::mount_kernel),

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use nix::sys::signal::{SigSet, Signal};
+use plyfs_host::sys;
 use plyfs_overlay::Config;
 use plyfs_virtiofs::device::Socket;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -29,7 +30,7 @@ pub(super) fn export(
     let program = find_virtiofsd()?;
     enter_namespace(true).context("--backend kernel needs a namespace, and the default none")?;
     let config = config.checked()?;
-    plyfs_sandbox::restore_default(Signal::SIGCHLD);
+    sys::restore_default(Signal::SIGCHLD);
     signals.add(Signal::SIGCHLD);
     signals.thread_block()?;
     // Kept, because a `TempDir` would remove all that is mounted on it.
@@ -68,7 +69,7 @@ fn run(
     command.args(["--cache", cache.get_name(), "--sandbox", sandbox, "--xattr", "--posix-acl"]);
     command.arg("--inode-file-handles=never");
     command.args(args.tag.iter().map(|tag| format!("--tag={tag}")));
-    plyfs_sandbox::before_exec(&mut command, || {
+    sys::before_exec(&mut command, || {
         SigSet::empty().thread_set_mask()?;
         Ok(set_parent_process_death_signal(Some(process::Signal::TERM))?)
     });

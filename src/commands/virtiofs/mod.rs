@@ -12,6 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use plyfs_host::sys;
 use plyfs_overlay::{Config, StatOverride, is_real_root};
 use plyfs_virtiofs::Adapter;
 use plyfs_virtiofs::device::{self, Socket};
@@ -22,17 +23,16 @@ use args::Sandbox;
 pub(crate) use args::VirtiofsArgs;
 use report::Reporter;
 
-use super::mount::stop_signals;
 use crate::backend::Backend;
 use crate::layers::{self, Created};
-use crate::{output, server, sys};
+use crate::{output, server};
 
 pub(crate) fn virtiofs(args: &VirtiofsArgs) -> Result<()> {
     // First, while no descriptor of ours can have that number.
     let inherited = args.fd.map(adopt).transpose()?;
     let mut config = layers::configure(&args.overlay)?;
     layers::find_image(&mut config)?;
-    let mut signals = stop_signals();
+    let mut signals = sys::stop_signals();
     signals.add(Signal::SIGUSR1);
     signals.thread_block()?;
     let listen = || inherited.map_or_else(|| bind(args), Ok);

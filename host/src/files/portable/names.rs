@@ -12,7 +12,7 @@ use rustix::io::Result;
 use super::places::Directory;
 use super::{Handle, sys};
 use crate::Metadata;
-use crate::host::escaped::{escape, unescape};
+use crate::files::escaped::{escape, unescape};
 
 impl Directory {
     /// How `name` is stored here, with the file's attributes.

@@ -1,8 +1,14 @@
-//! An entry of the mount table, on any platform.
+//! This process's mount table. Reading it sends no request to any FUSE server.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(target_os = "macos", path = "macos.rs")]
+mod sys;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+
+pub use sys::mount_table;
 
 /// One mount.
 #[derive(Clone, Debug)]
@@ -17,7 +23,7 @@ pub struct MountEntry {
     /// The source given at mount time.
     pub source: OsString,
     /// The superblock's options, still with octal escapes. macOS has only `user_id`.
-    pub(crate) options: Vec<u8>,
+    options: Vec<u8>,
 }
 
 impl MountEntry {
@@ -31,7 +37,8 @@ impl MountEntry {
         self.values(name).next()
     }
 
-    pub(crate) fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = OsString> + 'a {
+    /// The value of each option `name`.
+    pub fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = OsString> + 'a {
         let items = self.options.split(|&byte| byte == b',');
         items.filter_map(|item| match item.strip_prefix(name.as_bytes())? {
             [] => Some(OsString::new()),
@@ -42,7 +49,7 @@ impl MountEntry {
 }
 
 /// Undoes the table's `\ooo` escapes.
-pub(crate) fn decode(mut text: &[u8]) -> OsString {
+fn decode(mut text: &[u8]) -> OsString {
     let mut plain = Vec::with_capacity(text.len());
     loop {
         let (byte, rest) = match *text {

@@ -1,6 +1,7 @@
-//! Access to the host's files through handles, shared with the engine. Not a stable interface.
+//! The host's files, reached through handles and never through a symlink.
 //!
 //! `linux` and `portable` each give a `Handle` with the same methods.
+#![expect(missing_docs, reason = "those without are named after their system calls")]
 
 mod contents;
 mod descriptors;

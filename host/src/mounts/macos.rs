@@ -1,4 +1,4 @@
-//! macOS has no overlayfs. What remains is the mount table, which asks no server anything.
+//! The mount table, from getfsstat(2).
 #![allow(unsafe_code)]
 
 use std::ffi::{OsString, c_char};
@@ -6,9 +6,7 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use plyfs_overlay::Config;
-
-use crate::{Error, MountEntry};
+use super::MountEntry;
 
 /// Every mount, oldest first.
 pub fn mount_table() -> io::Result<Vec<MountEntry>> {
@@ -52,30 +50,4 @@ impl MountEntry {
         let nearest = above.max_by_key(|entry| entry.mountpoint.as_os_str().len());
         Ok(nearest.ok_or(io::ErrorKind::NotFound)?.device)
     }
-
-    /// Only a kernel overlay shows its layers, so there are none.
-    pub fn layers(&self) -> Config {
-        Config::default()
-    }
-}
-
-/// A hold on the upper of a kernel overlay, of which there is none.
-#[derive(Debug)]
-pub struct Claim {
-    _locks: Vec<std::fs::File>,
-}
-
-/// Always fails with [`Error::NeedsLinux`].
-pub fn probe() -> Result<(), Error> {
-    Err(Error::NeedsLinux)
-}
-
-/// Always fails with [`Error::NeedsLinux`].
-pub fn mount(_: &Config, _mountpoint: &Path) -> Result<Claim, Error> {
-    Err(Error::NeedsLinux)
-}
-
-/// No kernel overlay can be using the layers.
-pub fn refuse_if_mounted(_: &Config) -> Result<(), Error> {
-    Ok(())
 }

@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result};
 use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::path::Arg;
 
-use crate::host::is_plain_name;
+use crate::files::is_plain_name;
 use crate::{Device, FileKind, Metadata, Timestamp};
 
 pub(super) const INSPECT: OFlags = OFlags::PATH;

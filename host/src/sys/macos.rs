@@ -1,18 +1,17 @@
 //! The calls of macOS.
+#![expect(missing_docs, reason = "`linux` has them")]
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
-use nix::libc;
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
-/// `OPEN_MAX`: setrlimit(2) may refuse more, though the hard limit is infinite.
-pub(crate) const MOST_DESCRIPTORS: Option<u64> = Some(10240);
-pub(crate) const WHO_USES: &str = "lsof";
+use crate::Metadata;
 
 unsafe extern "C" {
     fn sync_volume_np(path: *const c_char, flags: c_int) -> c_int;
@@ -27,7 +26,7 @@ fn on_path(path: &Path, call: impl FnOnce(*const c_char) -> c_int) -> rustix::io
 }
 
 /// Closes what the caller passed beyond stderr. The process must not have opened anything yet.
-pub(crate) fn close_inherited_descriptors() {
+pub fn close_inherited_descriptors() {
     let entries = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
     let open: Vec<c_int> = entries.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
     for fd in open.into_iter().filter(|&fd| fd > 2) {
@@ -36,31 +35,41 @@ pub(crate) fn close_inherited_descriptors() {
     }
 }
 
-pub(crate) fn flush_mount(mountpoint: &Path) -> io::Result<()> {
+pub fn flush_mount(mountpoint: &Path) -> io::Result<()> {
     const SYNC_VOLUME_WAIT: c_int = 2;
     // SAFETY: the path is a C string.
     Ok(on_path(mountpoint, |path| unsafe { sync_volume_np(path, SYNC_VOLUME_WAIT) })?)
 }
 
-pub(crate) fn peer_uid(stream: &UnixStream) -> io::Result<u32> {
+pub fn peer_uid(stream: &UnixStream) -> io::Result<u32> {
     Ok(nix::unistd::getpeereid(stream)?.0.as_raw())
 }
 
-/// Fails with the way out if nothing can be mounted through fuser's backend.
-pub(crate) fn probe_fuse() -> Result<()> {
-    // macOS 26 is Darwin 25, and no later macOS can have a number that low.
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    if release.split('.').next().and_then(|major| major.parse::<u32>().ok()) <= Some(25) {
-        bail!("mounting needs macOS 27 or later; update, or use `plyfs vm-disk` with a Linux VM");
-    }
-    ensure!(
-        cfg!(feature = "nfs") || Path::new("/Library/Filesystems/macfuse.fs").exists(),
-        "this build needs macFUSE 5.5 or later; install it, or build with the default features"
-    );
+/// Only root overrides modes here, and what it starts is root too.
+pub fn hand_on_mode_override() -> std::io::Result<()> {
     Ok(())
 }
 
-/// Only root overrides modes here, and what it starts is root too.
-pub(crate) fn hand_on_mode_override() -> std::io::Result<()> {
-    Ok(())
+pub fn forbid_core_dump() -> rustix::io::Result<()> {
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
+}
+
+pub fn mount_tmpfs(_folder: &Path, _options: &CStr) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn change_tmpfs(_folder: &Path, _options: &str) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn make_whiteout(_path: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn sync_filesystem(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn make_special(_: &Path, _: &Metadata) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }

@@ -1,36 +1,35 @@
 //! The structures on disk. All numbers are little-endian.
 
+use plyfs_host::FileKind;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::FileKind;
-
-pub(super) const BLOCK_BITS: u8 = 12;
+pub(crate) const BLOCK_BITS: u8 = 12;
 /// The unit in which data is placed.
 pub const BLOCK_SIZE: u64 = 1 << BLOCK_BITS;
-pub(super) const BLOCK: usize = BLOCK_SIZE as usize;
-pub(super) const MAGIC: u32 = 0xE0F5_E1E2;
-pub(super) const SUPERBLOCK_AT: u64 = 1024;
+pub(crate) const BLOCK: usize = BLOCK_SIZE as usize;
+pub(crate) const MAGIC: u32 = 0xE0F5_E1E2;
+pub(crate) const SUPERBLOCK_AT: u64 = 1024;
 /// An inode's number is its distance from the start of the metadata, in these units.
-pub(super) const SLOT: u64 = 32;
+pub(crate) const SLOT: u64 = 32;
 
-pub(super) const FEATURE_MTIME: u32 = 0x2;
-pub(super) const FEATURE_CHUNKS: u32 = 0x4;
-pub(super) const FEATURE_DEVICES: u32 = 0x8;
+pub(crate) const FEATURE_MTIME: u32 = 0x2;
+pub(crate) const FEATURE_CHUNKS: u32 = 0x4;
+pub(crate) const FEATURE_DEVICES: u32 = 0x8;
 
 // An inode's `format` is its layout above one bit that says that it has 64 bytes.
 /// Whole blocks, from the one that `data` names.
-pub(super) const PLAIN: u16 = 1;
+pub(crate) const PLAIN: u16 = 1;
 /// The same, but the last part of a block follows the inode.
-pub(super) const INLINE: u16 = 2 << 1 | 1;
+pub(crate) const INLINE: u16 = 2 << 1 | 1;
 /// A [`Chunk`] for each piece follows the inode, and `data` gives their size.
-pub(super) const CHUNKED: u16 = 4 << 1 | 1;
-pub(super) const CHUNK_BITS_MASK: u32 = 0x1f;
-pub(super) const CHUNKS_NAME_DEVICES: u32 = 0x20;
+pub(crate) const CHUNKED: u16 = 4 << 1 | 1;
+pub(crate) const CHUNK_BITS_MASK: u32 = 0x1f;
+pub(crate) const CHUNKS_NAME_DEVICES: u32 = 0x20;
 
-pub(super) const XATTR_HEADER: usize = 12;
+pub(crate) const XATTR_HEADER: usize = 12;
 /// A name is stored without its prefix. The ACLs' prefixes are their whole names.
-pub(super) const XATTR_PREFIXES: [(u8, &str); 5] = [
+pub(crate) const XATTR_PREFIXES: [(u8, &str); 5] = [
     (1, "user."),
     (2, "system.posix_acl_access"),
     (3, "system.posix_acl_default"),
@@ -42,7 +41,7 @@ macro_rules! on_disk {
     ($(struct $name:ident { $($field:ident: $type:ty,)* })*) => {$(
         #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
         #[repr(C)]
-        pub(super) struct $name { $(pub(super) $field: $type,)* }
+        pub(crate) struct $name { $(pub(crate) $field: $type,)* }
     )*};
 }
 
@@ -114,7 +113,7 @@ const _: () = assert!(size_of::<Superblock>() == 128 && size_of::<RawInode>() ==
 
 impl RawInode {
     /// The first word stands for the whole header.
-    pub(super) fn xattr_bytes(&self) -> usize {
+    pub(crate) fn xattr_bytes(&self) -> usize {
         match usize::from(self.xattr_words.get()) {
             0 => 0,
             words => XATTR_HEADER + (words - 1) * 4,
@@ -122,7 +121,7 @@ impl RawInode {
     }
 }
 
-pub(super) fn dirent_kind(kind: FileKind) -> u8 {
+pub(crate) fn dirent_kind(kind: FileKind) -> u8 {
     match kind {
         FileKind::File => 1,
         FileKind::Directory => 2,

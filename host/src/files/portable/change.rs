@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 
 use super::places::{Directory, Known, begin_move};
 use super::{Handle, sys};
-use crate::host::{Access, At, Rename};
+use crate::files::{Access, At, Rename};
 use crate::{Device, FileKind, Metadata};
 
 impl Handle {

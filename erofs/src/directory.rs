@@ -1,18 +1,18 @@
 //! A directory's data: blocks of entries sorted by name, each with its records before its names.
 
+use plyfs_host::FileKind;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::format::{BLOCK, Dirent, dirent_kind};
-use crate::FileKind;
+use crate::format::{BLOCK, Dirent, dirent_kind};
 
-pub(super) struct Listed<'a> {
-    pub(super) name: &'a [u8],
-    pub(super) inode: u64,
-    pub(super) kind: FileKind,
+pub(crate) struct Listed<'a> {
+    pub(crate) name: &'a [u8],
+    pub(crate) inode: u64,
+    pub(crate) kind: FileKind,
 }
 
 /// The last block is not padded.
-pub(super) fn encode(mut entries: &[Listed<'_>]) -> Vec<u8> {
+pub(crate) fn encode(mut entries: &[Listed<'_>]) -> Vec<u8> {
     let mut data = Vec::new();
     while !entries.is_empty() {
         data.resize(data.len().next_multiple_of(BLOCK), 0);
@@ -37,24 +37,24 @@ pub(super) fn encode(mut entries: &[Listed<'_>]) -> Vec<u8> {
 }
 
 /// One block, which has at least one entry.
-pub(super) struct Block<'a> {
+pub(crate) struct Block<'a> {
     bytes: &'a [u8],
     records: &'a [Dirent],
 }
 
 impl<'a> Block<'a> {
     /// `None` here and below means that the block is damaged.
-    pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
+    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let names_at = Dirent::ref_from_prefix(bytes).ok()?.0.name_at.get();
         let records = <[Dirent]>::ref_from_bytes(bytes.get(..names_at.into())?).ok()?;
         (!records.is_empty()).then_some(Self { bytes, records })
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.records.len()
     }
 
-    pub(super) fn entry(&self, number: usize) -> Option<(&'a [u8], u64)> {
+    pub(crate) fn entry(&self, number: usize) -> Option<(&'a [u8], u64)> {
         let record = self.records.get(number)?;
         let rest = self.bytes.get(record.name_at.get().into()..)?;
         let name = match self.records.get(number + 1) {

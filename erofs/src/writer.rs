@@ -9,13 +9,12 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
+use plyfs_host::{FileKind, is_plain_name};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::directory::{self, Listed};
-use super::format::*;
-use super::{Blob, Body, Inode, InodeId, Tree};
-use crate::FileKind;
-use crate::host::is_plain_name;
+use crate::directory::{self, Listed};
+use crate::format::*;
+use crate::{Blob, Body, Inode, InodeId, Tree};
 
 /// Device numbers have 16 bits.
 pub const MOST_BLOBS: usize = u16::MAX as usize;

@@ -92,7 +92,6 @@ impl Timestamp {
 
 /// The attributes of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Metadata {
     /// The filesystem that holds the file.
     pub filesystem: Device,

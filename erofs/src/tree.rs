@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::{Index, IndexMut};
 
-use crate::{Device, FileKind, Timestamp};
+use plyfs_host::{Device, FileKind, Timestamp};
 
 /// Inodes that no directory leads to any more are left out of the image.
 #[derive(Clone, Debug)]
 pub struct Tree(Vec<Inode>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct InodeId(pub(super) usize);
+pub struct InodeId(pub(crate) usize);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Inode {

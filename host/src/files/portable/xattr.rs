@@ -8,11 +8,11 @@ use rustix::io::{Errno, Result};
 
 use super::{Handle, NO_XATTR};
 use crate::FileKind;
-use crate::host::{Access, Object};
+use crate::files::{Access, Object};
 
 impl Object<'_> {
     /// A file that may not be read shows none, so that it can still be looked up.
-    pub(in crate::host) fn list_raw(self, buffer: &mut [u8]) -> Result<usize> {
+    pub(in crate::files) fn list_raw(self, buffer: &mut [u8]) -> Result<usize> {
         match self.readable() {
             Ok(None) | Err(Errno::ACCESS) => Ok(0),
             Ok(Some(file)) => fs::flistxattr(&file, buffer),
@@ -20,7 +20,7 @@ impl Object<'_> {
         }
     }
 
-    pub(in crate::host) fn get_raw(self, key: &OsStr, buffer: &mut [u8]) -> Result<usize> {
+    pub(in crate::files) fn get_raw(self, key: &OsStr, buffer: &mut [u8]) -> Result<usize> {
         fs::fgetxattr(&self.readable()?.ok_or(NO_XATTR)?, key, buffer)
     }
 
@@ -28,7 +28,7 @@ impl Object<'_> {
         fs::fsetxattr(&self.readable()?.ok_or(Errno::PERM)?, key, value, flags)
     }
 
-    pub(in crate::host) fn remove_raw(self, key: &OsStr) -> Result<()> {
+    pub(in crate::files) fn remove_raw(self, key: &OsStr) -> Result<()> {
         fs::fremovexattr(&self.readable()?.ok_or(NO_XATTR)?, key)
     }
 

@@ -7,14 +7,13 @@ use std::num::NonZeroU32;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use plyfs_host::{Device, Error, FileKind, Handle, Metadata, Result, Timestamp, is_plain_name};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::directory::Block;
-use super::format::*;
-use super::{Blob, Body, Extent, Inode, InodeId, Tree};
-use crate::host::{Handle, is_plain_name};
-use crate::{Device, Error, FileKind, Metadata, Result, Timestamp};
+use crate::directory::Block;
+use crate::format::*;
+use crate::{Blob, Body, Extent, Inode, InodeId, Tree};
 
 /// No real filesystem has this number.
 const FILESYSTEM: Device = Device { major: u32::MAX, minor: 0 };
@@ -39,7 +38,7 @@ pub struct Record {
 
 /// Where a directory's or a symlink's data lies. That is all that an open directory keeps.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
+pub struct Span {
     inode: u64,
     size: u64,
     block: u32,
@@ -48,7 +47,7 @@ pub(crate) struct Span {
 }
 
 impl Record {
-    pub(crate) fn entries(&self) -> Result<Span> {
+    pub fn entries(&self) -> Result<Span> {
         match self.kind {
             FileKind::Directory => Ok(self.span()),
             _ => Err(Errno::NOTDIR.into()),
@@ -156,12 +155,12 @@ impl Image {
         Ok(self.locate(&dir.entries()?, name)?.map(|(record, _)| record))
     }
 
-    pub(crate) fn owner_of(&self, span: &Span) -> Result<Record> {
+    pub fn owner_of(&self, span: &Span) -> Result<Record> {
         self.record(span.inode)
     }
 
     /// Also says where the entry stands in `dir`, unless that takes more than 32 bits.
-    pub(crate) fn locate(&self, dir: &Span, name: &OsStr) -> Result<Option<(Record, Option<u32>)>> {
+    pub fn locate(&self, dir: &Span, name: &OsStr) -> Result<Option<(Record, Option<u32>)>> {
         let damaged = || self.damaged("a directory is malformed");
         let (mut blocks, mut buffer) = (0..dir.size.div_ceil(BLOCK_SIZE), [0; BLOCK]);
         while !blocks.is_empty() {
@@ -191,7 +190,7 @@ impl Image {
     }
 
     /// Runs `action` on the name and inode at a position that [`locate`](Self::locate) gave.
-    pub(crate) fn at<T>(
+    pub fn at<T>(
         &self,
         dir: &Span,
         position: u32,
@@ -205,7 +204,7 @@ impl Image {
     }
 
     /// Calls `visit` with each name and its inode's number.
-    pub(crate) fn list(&self, dir: &Span, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
+    pub fn list(&self, dir: &Span, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
         let damaged = || self.damaged("a directory is malformed");
         let mut buffer = [0; BLOCK];
         for number in 0..dir.size.div_ceil(BLOCK_SIZE) {
@@ -291,7 +290,7 @@ impl Image {
         Ok(tree)
     }
 
-    pub(crate) fn damaged(&self, detail: &str) -> Error {
+    pub fn damaged(&self, detail: &str) -> Error {
         let cause = format!("the image {:?} is damaged: {detail}; import it again", self.path);
         Error::because(Errno::IO, cause)
     }
