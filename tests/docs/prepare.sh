@@ -43,7 +43,7 @@ prepare_block() {
         plyfs image import oci:/tmp/oci:debian debian >/dev/null'
 }
 
-# The guest does as docs/reference/virtiofs.md says, and leaves a file.
+# The guest does as docs/guides/virtual-machines.md says, and leaves a file.
 prepare_guest() {
     cp /run/share/guest/vmlinuz .
     mkdir -p initramfs/mnt
@@ -65,8 +65,7 @@ prepare_command() {
     'docs/reference/commands.md plyfs '@(unmount|status)*) steps='plyfs mount --lower base --upper changes merged' ;;
     'docs/reference/options.md plyfs mount -o'*) unmount_all ;;
     *'--image python'*) steps='plyfs image import oci:/run/share/oci:python python' ;;
-    *'plyfs commit --image tools'*) steps='plyfs run --image debian --commit tools -- sh -c ">/make"' ;;
-    *'plyfs commit merged'*) steps='plyfs mount --image app --upper changes merged && echo new >merged/new' ;;
+    *'examples/cached-build.sh '*) install -D {"$repository",.}/examples/cached-build.sh ;;
     *'plyfs-faults '*) steps='rm -rf new && mkdir new' ;;
     *' qemu-system-x86_64 '*) prepare_guest ;;
     *' cp '*/vms/one/*) steps='plyfs vm-disk --image debian /vms/one' ;;
