@@ -1,35 +1,26 @@
-//! The `plyfs` command: arguments, output and process life.
+//! The `plyfs` command: arguments and output. `plyfs-server`, `plyfs-workspace` and the crates
+//! below them do the work.
 
 mod amount;
-mod backend;
+mod args;
 mod cli;
 mod commands;
-mod control;
-mod image_layer;
-#[cfg(target_os = "linux")]
-mod kernel_image;
-mod layers;
 mod log;
-mod mounts;
+mod mount_program;
 mod output;
-mod probe;
-mod rendezvous;
-mod report;
-mod server;
-mod subordinate_owners;
-mod workspace;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
+
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, doctor, image, manual, mount, program, run, status, unmount, virtiofs,
-    vm_disk,
+    changes, check, commit, doctor, image, manual, mount, run, status, unmount, virtiofs, vm_disk,
 };
 
 fn main() -> ExitCode {
-    if let Some(args) = program::recognise() {
-        return program::mount(&args)
+    if let Some(args) = mount_program::recognise() {
+        return mount_program::mount(&args)
             .inspect_err(log::fatal)
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
@@ -59,7 +50,7 @@ fn main() -> ExitCode {
         Command::Image(args) => image::image(&args),
         Command::VmDisk(args) => vm_disk::vm_disk(&args).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
-        Command::Manual(args) => manual::manual(&args).map(|()| ExitCode::SUCCESS),
+        Command::Manual(args) => manual::manual(&args, Cli::command()).map(|()| ExitCode::SUCCESS),
         Command::Doctor(format) => doctor::doctor(format),
     };
     outcome.unwrap_or_else(|error| {

@@ -8,6 +8,7 @@ mod files;
 mod metadata;
 mod mounts;
 pub mod sys;
+pub mod terminal;
 
 pub use error::{Error, Result};
 pub use files::*;

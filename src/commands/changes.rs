@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use plyfs_server::{Job, Outcome, Target};
+use plyfs_workspace::Listing;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::Format;
-use crate::output;
-use crate::workspace::{Job, Listing, Outcome, Target, TargetArgs};
+use crate::args::TargetArgs;
+use crate::output::{self, Format};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -59,7 +60,7 @@ pub(crate) struct RefreshArgs {
 
 pub(crate) fn diff(args: &DiffArgs) -> Result<()> {
     let job = if args.patch { Job::Patch } else { Job::Diff };
-    let changes = match Target::find(&args.target)?.run(&job).context("cannot list the changes")? {
+    let changes = match args.target.find()?.run(&job).context("cannot list the changes")? {
         Outcome::Patch(patch) if io::stdout().is_terminal() => {
             return output::print_bytes(without_controls(&patch).as_bytes());
         }
@@ -74,7 +75,7 @@ pub(crate) fn diff(args: &DiffArgs) -> Result<()> {
 
 pub(crate) fn apply(args: &ApplyArgs) -> Result<()> {
     let job = Job::Apply { dry_run: args.dry_run, force: args.force };
-    let changes = listing(Target::find(&args.target)?.run(&job).context("cannot apply")?)?;
+    let changes = listing(args.target.find()?.run(&job).context("cannot apply")?)?;
     print(args.format, &changes, Some(!args.dry_run))
 }
 

@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use plyfs_image_store::Store;
+use plyfs_server::{Job, Outcome};
+use plyfs_workspace::Problem;
 use serde_json::json;
 
-use crate::cli::Format;
-use crate::workspace::{Job, Outcome, Problem, Target, TargetArgs};
-use crate::{layers, output};
+use crate::args::TargetArgs;
+use crate::output::{self, Format};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -27,7 +28,7 @@ pub(crate) struct CheckArgs {
 }
 
 pub(crate) fn check(args: &CheckArgs) -> Result<ExitCode> {
-    let config = layers::configure(&args.target.layers)?;
+    let config = args.target.layers.config()?;
     let has_upper = args.target.mountpoint.is_some() || config.upper.is_some();
     ensure!(has_upper || config.lowers.is_empty(), "name the upper layer to check, with --upper");
     let mut problems = Vec::new();
@@ -39,7 +40,7 @@ pub(crate) fn check(args: &CheckArgs) -> Result<ExitCode> {
     // Over a damaged image, a whiteout could look needless that is not.
     if has_upper && problems.iter().all(|problem| problem.repaired) {
         let job = Job::Check { repair: args.repair };
-        match Target::find(&args.target)?.run(&job).context("cannot check the layers")? {
+        match args.target.find()?.run(&job).context("cannot check the layers")? {
             Outcome::Problems(found) => problems.extend(found),
             _ => bail!("the server answered another question"),
         }

@@ -6,12 +6,11 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_kernel_overlay as kernel;
+use plyfs_server::Backend;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::backend::Backend;
-use crate::cli::Format;
-use crate::output;
+use crate::output::{self, Format};
 
 #[derive(Serialize)]
 struct Finding {
@@ -74,7 +73,7 @@ fn check_mount(backend: Backend, trial: &Result<()>) -> Result<()> {
     match (kernel::probe(), backend) {
         #[cfg(target_os = "linux")]
         (Err(kernel::Error::NotPermitted), Backend::Fuse) => {
-            crate::probe::probe_fuse()?;
+            plyfs_server::probe_fuse()?;
             check_fusermount()
         }
         (Err(error), Backend::Kernel) => Err(error.into()),

@@ -12,8 +12,7 @@ use indicatif::HumanBytes;
 use plyfs_image_store::{Platform, Store, Summary, Transfer};
 
 use super::image_progress::Bars;
-use crate::cli::Format;
-use crate::output;
+use crate::output::{self, Format};
 
 #[derive(Args)]
 pub(crate) struct ImageArgs {

@@ -5,14 +5,20 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::{Args, Command, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 use serde_json::json;
 
-use crate::cli::{Cli, EXIT_STATUS, Format};
-use crate::output;
+use crate::output::{self, Format};
+
+pub(crate) const EXIT_STATUS: &str = "Exit status:
+  0  success
+  1  failure, or `check` left a problem
+  2  a malformed command line
+  `run` gives its command's, or 125 if plyfs failed, 126 if the command could not
+  be executed, and 127 if it was not found";
 
 /// Where each shell looks, under a `share` folder.
 const COMPLETIONS: [(Shell, &str); 3] = [
@@ -30,8 +36,8 @@ pub(crate) struct ManualArgs {
     dir: PathBuf,
 }
 
-pub(crate) fn manual(args: &ManualArgs) -> Result<()> {
-    let mut command = Cli::command().disable_help_subcommand(true);
+pub(crate) fn manual(args: &ManualArgs, plyfs: Command) -> Result<()> {
+    let mut command = plyfs.disable_help_subcommand(true);
     command.build();
     let mut files = Vec::new();
     add_pages(&command, &mut files)?;

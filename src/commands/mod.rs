@@ -6,12 +6,8 @@ pub(crate) mod commit;
 pub(crate) mod doctor;
 pub(crate) mod image;
 mod image_progress;
-#[cfg(target_os = "linux")]
-mod kernel_watch;
 pub(crate) mod manual;
 pub(crate) mod mount;
-pub(crate) mod program;
-mod relaunch;
 pub(crate) mod run;
 pub(crate) mod status;
 pub(crate) mod unmount;

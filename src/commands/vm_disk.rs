@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use plyfs_image_store::{DiskFormat, DiskOptions, Disks, Image, Store};
 use plyfs_overlay::{ChangeSet, Config};
+use plyfs_workspace::layers;
 use serde::Serialize;
 
 use crate::amount::amount;
-use crate::cli::Format;
-use crate::{image_layer, output, workspace};
+use crate::output::{self, Format};
 
 const LOWER_SERIAL: &str = "plyfs-lower";
 const UPPER_SERIAL: &str = "plyfs-upper";
@@ -96,8 +96,8 @@ pub(crate) fn vm_disk(args: &VmDiskArgs) -> Result<()> {
 fn changes_in(upper: &Path, image: &Image) -> Result<ChangeSet<'static>> {
     let mut config = Config::default();
     (config.image, config.upper) = (Some(image.files.clone()), Some(upper.into()));
-    image_layer::keep_owners(&mut config);
-    Ok(ChangeSet::open(&workspace::for_reading(&config)?.as_written()?)?)
+    layers::image::keep_owners(&mut config);
+    Ok(ChangeSet::open(&layers::for_reading(&config)?.as_written()?)?)
 }
 
 impl<'a> Report<'a> {

@@ -1,8 +1,5 @@
 //! `plyfs run`: chooses the layers, has the sandbox run the command, and deals with its changes.
 
-mod apply;
-mod image_root;
-mod layout;
 mod memory;
 mod step;
 mod summary;
@@ -16,14 +13,16 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use plyfs_image_store::Image;
 use plyfs_overlay::{Bases, Config, PORTABLE};
-use plyfs_sandbox::{self as sandbox, Command, Ending, Failure, Prepared, Sandbox, Scratch};
+use plyfs_sandbox::{
+    self as sandbox, Command, Ending, Failure, Identity, Prepared, Sandbox, Scratch,
+};
+use plyfs_server::{self as server, Backend};
+use plyfs_workspace::layers::{self, Created};
+use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply, image_root};
+use plyfs_workspace::{as_owner, enter_namespace};
 
-use crate::backend::{self, Backend};
-use crate::cli::OverlayArgs;
-use crate::layers::{self, Created};
-use crate::workspace::as_owner;
-use crate::{output, server};
-use layout::{Layout, Shape};
+use crate::args::OverlayArgs;
+use crate::output;
 use memory::Memory;
 use step::Step;
 use summary::Fate;
@@ -80,11 +79,11 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     let step = Step::plan(args, request.command.words(), &request.config)?;
     // The server needs the image's owners, and a tmpfs must outlast the command.
     if request.image.is_some() || args.memory.memory.is_some() {
-        enter_namespace(request.image.is_some())
+        enter_namespace(if request.image.is_some() { Identity::Root } else { Identity::Same })
             .context("--image and --memory need a mount namespace")?;
     }
     let (view, mut layout) =
-        backend::first_working(&args.overlay.backend, "make the view", |it| request.prepare(it))?;
+        server::first_working(&args.overlay.backend, "make the view", |it| request.prepare(it))?;
     args.memory.bound_inodes(&layout.scratch, layout.folder()).context("cannot set --inodes")?;
     let ending = run_and_record(view, &layout)?;
     ending.remark.iter().for_each(output::note);
@@ -92,7 +91,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     args.memory.explain(layout.scratch.path(), !status.success());
 
     if args.apply && status.success() {
-        summary::print(&apply::apply(&mut layout)?, Fate::Applied, args.json);
+        summary::print(&apply(&mut layout)?, Fate::Applied, args.json);
     } else if let Some(step) = step {
         step.finish(status, &layout, args.json)?;
     } else {
@@ -125,7 +124,7 @@ fn run_and_record((view, backend): (Prepared, Backend), layout: &Layout) -> Resu
 impl<'a> Request<'a> {
     fn new(args: &'a RunArgs) -> Result<Self> {
         let here = env::current_dir().context("cannot find the current folder")?;
-        let mut asked = layers::configure(&args.overlay)?;
+        let mut asked = args.overlay.config()?;
         refuse_linux_features(args, &asked)?;
         let image = layers::find_image(&mut asked)?;
         if asked.lowers.is_empty() && image.is_none() {
@@ -167,12 +166,25 @@ impl<'a> Request<'a> {
     fn prepare(&self, backend: Backend) -> Result<((Prepared, Backend), Layout), Failure> {
         let maker = match backend {
             Backend::Fuse => {
-                crate::probe::probe_fuse().map_err(Failure::Unavailable)?;
-                sandbox::Backend::Fuse(server::open)
+                plyfs_server::probe_fuse().map_err(Failure::Unavailable)?;
+                sandbox::Backend::Fuse(layers::open)
             }
-            Backend::Kernel => sandbox::Backend::Kernel(backend::mount_kernel),
+            Backend::Kernel => sandbox::Backend::Kernel(server::mount_kernel),
         };
-        let layout = Layout::new(self, maker).map_err(Failure::BadInput)?;
+        let plan = Plan {
+            config: &self.config,
+            image: self.image.as_ref(),
+            allowed: &self.allowed,
+            purpose: match self.args {
+                RunArgs { apply: true, .. } => Purpose::Apply,
+                RunArgs { commit: Some(_), .. } => Purpose::Commit,
+                _ => Purpose::List,
+            },
+            has_mount_options: !self.args.overlay.options.is_empty(),
+            is_in_memory: self.args.memory.memory.is_some(),
+            tmpfs: self.args.memory.medium(),
+        };
+        let layout = Layout::new(&plan, maker).map_err(Failure::BadInput)?;
         // The folder's own comes first, since the other lies in its work folder.
         let created = layout.view().overlays().into_iter().rev().map(Created::missing_folders);
         let mut created = created.collect::<Result<Vec<_>>>().map_err(Failure::BadInput)?;
@@ -195,7 +207,7 @@ impl<'a> Request<'a> {
             },
         };
         let view =
-            backend::unmarking_on_failure(&sandbox.view.overlays(), || sandbox.prepare(maker))?;
+            server::unmarking_on_failure(&sandbox.view.overlays(), || sandbox.prepare(maker))?;
         created.into_iter().for_each(Created::keep);
         Ok(((view, backend), layout))
     }
@@ -222,13 +234,5 @@ fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {
         !PORTABLE || args.memory.memory.is_none(),
         "--memory needs Linux; give --upper a folder on a RAM disk instead"
     );
-    Ok(())
-}
-
-/// Moves this process, which has no threads yet, to where it can mount unseen. A plain user stays
-/// the same user there, or with `as_root` becomes root, and has their subordinate ids too.
-pub(crate) fn enter_namespace(as_root: bool) -> Result<()> {
-    let identity = if as_root { sandbox::Identity::Root } else { sandbox::Identity::Same };
-    sandbox::enter_namespace(identity)?.into_iter().for_each(output::note);
     Ok(())
 }

@@ -5,18 +5,17 @@ use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
 use plyfs_overlay::{ChangeSet, Config};
+use plyfs_workspace::run::{Layout, Shape};
+use plyfs_workspace::{CommitRequest, Held, Listing};
 use rustix::io::Errno;
 use serde_json::json;
 
 use super::RunArgs;
-use super::layout::{Layout, Shape};
 use super::summary::{self, Fate};
-use crate::commands::commit::Order;
 use crate::output;
-use crate::workspace::{Held, Listing};
 
 pub(super) struct Step {
-    order: Order,
+    order: CommitRequest,
     /// How many lowers the user gave. Any further one only holds mount points.
     lowers: usize,
 }
@@ -30,7 +29,11 @@ impl Step {
     ) -> Result<Option<Self>> {
         let Some(name) = &args.commit else { return Ok(None) };
         let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
-        let order = Order::new(name, Some(words.join(" ")), &args.overlay)?;
+        let order = CommitRequest::new(
+            name,
+            Some(words.join(" ")),
+            args.overlay.config()?.store.as_deref(),
+        )?;
         order.store_for(config)?;
         if config.image.is_some() && !config.lowers.is_empty() {
             let mut folders = config.clone();

@@ -3,10 +3,10 @@
 use std::io::{IsTerminal, stderr};
 use std::path::Path;
 
+use plyfs_workspace::Listing;
 use serde_json::json;
 
 use crate::output::{self, inert, lossy};
-use crate::workspace::Listing;
 
 /// What became of the changes.
 #[derive(Clone, Copy)]

@@ -7,7 +7,8 @@ use plyfs_virtiofs::Options;
 use plyfs_virtiofs::device::{Settings, Tag};
 
 use crate::amount::amount;
-use crate::cli::{Format, OverlayArgs};
+use crate::args::OverlayArgs;
+use crate::output::Format;
 
 #[derive(Args)]
 pub(crate) struct VirtiofsArgs {

@@ -9,14 +9,15 @@ use clap::ValueEnum;
 use nix::sys::signal::{SigSet, Signal};
 use plyfs_host::sys;
 use plyfs_overlay::Config;
+use plyfs_sandbox::Identity;
+use plyfs_server::Backend;
 use plyfs_virtiofs::device::Socket;
+use plyfs_workspace::enter_namespace;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{self, Pid, kill_process, set_parent_process_death_signal};
 
 use super::args::{Sandbox, VirtiofsArgs};
-use crate::backend::{self, Backend};
-use crate::commands::run::enter_namespace;
 
 /// Where distributions put it, off the `PATH`. That in /usr/lib/qemu is an older program.
 const USUAL_FOLDERS: [&str; 2] = ["/usr/libexec", "/usr/lib"];
@@ -28,7 +29,8 @@ pub(super) fn export(
     listen: impl FnOnce() -> Result<Socket>,
 ) -> Result<()> {
     let program = find_virtiofsd()?;
-    enter_namespace(true).context("--backend kernel needs a namespace, and the default none")?;
+    enter_namespace(Identity::Root)
+        .context("--backend kernel needs a namespace, and the default none")?;
     let config = config.checked()?;
     sys::restore_default(Signal::SIGCHLD);
     signals.add(Signal::SIGCHLD);
@@ -36,7 +38,7 @@ pub(super) fn export(
     // Kept, because a `TempDir` would remove all that is mounted on it.
     let folder = tempfile::Builder::new().prefix("plyfs-virtiofs-").tempdir();
     let merged = folder.context("cannot make a mount point")?.keep().canonicalize()?;
-    let served = backend::mount(&[Backend::Kernel], &config, &merged).and_then(|_claim| {
+    let served = plyfs_server::mount(&[Backend::Kernel], &config, &merged).and_then(|_claim| {
         let served = listen().and_then(|socket| run(&program, args, &merged, &socket, &signals));
         served.and(unmount(&merged, UnmountFlags::DETACH).context("cannot unmount the layers"))
     });

@@ -14,8 +14,10 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use plyfs_host::sys;
 use plyfs_overlay::{Config, StatOverride, is_real_root};
+use plyfs_server::Backend;
 use plyfs_virtiofs::Adapter;
 use plyfs_virtiofs::device::{self, Socket};
+use plyfs_workspace::layers::{self, Created};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
@@ -23,14 +25,12 @@ use args::Sandbox;
 pub(crate) use args::VirtiofsArgs;
 use report::Reporter;
 
-use crate::backend::Backend;
-use crate::layers::{self, Created};
-use crate::{output, server};
+use crate::output;
 
 pub(crate) fn virtiofs(args: &VirtiofsArgs) -> Result<()> {
     // First, while no descriptor of ours can have that number.
     let inherited = args.fd.map(adopt).transpose()?;
-    let mut config = layers::configure(&args.overlay)?;
+    let mut config = args.overlay.config()?;
     layers::find_image(&mut config)?;
     let mut signals = sys::stop_signals();
     signals.add(Signal::SIGUSR1);
@@ -59,7 +59,7 @@ fn serve(
 ) -> Result<()> {
     let created = Created::missing_folders(config)?;
     plyfs_kernel_overlay::refuse_if_mounted(config)?;
-    let overlay = Arc::new(server::open(config)?);
+    let overlay = Arc::new(layers::open(config)?);
     let socket = match listen() {
         Ok(socket) => socket,
         Err(error) => {
@@ -85,7 +85,7 @@ fn serve(
         confine(config);
     }
     let on_signal = reporter.clone();
-    server::spawn("signals", move || {
+    plyfs_server::spawn("signals", move || {
         while let Ok(signal) = signals.wait() {
             let printed = on_signal.print().inspect_err(crate::log::fatal);
             if signal != Signal::SIGUSR1 {

@@ -9,8 +9,7 @@ use plyfs_overlay::Overlay;
 use plyfs_virtiofs::Requests;
 use serde::Serialize;
 
-use crate::cli::Format;
-use crate::output;
+use crate::output::{self, Format};
 
 #[derive(Clone)]
 pub(super) struct Reporter {

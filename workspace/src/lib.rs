@@ -1,0 +1,22 @@
+//! An upper layer as a body of changes: making its folders, and listing, patching, applying or
+//! committing what it holds, in this process.
+//!
+//! Only an apply writes to a lower layer. Much here may enter a user namespace to get at the user's
+//! own files, so call it before starting a thread. Not a stable interface.
+#![expect(missing_docs, reason = "only plyfs uses this crate, and plain names need none")]
+
+mod commit;
+mod held;
+mod keep;
+pub mod layers;
+mod listing;
+mod owner;
+pub mod patch;
+mod problem;
+pub mod run;
+
+pub use commit::{CommitRequest, read_as_written};
+pub use held::{Held, plainly};
+pub use listing::{Json, Listing};
+pub use owner::{as_owner, enter_namespace, is_denied};
+pub use problem::Problem;

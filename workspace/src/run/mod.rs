@@ -1,0 +1,8 @@
+//! The layers of one `plyfs run`. Its changes are lost only if they were to be discarded.
+
+mod apply;
+pub mod image_root;
+mod layout;
+
+pub use apply::apply;
+pub use layout::{Layout, Plan, Purpose, Shape};
