@@ -10,9 +10,9 @@ use plyfs_fuzz::Fuzzer;
 use rustix::fs::{XattrFlags, setxattr};
 use tempfile::TempDir;
 
-use crate::id_map::Ids;
-use crate::xattr::CAPABILITY;
-use crate::{Config, FileKind, NodeId, Overlay, Result, acl};
+use crate::options::Ids;
+use crate::posix::{CAPABILITY, acl};
+use crate::{Config, FileKind, NodeId, Overlay, Result};
 
 fn parse(options: &[u8]) -> Option<Config> {
     let mut config = Config::default();

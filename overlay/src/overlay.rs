@@ -11,18 +11,14 @@ use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Index, Result, Timestamp};
 use rustix::io::Errno;
 
-use crate::bases::Recorder;
-use crate::gate::Gate;
-use crate::hard_links::Links;
-use crate::live::Live;
-use crate::lookup::NAME_MAX;
-use crate::node::Node;
-use crate::node_table::NodeTable;
-use crate::numbering::Numbering;
-use crate::open::Policy;
-use crate::ordering::Arrivals;
+use crate::copy_up::Links;
+use crate::inode::{Node, NodeId, NodeTable, Numbering};
+use crate::ops::Arrivals;
+use crate::options::Policy;
+use crate::records::Recorder;
+use crate::sys;
+use crate::tree::{Gate, Live, NAME_MAX};
 use crate::upper::Upper;
-use crate::{NodeId, sys};
 
 /// Lower layers under an optional writable one, as a tree of nodes.
 ///

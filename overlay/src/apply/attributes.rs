@@ -13,10 +13,10 @@ use rustix::io::Errno;
 use super::fold::{Fold, Place};
 use super::temporary::opened_mode;
 use super::tree::Item;
-use crate::bases::{belongs_to_place, is_unknown_id};
-use crate::caller::{SETGID, SETUID};
+use crate::posix::{SETGID, SETUID, acl};
+use crate::records::{belongs_to_place, is_unknown_id};
+use crate::sys;
 use crate::upper::Upper;
-use crate::{acl, sys};
 
 /// What a copy may get from its place.
 #[derive(Clone, Copy)]

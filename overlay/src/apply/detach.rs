@@ -9,9 +9,9 @@ use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
-use crate::Overlay;
 use crate::copy_up::Need;
-use crate::node::{Node, Storage};
+use crate::inode::{Node, Storage};
+use crate::overlay::Overlay;
 use crate::upper::Upper;
 
 impl Overlay {

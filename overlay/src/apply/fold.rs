@@ -9,13 +9,14 @@ use plyfs_layer_index::{Device, Error, FileKind, Index, Result};
 use rustix::io::Errno;
 
 use super::attributes::make_transparent;
-use super::refusals::REFUSED;
 use super::sites::{Action, Cursor, Dirs, How, Site, path_of};
-use super::temporary::{clear, hidden_name, is_temporary, opened_mode, retire};
-use crate::bases::{Base, Record, Records, Stamp, is_full, unless_full};
+use super::temporary::{clear, hidden_name, opened_mode, retire};
 use crate::changes::Survey;
-use crate::upper::{Upper, make_whiteout};
-use crate::{Overlay, sys};
+use crate::overlay::Overlay;
+use crate::records::{Base, REFUSED, Record, Records, Stamp, is_full, unless_full};
+use crate::sys;
+use crate::upper::{Upper, is_temporary};
+use crate::work::make_whiteout;
 
 /// The apply of one upper layer.
 pub(super) struct Fold<'a> {

@@ -27,12 +27,11 @@ use plyfs_layer_index::{Error, Result};
 use rustix::io::Errno;
 
 use self::fold::Fold;
-pub(crate) use self::refusals::REFUSED;
-pub(crate) use self::temporary::is_temporary;
 use self::turn::Turn;
-use crate::refresh::{Cause, News};
+use crate::changes::Change;
+use crate::overlay::Overlay;
+use crate::tree::{Cause, News};
 use crate::upper::Upper;
-use crate::{Change, Overlay};
 
 impl Overlay {
     /// Moves the changes into the topmost lower folder, empties the upper layer, and returns what

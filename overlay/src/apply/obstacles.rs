@@ -12,7 +12,7 @@ use super::fold::Fold;
 use super::refusals::refuse;
 use super::sites::{Site, path_of};
 use super::temporary::opened_mode;
-use crate::protocol::STICKY;
+use crate::posix::STICKY;
 use crate::sys;
 use crate::upper::visit_layer;
 

@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use super::fold::Fold;
 use super::sites::{Action, Dirs, How, Site};
 use super::tree::Item;
-use crate::bases::random;
-use crate::caller::SETGID;
-use crate::changes::Survey;
-use crate::{Overlay, Step};
+use crate::changes::{Step, Survey};
+use crate::overlay::Overlay;
+use crate::posix::SETGID;
+use crate::sys::random;
 
 /// A site whose names are being gone through.
 struct Level {

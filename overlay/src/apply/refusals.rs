@@ -5,13 +5,9 @@ use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::host::Object;
 use plyfs_layer_index::{Error, Result};
-use rustix::io::Errno;
 
-use crate::Overlay;
-use crate::bases::Binding;
-
-/// The errno of a refusal, whose cause says it all.
-pub(crate) const REFUSED: Errno = Errno::CANCELED;
+use crate::overlay::Overlay;
+use crate::records::{Binding, REFUSED};
 
 pub(super) fn refuse<T>(why: impl Display) -> Result<T> {
     Err(Error::because(REFUSED, format!("applied nothing, since {why}")))

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::fold::Fold;
 use super::temporary::{clear, hidden_name, retire};
-use crate::upper::{Shape, make};
+use crate::work::{Shape, make};
 
 /// An upper directory, with what the target and all lower layers keep of it.
 struct Visit {

@@ -5,25 +5,15 @@
 use std::ffi::{OsStr, OsString};
 
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::Handle;
+use plyfs_layer_index::host::{At, Handle};
 use rustix::io::Errno;
 
-use crate::bases::{random, unless_full};
-use crate::upper::{At, Upper};
-
-const PREFIX: &str = ".plyfs-apply-";
-const DIGITS: usize = 16;
-
-pub(crate) fn is_temporary(name: &OsStr) -> bool {
-    let rest = name.as_encoded_bytes().strip_prefix(PREFIX.as_bytes());
-    // Earlier releases used the first word alone.
-    name == ".plyfs-apply"
-        || rest.is_some_and(|rest| rest.len() == DIGITS && rest.iter().all(u8::is_ascii_hexdigit))
-}
+use crate::records::unless_full;
+use crate::upper::{Upper, temporary_name};
 
 /// A name that nobody else has, with a whiteout over it in `from`, which the caller syncs.
 pub(super) fn hidden_name(upper: &Upper, from: &Handle) -> Result<OsString> {
-    let name = OsString::from(format!("{PREFIX}{:0DIGITS$x}", random()));
+    let name = temporary_name();
     // Applying is the way out of a full upper.
     unless_full(upper.expect_whiteout(from).and_then(|()| upper.add_whiteout((from, &name))))?;
     Ok(name)

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Contents, Handle, Object};
+use plyfs_layer_index::host::{Access, At, Contents, Handle, Object};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
@@ -12,8 +12,8 @@ use super::attributes::Heritage;
 use super::fold::{Fold, Place};
 use super::sites::{Action, path_of};
 use super::tree::Item;
-use crate::copy_data::copy_data;
-use crate::upper::{At, Shape, make, make_whiteout};
+use crate::upper::copy_data;
+use crate::work::{Shape, make, make_whiteout};
 
 impl Fold<'_> {
     /// The copy gets the name `staged`. A stand-in becomes what it stands for.

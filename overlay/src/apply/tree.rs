@@ -2,14 +2,13 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
+use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{OPAQUE, is_whiteout_device};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 
 use super::attributes::{drop_markers, make_transparent};
 use super::fold::Fold;
 use crate::sys;
-use crate::upper::At;
 
 pub(super) struct Item {
     pub(super) name: OsString,

@@ -9,7 +9,8 @@ use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::refusals::refuse;
-use crate::{Overlay, sys};
+use crate::overlay::Overlay;
+use crate::sys;
 
 /// Any program can lock a folder, and need never let go.
 const PATIENCE: Duration = Duration::from_secs(300);

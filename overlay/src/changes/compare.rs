@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::walk::Pair;
 use super::{ChangeKind, ChangeSet, Seen, is_same_file};
-use crate::bases::{belongs_to_place, is_same_id};
+use crate::records::{belongs_to_place, is_same_id};
 
 impl ChangeSet<'_> {
     /// `old` and `new` are those of `pair`.

@@ -7,9 +7,10 @@ use plyfs_layer_index::host::Object;
 use plyfs_layer_index::markers::ORIGIN;
 use plyfs_layer_index::{Entry, Metadata, Result, Timestamp};
 
+use super::folders::Edits;
 use super::walk::Pair;
-use super::{ChangeSet, Edits, Seen};
-use crate::bases::{Base, Record, Stamp, has_changed};
+use super::{ChangeSet, Seen};
+use crate::records::{Base, Record, Stamp, has_changed};
 use crate::sys;
 
 /// How the lower layers stand to what the view took from them.

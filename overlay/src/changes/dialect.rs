@@ -11,8 +11,8 @@ use plyfs_layer_index::markers::{METACOPY, OWNER, REDIRECT};
 use plyfs_layer_index::{Error, Namespace, Result};
 use rustix::io::Errno;
 
-use crate::upper::{staging_folder, visit_layer};
-use crate::{Config, RedirectDir, is_real_root};
+use crate::options::{Config, RedirectDir, is_real_root, staging_folder};
+use crate::upper::visit_layer;
 
 impl Config {
     /// This [checked](Config::checked) configuration, with the options that its upper layer needs

@@ -5,7 +5,8 @@ use std::path::Path;
 use plyfs_layer_index::Result;
 
 use super::{ChangeSet, Seen};
-use crate::bases::{Base, Stamp, belongs_to_place, is_same_id};
+use crate::posix::acl;
+use crate::records::{Base, Stamp, belongs_to_place, is_same_id};
 
 /// The attributes in which an upper directory differs both from how it began and from the lower one.
 #[derive(Clone, Copy, Default)]
@@ -65,7 +66,7 @@ impl ChangeSet<'_> {
         for key in self.after.xattr_names(&root.entry)? {
             has_own_xattr |= self.after.rules().shown_name(&key).is_some()
                 && !belongs_to_place(&key)
-                && !crate::acl::is_acl(&key)
+                && !acl::is_acl(&key)
                 && match self.before.xattr_names(&self.before.root())?.contains(&key) {
                     true => {
                         self.before.xattr(&self.before.root(), &key)?

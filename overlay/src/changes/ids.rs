@@ -5,7 +5,7 @@ use std::path::Path;
 use plyfs_layer_index::Result;
 use plyfs_layer_index::host::{Handle, Object};
 
-use crate::acl;
+use crate::posix::acl;
 use crate::upper::visit_layer;
 
 /// Tells `user` and `group` each id that owns an entry of `layer` or is in its ACLs.

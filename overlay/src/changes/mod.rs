@@ -2,6 +2,8 @@
 //!
 //! Only the upper layer is listed, and those lower directories whose entries it hides or moves.
 
+mod bases;
+mod check;
 mod compare;
 mod conflicts;
 mod dialect;
@@ -9,6 +11,7 @@ mod folders;
 mod ids;
 mod layer;
 mod renames;
+mod split;
 mod walk;
 
 use std::ffi::OsString;
@@ -19,15 +22,18 @@ use plyfs_layer_index::host::{Contents, Handle, Object};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result, StatOverride};
 use rustix::io::Errno;
 
+pub use self::bases::Bases;
+pub use self::check::{Finding, Flaw, check};
 pub(crate) use self::conflicts::Survey;
 pub(crate) use self::folders::Edits;
 pub use self::ids::visit_ids;
 pub use self::layer::Step;
 use self::walk::Pair;
-use crate::bases::Records;
-use crate::gate::Shut;
-use crate::open::rules_for;
-use crate::{Config, Overlay, portable_format};
+use crate::options::{Config, rules_for};
+use crate::overlay::Overlay;
+use crate::records::Records;
+use crate::tree::Shut;
+use crate::upper::check_layers;
 
 const DESCRIPTORS: usize = 512;
 
@@ -139,7 +145,7 @@ impl ChangeSet<'static> {
             rules.stat_override = StatOverride::announced_by(upper)?;
         }
         let lowers = Index::open(&config.layers(), rules, DESCRIPTORS)?;
-        portable_format::check_layers(config)?;
+        check_layers(config)?;
         let open = |path: &Path| {
             let blame = |errno| Error::from(errno).during(format_args!("cannot open {path:?}"));
             Handle::open_root(path).map(Arc::new).map_err(blame)

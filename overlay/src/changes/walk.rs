@@ -8,6 +8,7 @@ use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Entry, Error, Index, Result};
 
 use super::{ChangeSet, Seen, is_same_file};
+use crate::upper::is_temporary;
 
 /// What the two trees have for one entry. At least one has something.
 pub(super) struct Pair {
@@ -23,7 +24,7 @@ pub(super) struct Pair {
 impl Pair {
     /// Whether it is a temporary entry that an interrupted apply has left, and hides.
     pub(super) fn is_leftover(&self) -> bool {
-        self.new.is_none() && self.path.file_name().is_some_and(crate::apply::is_temporary)
+        self.new.is_none() && self.path.file_name().is_some_and(is_temporary)
     }
 
     pub(super) fn blame(&self, error: Error) -> Error {

@@ -1,43 +1,30 @@
 //! What the adapters of the FUSE protocol share, on `/dev/fuse` and on virtiofs. Numbers are Linux's.
 #![allow(missing_docs, reason = "only for plyfs's own adapters")]
 
-mod permissions;
 mod privileges;
-mod read_ahead;
 mod report;
 mod requests;
 mod retention;
 mod steward;
-mod waiter;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use rustix::io::Errno;
 
-use crate::{Error, FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
-pub use permissions::{EXECUTE, READ, WRITE, granted_to_root};
-pub(crate) use permissions::{Rights, STICKY};
+pub use crate::{EXECUTE, READ, WRITE, catch_panic as guarded, granted_to_root, work_for};
+use crate::{FileKind, NewFile, RenameMode, Result, Seek, XattrMode};
 pub use privileges::Privileges;
 pub use report::Report;
 pub use requests::{Kind, Requests};
 pub use retention::Pin;
 pub use steward::{Intent, Steward};
-pub(crate) use waiter::unless_killed;
-pub use waiter::work_for;
 
 /// Every change goes through the client's kernel, so nothing that it caches goes stale.
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);
 /// The reply has 32 bits for the count, and a whole number of blocks can still be shared.
 pub const LONGEST_COPY: u64 = 1 << 30;
-
-/// Runs one request's `work`. A panic fails this request alone.
-pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(work));
-    outcome.unwrap_or_else(|_| Err(Error::because(Errno::IO, "the server panicked")))
-}
 
 pub fn new_file(kind: FileKind, mode: u32, umask: u32) -> NewFile<'static> {
     NewFile { umask, ..NewFile::new(kind, mode & 0o7777) }

@@ -10,7 +10,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use crate::{NodeId, Overlay, Result, places};
+use crate::inode::Name as FileName;
+use crate::{NodeId, Overlay, Result};
 
 const MOST_NODES: usize = 1 << 13;
 /// Of this many files the names are kept for sure, and of twice as many at most.
@@ -44,7 +45,7 @@ struct Held {
 #[derive(Clone)]
 struct Name {
     parent: NodeId,
-    name: places::Name,
+    name: FileName,
     generation: u64,
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::process::{geteuid, getgroups};
 
-use super::permissions::{EXECUTE, READ, Rights, WRITE};
 use super::retention::{Pin, Retention};
+use crate::posix::{EXECUTE, READ, Rights, WRITE};
 use crate::{AttributeChange, Caller, FileKind, Metadata, NodeId, Overlay, Result};
 
 /// What a request is about to do with a node.

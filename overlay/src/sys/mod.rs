@@ -1,5 +1,6 @@
 //! The engine's system calls that differ between platforms.
 
+mod interrupt;
 pub(crate) mod memory;
 #[cfg(all(target_os = "linux", not(feature = "portable")))]
 #[path = "linux.rs"]
@@ -15,14 +16,17 @@ mod watching;
 #[path = "no_inotify.rs"]
 mod watching;
 
+use std::hash::{BuildHasher, RandomState};
+
 use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Metadata, Timestamp};
 use rustix::fs::{self, Timespec, Timestamps};
 use rustix::io::Result;
 
+pub(crate) use self::interrupt::unless_killed;
+pub use self::interrupt::{catch_panic, work_for};
 pub(crate) use self::platform::*;
 pub(crate) use self::watching::Watcher;
-use crate::NewTime;
 
 /// What has happened in the folder of a watch. An empty name stands for the folder itself.
 #[allow(dead_code, reason = "only Linux has watches")]
@@ -59,7 +63,7 @@ pub(crate) fn restore_times(file: &Handle, from: &Metadata) -> Result<()> {
 pub(crate) fn overflow_ids() -> (u32, u32) {
     let read = |kind| {
         let text = std::fs::read_to_string(format!("/proc/sys/kernel/overflow{kind}"));
-        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(crate::id_map::OVERFLOW_ID)
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(OVERFLOW_ID)
     };
     (read("uid"), read("gid"))
 }
@@ -78,4 +82,20 @@ pub(crate) fn starting_time() -> Timestamp {
         std::thread::sleep(std::time::Duration::from_micros(250));
     }
     start
+}
+
+/// A time to give a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NewTime {
+    /// The present.
+    Now,
+    /// This one.
+    At(Timestamp),
+}
+
+/// What an id becomes that no range covers.
+pub(crate) const OVERFLOW_ID: u32 = 65_534;
+
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one((std::process::id(), Timestamp::now().nanoseconds))
 }

@@ -1,32 +1,36 @@
 //! The upper layer on disk: its single steps. The rules for combining them live with each operation.
 
-mod owner_access;
+mod copy_data;
+mod error;
+mod ownership;
 mod plain_rename;
+mod portable_format;
 mod portable_rename;
 mod prepare;
 mod resemble;
 mod sync;
+mod temporary;
 mod undo;
 mod walk;
-mod work;
 
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-pub(crate) use plyfs_layer_index::host::At;
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::{Markers, OPAQUE};
 use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};
 use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
-use self::owner_access::OwnerAccess;
-pub(crate) use self::prepare::{staging_folder, volatile_marker};
+pub(crate) use self::copy_data::copy_data;
+pub use self::error::OpenError;
+pub(crate) use self::portable_format::check_layers;
 pub use self::resemble::{resemble, stand_for};
 pub use self::sync::sync_tree;
+pub(crate) use self::temporary::{is_temporary, temporary_name};
 pub(crate) use self::walk::visit_layer;
-pub(crate) use self::work::{Shape, Staged, Work, make, make_whiteout};
 use crate::sys;
+use crate::work::{OwnerAccess, Staged, Work};
 
 pub(crate) struct Upper {
     root: Arc<Handle>,

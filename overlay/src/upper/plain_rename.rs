@@ -5,12 +5,12 @@
 
 use std::ffi::OsStr;
 
-use plyfs_layer_index::host::{Access, Handle, Rename, is_plain_name};
+use plyfs_layer_index::host::{Access, At, Handle, Rename, is_plain_name};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
-use super::undo::note_name;
-use super::{At, Shape, Staged, Upper};
+use super::Upper;
+use crate::work::{Shape, Staged, note_name};
 
 /// Starts `#vacant:DIRECTORY:EXCHANGE:SIDE`, a symlink to one of the names in an exchange.
 pub(super) const VACANT: &str = "#vacant";

@@ -5,12 +5,12 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, Handle, Rename};
+use plyfs_layer_index::host::{Access, At, Handle, Rename};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
-use super::undo::note_name;
-use super::{At, Shape, Upper, make_whiteout};
+use super::Upper;
+use crate::work::{Shape, make_whiteout, note_name};
 
 /// Starts `#replaced:DIRECTORY:INO`, a symlink to the name under which that file must not show.
 pub(super) const REPLACED: &str = "#replaced";

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,32 +13,14 @@ use rustix::fs::{self, FlockOperation};
 use rustix::io::Errno;
 
 use super::Upper;
-use super::owner_access::OwnerAccess;
+use super::error::OpenError;
 use super::walk::Walk;
-use super::work::{LINKING, Shape, Work, make};
-use crate::acl;
-use crate::open::OpenError;
+use crate::options::{INCOMPATIBLE, VOLATILE, WORK, feature_marker};
+use crate::posix::acl;
+use crate::work::{LINKING, OwnerAccess, Shape, Work, make};
 
 /// A server lets go of its layers a moment after `umount` has returned.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-
-const WORK: &str = "work";
-const INCOMPATIBLE: &str = "incompat";
-const VOLATILE: &str = "volatile";
-
-/// The folder in `workdir` that files are made ready in. Each mount makes it anew.
-pub(crate) fn staging_folder(workdir: &Path) -> PathBuf {
-    workdir.join(WORK)
-}
-
-/// The folder in `workdir` by which a mount says that it used `feature`.
-fn feature_marker(workdir: &Path, feature: &OsStr) -> PathBuf {
-    staging_folder(workdir).join(INCOMPATIBLE).join(feature)
-}
-
-pub(crate) fn volatile_marker(workdir: &Path) -> PathBuf {
-    feature_marker(workdir, VOLATILE.as_ref())
-}
 
 impl Upper {
     pub(crate) fn prepare(

@@ -7,8 +7,8 @@ use plyfs_layer_index::host::{Access, Handle};
 use plyfs_layer_index::{FileKind, Result};
 
 use super::Upper;
-use super::owner_access::OwnerAccess;
 use super::walk::Walk;
+use crate::work::OwnerAccess;
 
 /// Writes the files of the upper layer at `upper` to the disk, and nothing else of its filesystem.
 pub fn sync_tree(upper: &Path) -> io::Result<()> {

@@ -11,21 +11,15 @@ use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::fs::{self, XattrFlags};
 
 use super::Upper;
-use super::owner_access::{self, LIFTED};
 use super::plain_rename::VACANT;
 use super::portable_rename::REPLACED;
-use super::work::{Shape, Staged};
+use crate::posix::CAPABILITY;
 use crate::sys;
-use crate::xattr::CAPABILITY;
+use crate::work::{LIFTED, Shape, Staged, note_name, owner_access};
 
 /// Starts `#filling:INO:MODE:SIZE`, a file with the times and capabilities of a metacopy file
 /// whose data is being written.
 const FILLING: &str = "#filling";
-
-/// A note's name: its kind, then numbers.
-pub(super) fn note_name(kind: &str, numbers: &[u64]) -> OsString {
-    numbers.iter().fold(kind.to_owned(), |name, number| format!("{name}:{number}")).into()
-}
 
 fn numbers_in<const N: usize>(name: &OsStr, kind: &str) -> Option<[u64; N]> {
     let numbers = name.to_str()?.strip_prefix(kind)?.strip_prefix(':')?.split(':');

@@ -8,7 +8,7 @@ use plyfs_layer_index::host::{Access, At, Handle, Object};
 use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
-use super::owner_access::OwnerAccess;
+use crate::work::OwnerAccess;
 
 /// A walk, by what it does about a mode that is in its way.
 #[derive(Clone, Copy)]

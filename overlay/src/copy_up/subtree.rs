@@ -1,0 +1,149 @@
+//! Making a directory independent of the lower layers, so that it can move without a redirect.
+//!
+//! Each step leaves the merged tree as it was: entries are copied up in place, and a directory turns
+//! opaque only when nothing in it comes from below any more.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use plyfs_layer_index::host::{Access, Object};
+use plyfs_layer_index::markers::{OPAQUE, ORIGIN, REDIRECT};
+use plyfs_layer_index::{FileKind, Result};
+use rustix::io::Errno;
+
+use super::file::Need;
+use crate::inode::{Node, Storage};
+use crate::overlay::{Overlay, Stale};
+use crate::sys;
+use crate::sys::unless_killed;
+use crate::tree::{Dir, Slot};
+use crate::upper::Upper;
+
+/// The most that one rename copies. The client's kernel keeps other renames and lookups waiting
+/// meanwhile. Past these it gets `EXDEV`, as from kernel overlayfs, and `mv` copies file by file.
+const MOST_ENTRIES: usize = 4096;
+const MOST_BYTES: u64 = 256 << 20;
+
+impl Overlay {
+    /// Copies up all that is in the directories `tops`. The copies show only once all are made, so
+    /// a failure gives their space back, and they reach the disk together.
+    pub(crate) fn copy_up_entries(&self, upper: &Upper, tops: Vec<Arc<Node>>) -> Result<()> {
+        let mut copies = Vec::new();
+        for node in self.entries_to_copy(tops)? {
+            let Some(source) = self.lower_only(&node) else { continue };
+            let (staged, file, copy) = self.stage_copy(upper, &node, &source, Need::Data)?;
+            if copy.size > 0 && upper.is_durable() {
+                sys::start_writing(&file)?;
+            }
+            copies.push((node, staged, copy));
+            if copies.len() % 64 == 0 {
+                unless_killed()?;
+            }
+        }
+        for (_, staged, _) in copies.iter().filter(|(.., copy)| copy.size > 0) {
+            upper.sync(&staged.inspect()?)?;
+        }
+        for (node, staged, copy) in copies {
+            let file = upper.open(staged.at().0, staged.at().1, node.kind, Access::Inspect)?;
+            let ready = Some((staged, file.into(), copy));
+            unless_removed(&node, self.copy_up_with(upper, &node, Need::Data, ready))?;
+        }
+        Ok(())
+    }
+
+    /// Each once, and parents first.
+    fn entries_to_copy(&self, mut found: Vec<Arc<Node>>) -> Result<Vec<Arc<Node>>> {
+        let (mut seen, mut bytes, mut next) = (HashSet::default(), 0_u64, 0);
+        while let Some(node) = found.get(next).cloned() {
+            next += 1;
+            if !node.is_dir() {
+                continue;
+            }
+            for name in self.reading(&node, |dir| self.all_names(dir))? {
+                let Some(child) = self.child(&node, &name)? else { continue };
+                let lower = child.state().visible_lower();
+                let Some(lower) = lower.filter(|_| seen.insert(Arc::as_ptr(&child))) else {
+                    continue;
+                };
+                if child.kind == FileKind::File {
+                    let real = self.index.metadata(&lower)?;
+                    bytes = bytes.saturating_add(real.size.min(real.blocks.saturating_mul(512)));
+                }
+                if seen.len() > MOST_ENTRIES || bytes > MOST_BYTES {
+                    return Err(Errno::XDEV.into());
+                }
+                found.push(child);
+            }
+        }
+        Ok(found)
+    }
+
+    pub(crate) fn copy_up_subtree(&self, upper: &Upper, top: &Arc<Node>) -> Result<()> {
+        let mut open: Vec<(Arc<Node>, Vec<OsString>)> = Vec::new();
+        let mut next = Some(top.clone());
+        loop {
+            if let Some(node) = next.take().filter(|node| node.storage() != Storage::Upper) {
+                unless_removed(&node, self.copy_up(upper, &node, Need::Data))?;
+                if node.is_dir() {
+                    let names = self.reading(&node, |dir| self.all_names(dir))?;
+                    open.push((node, names));
+                }
+            }
+            let Some((dir, names)) = open.last_mut() else { return Ok(()) };
+            match names.pop() {
+                Some(name) => next = self.child(dir, &name)?,
+                None => {
+                    // The copies must be on the disk before the marker that hides their originals.
+                    let sealed = self
+                        .reading(dir, |dir| dir.sync(upper))
+                        .and_then(|()| self.seal(upper, self.lock([&*dir])?.dir(dir)?));
+                    unless_removed(dir, sealed)?;
+                    open.pop();
+                }
+            }
+        }
+    }
+
+    /// Makes `dir` opaque and deletes its whiteouts. No entry of it may come from below.
+    pub(crate) fn seal(&self, upper: &Upper, dir: &Dir<'_>) -> Result<()> {
+        let handle = dir.writable()?;
+        let object = Object::Open(handle);
+        if let Some(lower) = &dir.lower {
+            let ino = dir.node.state().ino;
+            if !self.keep_number(upper, object, &handle.metadata()?, lower, ino)? {
+                self.nodes.pin(dir.node, ino, ino);
+            }
+            // The kernel lists the whiteouts of an opaque directory unless it has an origin, and a
+            // crash may leave some. An empty origin stands for an unknown one.
+            if upper.marker(object, ORIGIN)?.is_none() {
+                upper.set_marker(object, ORIGIN, b"")?;
+            }
+            let no_lookups = self.identifying.write();
+            upper.set_marker(object, OPAQUE, b"y")?;
+            dir.node.state().storage = Storage::Upper;
+            drop(no_lookups);
+            self.report(dir.node, Stale::Attributes);
+            upper.remove_marker(object, REDIRECT)?;
+        } else if self.has_opaque_file(handle)? {
+            // That file goes with the whiteouts.
+            upper.set_marker(object, OPAQUE, b"y")?;
+        }
+        upper.keeping_times(handle, || {
+            for name in self.names_in_upper(dir)? {
+                if matches!(self.find(dir, &name)?, Slot::Whiteout) {
+                    upper.remove((handle, &name), FileKind::CharDevice)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+/// What another request has removed meanwhile needs no copy.
+fn unless_removed(node: &Node, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.is(Errno::NOENT) && node.is_removed() => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,16 @@
+//! The files that are in use: their nodes, their names, and their inode numbers.
+//!
+//! There is at most one node for each file, and no two files show one number. All of it is in
+//! memory, and no lock is taken while one of these is held, except a node's under a table's.
+
+mod node;
+mod numbering;
+mod places;
+mod shrinking;
+mod table;
+
+pub(crate) use self::node::{Node, State, Storage};
+pub(crate) use self::numbering::{Numbering, RealFile, source_path};
+pub(crate) use self::places::{Name, Place};
+pub use self::table::NodeId;
+pub(crate) use self::table::NodeTable;

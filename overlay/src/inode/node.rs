@@ -1,0 +1,265 @@
+//! A file or directory of the merged tree that is in use, and the layers that hold it.
+//!
+//! There is at most one node for each file. A node keeps its parents alive; a parent only remembers
+//! its children. The mutexes here are leaves: nothing else is locked while one is held.
+
+use std::ffi::OsStr;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use plyfs_layer_index::host::Cached;
+use plyfs_layer_index::{Entry, FileKind, Result};
+use rustix::io::Errno;
+
+use super::places::{Name, Place, Places};
+use super::table::NodeId;
+use crate::ops::Positions;
+use crate::tree::{Anchor, Watch};
+
+pub(crate) struct Node {
+    pub(crate) kind: FileKind,
+    /// What the client calls this node, or 0. Written under the node table's lock.
+    pub(crate) id: AtomicU64,
+    /// How many references the client has to it. Also written under that lock.
+    pub(crate) references: AtomicU32,
+    /// Held for the whole of a copy-up, which so blocks this file alone.
+    pub(crate) copying: Mutex<()>,
+    /// The client has appended where a live lower file no longer ended.
+    pub(crate) size_was_stale: AtomicBool,
+    state: Mutex<State>,
+    directory: Option<Box<Directory>>,
+}
+
+// With its counts and malloc's header, that is 128 bytes. One more word would cost 16.
+const _: () = assert!(size_of::<Node>() <= 104);
+
+pub(crate) struct State {
+    pub(crate) ino: u64,
+    pub(crate) storage: Storage,
+    /// Kept after a copy-up only where it still matters: for a directory, and for lower data.
+    pub(crate) lower: Option<Entry>,
+    /// The descriptor that was last needed: that of the upper file, or that of the lower data.
+    pub(crate) cached: Cached,
+    pub(crate) caches_lower: bool,
+    pub(crate) anchor: Option<Box<Anchor>>,
+    /// The names that are known. There are none once the last was removed.
+    pub(crate) places: Places,
+    /// A lower file that has further names.
+    pub(crate) hard_linked: bool,
+    /// The inode number comes from a lower entry.
+    pub(crate) copied: bool,
+    /// The owner and mode are in an attribute of the upper file.
+    pub(crate) stored_stat: bool,
+    /// Known to have no ACL and no capability, which the kernel asks about all the time.
+    pub(crate) bare: bool,
+    /// Known to be neither setuid nor setgid, which each write must know. Set under `copying`.
+    pub(crate) no_setid: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Lower,
+    /// The upper layer has the attributes, and the lower ones the file's data or further entries.
+    Both,
+    Upper,
+}
+
+#[derive(Default)]
+pub(crate) struct Directory {
+    /// Shared to look at the entries or the times, exclusive to change them. See `locking`.
+    pub(crate) entries: RwLock<()>,
+    children: Mutex<HashMap<Name, Weak<Node>>>,
+    /// Counts a directory that the client was given, also while only its descendants keep it.
+    pub(crate) tally: OnceLock<Arc<()>>,
+    pub(crate) positions: Mutex<Positions>,
+    pub(crate) watch: Mutex<Watch>,
+    pub(crate) was_listed: AtomicBool,
+    pub(crate) impure: AtomicBool,
+    /// A copy-up into it may not have reached the disk.
+    pub(crate) unsynced: AtomicBool,
+}
+
+impl State {
+    pub(crate) fn new(ino: u64, storage: Storage, lower: Option<Entry>) -> Self {
+        Self {
+            ino,
+            storage,
+            lower,
+            cached: Cached::default(),
+            caches_lower: false,
+            anchor: None,
+            places: Places::default(),
+            hard_linked: false,
+            copied: false,
+            stored_stat: false,
+            bare: false,
+            no_setid: false,
+        }
+    }
+
+    /// The lower entry, while it contributes to this node.
+    pub(crate) fn visible_lower(&self) -> Option<Entry> {
+        self.lower.clone().filter(|_| self.storage != Storage::Upper)
+    }
+}
+
+impl Node {
+    pub(crate) fn new(kind: FileKind, state: State) -> Arc<Self> {
+        Arc::new(Self {
+            kind,
+            id: AtomicU64::new(0),
+            references: AtomicU32::new(0),
+            copying: Mutex::new(()),
+            size_was_stale: AtomicBool::new(false),
+            state: Mutex::new(state),
+            directory: (kind == FileKind::Directory).then(Box::default),
+        })
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub(crate) fn storage(&self) -> Storage {
+        self.state().storage
+    }
+
+    pub(crate) fn has_upper(&self) -> bool {
+        self.storage() != Storage::Lower
+    }
+
+    /// Whether it has lost its last name. For a directory that is final.
+    pub(crate) fn is_removed(&self) -> bool {
+        self.id.load(Relaxed) != NodeId::ROOT.0 && self.state().places.is_empty()
+    }
+
+    pub(crate) fn is_dir(&self) -> bool {
+        self.directory.is_some()
+    }
+
+    pub(crate) fn directory(&self) -> Result<&Directory> {
+        Ok(self.directory.as_deref().ok_or(Errno::NOTDIR)?)
+    }
+
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.state().places.first().cloned()
+    }
+
+    pub(crate) fn parent(&self) -> Option<Arc<Node>> {
+        self.place().map(|place| place.parent)
+    }
+
+    pub(crate) fn is_at(&self, parent: &Arc<Node>, name: &OsStr) -> bool {
+        self.state().places.iter().any(|place| place.is(parent, name))
+    }
+
+    /// This node and its ancestors, nearest first.
+    pub(crate) fn lineage(self: &Arc<Self>) -> impl Iterator<Item = Arc<Node>> + use<> {
+        std::iter::successors(Some(self.clone()), |node| node.parent())
+    }
+
+    /// The path in the merged tree, for messages.
+    pub(crate) fn path(self: &Arc<Self>) -> std::path::PathBuf {
+        let names: Vec<_> = self.lineage().filter_map(|node| Some(node.place()?.name)).collect();
+        names.iter().rev().map(|name| &**name).collect()
+    }
+
+    pub(crate) fn known_child(&self, name: &OsStr) -> Option<Arc<Node>> {
+        self.directory.as_ref()?.children.lock().get(name)?.upgrade()
+    }
+
+    /// Gives `child` a name in this directory, unless a racing lookup was first: then that one's
+    /// node is returned.
+    pub(crate) fn adopt(
+        self: &Arc<Self>,
+        name: &OsStr,
+        child: &Arc<Node>,
+    ) -> Result<Option<Arc<Node>>> {
+        let mut children = self.directory()?.children.lock();
+        if let Some(first) = children.get(name).and_then(Weak::upgrade) {
+            return Ok(Some(first));
+        }
+        let (parent, name) = (self.clone(), Name::from(name));
+        children.insert(name.clone(), Arc::downgrade(child));
+        // Still under the lock, so that whoever finds the child also finds its place.
+        let mut state = child.state();
+        state.places.push(Place { parent, name });
+        let needless = state.set_anchor(None);
+        drop((state, children));
+        drop(needless);
+        Ok(None)
+    }
+
+    /// Takes the name from `child`, which keeps `anchor` if it was its last.
+    pub(crate) fn disown(self: &Arc<Self>, name: &OsStr, child: &Node, anchor: Option<Anchor>) {
+        self.forget_child(name, child);
+        let mut state = child.state();
+        state.places.remove(self, name);
+        if state.places.is_empty() {
+            state.set_anchor(anchor);
+        } else {
+            state.forget_name();
+        }
+    }
+
+    /// Moves `child` in one step, so that it never looks removed. The new name must be free.
+    pub(crate) fn move_to(
+        self: &Arc<Self>,
+        from: (&Arc<Node>, &OsStr),
+        to: (&Arc<Node>, &OsStr),
+    ) -> Result<()> {
+        let (parent, name) = (to.0.clone(), Name::from(to.1));
+        from.0.forget_child(from.1, &**self);
+        parent.directory()?.children.lock().insert(name.clone(), Arc::downgrade(self));
+        let mut state = self.state();
+        if let Some(place) = state.places.find(from.0, from.1) {
+            *place = Place { parent, name };
+        }
+        Ok(())
+    }
+
+    pub(crate) fn known_children(&self) -> Vec<(Name, Arc<Node>)> {
+        let children = self.directory.iter().map(|directory| directory.children.lock().clone());
+        children.flatten().filter_map(|(name, child)| Some((name, child.upgrade()?))).collect()
+    }
+
+    /// Undoes [`forget_child`](Self::forget_child).
+    pub(crate) fn remember_child(&self, name: &OsStr, child: &Arc<Node>) {
+        if let Some(directory) = &self.directory {
+            directory.children.lock().insert(name.into(), Arc::downgrade(child));
+        }
+    }
+
+    /// Becomes the file that `other` is, and keeps its own names.
+    pub(crate) fn take_layers_of(&self, other: &Node) {
+        let (mut ours, mut theirs) = (self.state(), other.state());
+        std::mem::swap(&mut *ours, &mut *theirs);
+        std::mem::swap(&mut ours.places, &mut theirs.places);
+    }
+
+    pub(crate) fn forget_child(&self, name: &OsStr, child: *const Node) {
+        let Some(directory) = &self.directory else { return };
+        let mut children = directory.children.lock();
+        if children.get(name).is_some_and(|known| std::ptr::eq(known.as_ptr(), child)) {
+            children.remove(name);
+        }
+        if children.len() < children.capacity() / 8 {
+            children.shrink_to_fit();
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        while let Some(Place { parent, name }) = self.state.get_mut().places.pop() {
+            parent.forget_child(&name, self);
+            // In a loop, because a tree can be deeper than the stack.
+            let mut next = Some(parent);
+            while let Some(dir) = next.take() {
+                next = dir.parent().filter(|_| Arc::strong_count(&dir) == 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Listing a merged directory.
+//!
+//! A position needs no open handle and survives any change: a name that the lower layers have stands
+//! where their sorted listing has it, and the other names follow in the order of their hashes. When
+//! the lower layers change, the listing that gave the first positions goes on giving them.
+
+use std::ffi::{OsStr, OsString};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plyfs_layer_index::host::{Identities, Identity};
+use plyfs_layer_index::{Entry, FileKind, Result};
+use rustix::io::Errno;
+
+use crate::inode::{Node, NodeId};
+use crate::overlay::Overlay;
+use crate::sys;
+use crate::tree::{Dir, Found, Slot};
+
+const AFTER_DOT: u64 = 1;
+const AFTER_DOTS: u64 = 2;
+const FIRST_HASH: u64 = 1 << 33;
+const HASH_MASK: u64 = (1 << 62) - 1;
+/// About 2 MiB of them.
+const MANY_NAMES: usize = 32_768;
+
+/// One entry of a listing.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct DirEntry<'a> {
+    /// The name.
+    pub name: &'a OsStr,
+    /// Where to go on after this entry.
+    pub position: u64,
+    /// The inode number.
+    pub ino: u64,
+    /// The type.
+    pub kind: FileKind,
+    /// What a lookup of the name gives. `None` for `.` and `..`, and where the lookup fails.
+    pub found: Option<Found>,
+}
+
+/// What a directory remembers of its listings.
+#[derive(Default)]
+pub(crate) struct Positions {
+    /// The lower part that it had when it was first listed, once it has another.
+    first_lower: Option<Box<Option<Entry>>>,
+    further: Option<Arc<FurtherNames>>,
+}
+
+/// The names that follow the sorted ones, by position. It may be older than the directory, but not
+/// older than any pass that reads it.
+struct FurtherNames(Vec<(u64, OsString)>);
+
+impl Node {
+    /// Before a directory gets another lower part. A listing may be under way for as long as it lives.
+    pub(crate) fn keep_positions(&self) {
+        let Ok(directory) = self.directory() else { return };
+        let lower = self.state().lower.clone();
+        let mut positions = directory.positions.lock();
+        positions.further = None;
+        if directory.was_listed.load(Relaxed) {
+            positions.first_lower.get_or_insert_with(|| lower.into());
+        }
+    }
+}
+
+impl Drop for FurtherNames {
+    /// The names can outlast all of their nodes, as in `rm -r`, so no later ebb may follow.
+    fn drop(&mut self) {
+        if self.0.len() >= MANY_NAMES {
+            self.0 = Vec::new();
+            sys::memory::give_back();
+        }
+    }
+}
+
+impl Overlay {
+    /// Offers `take` the entries after `position`, which is 0 at first, until it declines one.
+    /// The client holds a reference to each [`DirEntry::found`] that it takes.
+    pub fn read_dir(
+        &self,
+        id: NodeId,
+        position: u64,
+        mut take: impl FnMut(&DirEntry<'_>) -> bool,
+    ) -> Result<()> {
+        let _admitted = self.gate.admit();
+        let node = self.nodes.get(id)?;
+        let directory = node.directory()?;
+        let parent = node.parent().unwrap_or_else(|| node.clone());
+        for (name, after, dir) in [(".", AFTER_DOT, &node), ("..", AFTER_DOTS, &parent)] {
+            let (name, ino, kind) = (name.as_ref(), dir.state().ino, FileKind::Directory);
+            if position < after
+                && !take(&DirEntry { name, position: after, ino, kind, found: None })
+            {
+                return Ok(());
+            }
+        }
+        self.watch(&node);
+        let mut unsearchable = None;
+        let mut offer =
+            |name: &OsStr, at| self.offer(&node, (name, at), &mut unsearchable, &mut take);
+        // Also the lower part of a directory that no longer shows it, so that positions hold.
+        let first_lower = directory.positions.lock().first_lower.as_deref().cloned();
+        let lower = first_lower.unwrap_or_else(|| node.state().lower.clone());
+        if let (Some(lower), Ok(start)) =
+            (&lower, u32::try_from(position.saturating_sub(AFTER_DOTS)))
+        {
+            let names = self.index.names(lower, start)?;
+            directory.was_listed.store(true, Relaxed);
+            // A live folder may have changed while it was first listed.
+            if !node.state().lower.as_ref().is_some_and(|now| now.has_listing_of(lower)) {
+                let first = || Some(lower.clone()).into();
+                directory.positions.lock().first_lower.get_or_insert_with(first);
+            }
+            for (at, name) in names {
+                if !offer(name, AFTER_DOTS + u64::from(at) + 1)? {
+                    return Ok(());
+                }
+            }
+        }
+        let names = self.reading(&node, |dir| self.further_names(dir, lower.as_ref(), position))?;
+        directory.was_listed.store(true, Relaxed);
+        let remaining = &names.0[names.0.partition_point(|(at, _)| *at <= position)..];
+        if remaining.is_empty() {
+            directory.positions.lock().further.take();
+        }
+        for (at, name) in remaining {
+            if !offer(name, *at)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether to go on.
+    fn offer(
+        &self,
+        dir: &Arc<Node>,
+        (name, position): (&OsStr, u64),
+        unsearchable: &mut Option<Identities>,
+        take: &mut impl FnMut(&DirEntry<'_>) -> bool,
+    ) -> Result<bool> {
+        let (ino, kind, found) = match self.lookup_in(dir, name) {
+            Ok(None) => return Ok(true),
+            Ok(Some(found)) => (found.metadata.ino, found.metadata.kind, Some(found)),
+            // The name is listed all the same, and whoever uses it gets the error.
+            Err(error) => {
+                let peeked = self.reading(dir, |dir| self.peek(dir, name, unsearchable))?;
+                let Identity { filesystem, ino, kind } = peeked.ok_or(error)?;
+                (self.numbering.of_file((filesystem, ino)), kind, None)
+            }
+        };
+        let taken = take(&DirEntry { name, position, ino, kind, found });
+        if let (false, Some(found)) = (taken, found) {
+            self.forget(found.id, 1);
+        }
+        Ok(taken)
+    }
+
+    /// What the topmost layer with `name` says of it, or its listing if it may not be searched.
+    fn peek(
+        &self,
+        dir: &Dir<'_>,
+        name: &OsStr,
+        unsearchable: &mut Option<Identities>,
+    ) -> Result<Option<Identity>> {
+        if let Some(handle) = &dir.upper
+            && let Some(real) = self.upper()?.metadata_of(handle, name)?
+        {
+            return Ok(Some(real.into()));
+        }
+        let Some(lower) = &dir.lower else { return Ok(None) };
+        if unsearchable.is_none() {
+            match self.index.peek(lower, name) {
+                // Also for a mount whose server has gone, which must not hide its siblings.
+                Err(error) if error.is(Errno::ACCESS) || self.policy.crosses_mounts => {
+                    *unsearchable = Some(self.index.identities(lower)?);
+                }
+                peeked => return Ok(peeked?.map(Identity::from)),
+            }
+        }
+        Ok(unsearchable.as_ref().and_then(|listed| *listed.get(name)?))
+    }
+
+    fn further_names(
+        &self,
+        dir: &Dir<'_>,
+        lower: Option<&Entry>,
+        position: u64,
+    ) -> Result<Arc<FurtherNames>> {
+        let mut kept = dir.node.directory()?.positions.lock();
+        if let Some(names) = kept.further.as_ref().filter(|_| position >= FIRST_HASH) {
+            return Ok(names.clone());
+        }
+        let candidates = match kept.first_lower {
+            Some(_) => self.all_names(dir)?,
+            None => self.names_in_upper(dir)?,
+        };
+        let mut names = Vec::new();
+        for name in candidates {
+            if !lower.map_or(Ok(false), |lower| self.index.lists(lower, &name))? {
+                names.push((FIRST_HASH + (self.name_hasher.hash_one(&name) & HASH_MASK), name));
+            }
+        }
+        names.sort_unstable();
+        for later in 1..names.len() {
+            names[later].0 = names[later].0.max(names[later - 1].0 + 1);
+        }
+        Ok(kept.further.insert(Arc::new(FurtherNames(names))).clone())
+    }
+
+    /// Whiteouts included.
+    pub(crate) fn names_in_upper(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
+        dir.upper.as_ref().map_or(Ok(Vec::new()), |handle| self.upper()?.list(handle))
+    }
+
+    /// Every name that any layer has in `dir`, once. Some may be whiteouts.
+    pub(crate) fn all_names(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
+        let mut names = self.names_in_upper(dir)?;
+        if let Some(lower) = &dir.lower {
+            names.extend(self.index.names(lower, 0)?.map(|(_, name)| name.into()));
+            names.sort_unstable();
+            names.dedup();
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn require_empty(&self, dir: &Dir<'_>) -> Result<()> {
+        for name in self.all_names(dir)? {
+            match self.find(dir, &name) {
+                Ok(Slot::Empty | Slot::Whiteout) => {}
+                Err(error) if !error.is(Errno::PERM) => return Err(error),
+                _ => return Err(Errno::NOTEMPTY.into()),
+            }
+        }
+        Ok(())
+    }
+}

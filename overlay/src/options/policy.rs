@@ -1,0 +1,53 @@
+//! What the options ask of the engine.
+
+use plyfs_layer_index::{Namespace, Rules};
+
+use super::client_ids::User;
+use super::id_map::Ids;
+use super::sys::is_real_root;
+use super::{Config, RedirectDir};
+use crate::sys;
+
+/// How a directory that has lower entries is renamed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum DirRename {
+    CopySubtree,
+    Redirect,
+    Refuse,
+}
+
+pub(crate) struct Policy {
+    pub(crate) read_only: bool,
+    pub(crate) index: bool,
+    pub(crate) crosses_mounts: bool,
+    pub(crate) dir_rename: DirRename,
+    /// How many removed files may each hold a descriptor.
+    pub(crate) most_pins: usize,
+    /// Who owns the files that the server creates.
+    pub(crate) identity: (u32, u32),
+    pub(crate) real_root: bool,
+    pub(crate) ids: Ids,
+    /// Set if the client cannot name all ids.
+    pub(crate) user: Option<User>,
+    pub(crate) static_nlink: bool,
+    pub(crate) no_acl: bool,
+    pub(crate) no_xattrs: bool,
+    pub(crate) ino_32_bits: bool,
+}
+
+pub(crate) fn rules_for(config: &Config) -> Rules {
+    let mut rules = Rules::default();
+    rules.namespace = if config.user_xattr { Namespace::User } else { Namespace::Trusted };
+    rules.metacopy = config.metacopy;
+    rules.oci_whiteouts = config.oci_whiteouts;
+    rules.stat_override = config.stat_override;
+    rules.stored_owners = config.user_xattr && !is_real_root();
+    rules.follow_redirects = match config.redirect_dir {
+        Some(RedirectDir::On | RedirectDir::Follow) => true,
+        Some(RedirectDir::NoFollow) => false,
+        Some(RedirectDir::Off) => !config.user_xattr && sys::kernel_always_follows_redirects(),
+        // Any owner of a directory can write a user attribute, and so aim it at what they may not read.
+        None => !config.user_xattr,
+    };
+    rules
+}

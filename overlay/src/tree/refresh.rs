@@ -1,0 +1,220 @@
+//! Binding the nodes that are in use to layers that have changed under them.
+
+use std::ffi::OsStr;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plyfs_layer_index::host::Cached;
+use plyfs_layer_index::{Metadata, Result, Timestamp};
+use rustix::io::Errno;
+
+use super::locking::Dir;
+use super::lookup::Slot;
+use crate::inode::Node;
+use crate::overlay::{Overlay, Stale};
+use crate::sys::catch_panic;
+
+/// File times come from a clock that may be this many seconds behind.
+const CLOCK_SLACK: i64 = 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Cause {
+    /// Files have moved between layers, and the merged view is as it was.
+    Applied,
+    /// Anything in the lower layers may have changed after this time.
+    ChangedSince(Timestamp),
+}
+
+/// What the client must be told, once its requests can be answered again.
+#[derive(Default)]
+pub(crate) struct News {
+    nodes: Vec<(Arc<Node>, Stale<'static>)>,
+    names: Vec<(Arc<Node>, Box<OsStr>)>,
+    /// Held only so that they are bound anew.
+    moving: Vec<Arc<Node>>,
+}
+
+impl Overlay {
+    /// Shows the changes that were made to the lower layers since they were opened or last
+    /// refreshed. Its time grows with the files that the client holds, and what has not changed
+    /// stays in the client's cache. What cannot be looked up stays as it was, and gives an error.
+    pub fn refresh(&self) -> Result<()> {
+        self.with_requests_held(|news| {
+            let (last, now) = (*self.refreshed.lock(), Timestamp::now());
+            let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
+            self.rebind(Cause::ChangedSince(since), news)?;
+            *self.refreshed.lock() = now;
+            Ok(())
+        })
+    }
+
+    /// Runs `work` alone. The client is told afterwards, since it may need a request answered first.
+    pub(crate) fn with_requests_held<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
+        let (held, mut news) = (self.gate.hold_requests(), News::default());
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut news)));
+        // Files may have moved, and their nodes must not go on writing to them.
+        if outcome.is_err()
+            && let Err(error) = catch_panic(|| self.rebind(Cause::Applied, &mut news))
+        {
+            tracing::error!("files in use may fail until the next refresh: {error}");
+            self.close_named_files();
+        }
+        drop(held);
+        for (dir, name) in news.names {
+            self.report(&dir, Stale::Name(&name));
+        }
+        for (node, stale) in news.nodes {
+            self.report(&node, stale);
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Gives each upper file a node with all its names, before the files move to a lower layer. What
+    /// only the upper layer can say of them, their numbers and their links, then lives on in the nodes.
+    pub(crate) fn hold_upper_files(&self, news: &mut News) -> Result<()> {
+        // A mount has an observer even before its first lookup.
+        let is_in_use = self.nodes.has_client() || self.observer.get().is_some();
+        let mut pending = Vec::from_iter(is_in_use.then(|| self.root.clone()));
+        while let Some(dir) = pending.pop() {
+            for name in self.reading(&dir, |dir| self.names_in_upper(dir))? {
+                let Some(child) = self.child(&dir, &name)? else { continue };
+                pending.extend(child.is_dir().then(|| child.clone()));
+                news.moving.push(child);
+            }
+        }
+        Ok(())
+    }
+
+    /// No request may be running.
+    pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
+        self.index.refresh();
+        self.nodes.expect_reuse();
+        let linked = self.links.keep_only_removed();
+        self.root.keep_positions();
+        self.root.state().lower = Some(self.index.root());
+        let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
+        while let Some(node) = pending.pop() {
+            news.nodes.push((node.clone(), Stale::Listing));
+            // A directory that cannot be read must not keep the others stale.
+            let read = self.reading(&node, |dir| {
+                for (name, child) in node.known_children() {
+                    match self.rebind_child(dir, &name, &child, cause, news) {
+                        Ok(Some(_)) if child.is_dir() => pending.push(child),
+                        Ok(Some(real)) if real.is_hard_linked() => shared.push((real, child)),
+                        Ok(Some(_)) => {}
+                        Ok(None) => news.names.push((node.clone(), (*name).into())),
+                        Err(error) if outcome.is_ok() => {
+                            let path = child.path();
+                            outcome = Err(error.during(format_args!("cannot look up {path:?}")));
+                        }
+                        Err(_) => {}
+                    }
+                }
+                self.report_new_names(dir, cause, news)
+            });
+            outcome = outcome.and(read);
+        }
+        for (real, node) in
+            shared.into_iter().filter(|(_, node)| self.policy.index || node.has_upper())
+        {
+            self.links.share(&real, node);
+        }
+        if outcome.is_err() {
+            self.links.restore(linked);
+            self.close_named_files();
+        }
+        outcome
+    }
+
+    /// The descriptor of a node that was not bound anew may be that of a file in a lower layer by now.
+    fn close_named_files(&self) {
+        for node in self.nodes.all() {
+            let mut state = node.state();
+            if !state.places.is_empty() && !state.caches_lower {
+                state.cached = Cached::default();
+            }
+        }
+    }
+
+    /// Returns the attributes of the real file, unless the name is no longer that of `node`.
+    fn rebind_child(
+        &self,
+        dir: &Dir<'_>,
+        name: &OsStr,
+        node: &Arc<Node>,
+        cause: Cause,
+        news: &mut News,
+    ) -> Result<Option<Metadata>> {
+        let ino = node.state().ino;
+        let old_ino = self.nodes.own_number(node, ino).unwrap_or(ino);
+        let had_upper = node.has_upper();
+        dir.node.forget_child(name, &**node);
+        let found = match self.find(dir, name) {
+            Ok(Slot::Taken(fresh, Some(real))) => Some((fresh, real)),
+            Ok(_) => None,
+            Err(error) => {
+                dir.node.remember_child(name, node);
+                return Err(error);
+            }
+        };
+        let found = found.filter(|(fresh, _)| {
+            let follows_name = node.is_dir() || had_upper || matches!(cause, Cause::Applied);
+            fresh.kind == node.kind && (follows_name || fresh.state().ino == old_ino)
+        });
+        let Some((fresh, real)) = found else {
+            dir.node.disown(name, node, None);
+            self.retire_number(node);
+            // A lower entry is reached by its name, which is now another file's or nobody's.
+            if node.is_removed() && !node.is_dir() && !had_upper {
+                node.state().lower = None;
+            }
+            return Ok(None);
+        };
+        if !Arc::ptr_eq(node, &fresh) {
+            node.keep_positions();
+            node.take_layers_of(&fresh);
+            self.keep_identity(node, ino, old_ino);
+        }
+        if let (Ok(ours), Ok(theirs)) = (node.directory(), fresh.directory()) {
+            ours.impure.store(theirs.impure.load(Relaxed), Relaxed);
+        }
+        drop(fresh);
+        dir.node.remember_child(name, node);
+        let stale = match cause {
+            _ if node.is_dir() => None,
+            Cause::ChangedSince(time) if real.ctime >= time && !had_upper => Some(Stale::Data),
+            Cause::Applied if had_upper => Some(Stale::Attributes),
+            _ => None,
+        };
+        news.nodes.extend(stale.map(|stale| (node.clone(), stale)));
+        Ok(Some(real))
+    }
+
+    /// Lets `node`, which has just been bound anew, show `ino` as before.
+    fn keep_identity(&self, node: &Arc<Node>, ino: u64, old_ino: u64) {
+        let mut state = node.state();
+        let own = std::mem::replace(&mut state.ino, ino);
+        let joins_names = !self.policy.index && state.hard_linked && state.places.len() > 1;
+        drop(state);
+        if own != old_ino {
+            self.numbering.release(old_ino, |_| true);
+        }
+        if own != ino || joins_names {
+            self.nodes.pin(node, ino, own);
+        } else {
+            self.nodes.unpin(node, ino);
+        }
+    }
+
+    /// The client may remember that any of these was missing.
+    fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, news: &mut News) -> Result<()> {
+        let (Cause::ChangedSince(_), Some(lower)) = (cause, &dir.lower) else { return Ok(()) };
+        let names = match self.index.names(lower, 0) {
+            Err(error) if error.is(Errno::ACCESS) => return Ok(()),
+            names => names?.filter(|(_, name)| dir.node.known_child(name).is_none()),
+        };
+        news.names.extend(names.map(|(_, name)| (dir.node.clone(), name.into())));
+        Ok(())
+    }
+}
