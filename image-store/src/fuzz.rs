@@ -9,11 +9,11 @@ use plyfs_fuzz::Fuzzer;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::catalog::{canonical, read_image};
-use crate::config::Config;
-use crate::digest::Digest;
 use crate::location::{Location, split_tag};
-use crate::manifest::{self, Blobs, Descriptor};
+use crate::oci::config::Config;
+use crate::oci::digest::Digest;
+use crate::oci::manifest::{self, Blobs, Descriptor};
+use crate::store::catalog::{canonical, read_image};
 use crate::{Platform, Store, Transfer, source};
 
 const CONFIG: &str = r#"{"os":"linux","architecture":"arm","variant":"v7","history":[{"empty_layer":true}],

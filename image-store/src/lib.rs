@@ -1,49 +1,36 @@
 //! OCI images, kept so that they can be mounted without unpacking. Start at [`Store`].
 //!
 //! Each error's message names what failed and why, and is meant for users.
+//!
+//! Each of `oci`, `layer`, `destination`, `registry`, `source`, `store` and `vm` uses only those
+//! before it.
 
-mod carried;
-mod catalog;
-mod commit;
-mod config;
-mod date;
 mod destination;
-mod digest;
 mod disk;
 mod error;
-mod export;
 #[cfg(test)]
 mod fuzz;
-mod go_json;
-mod import;
 mod layer;
 mod location;
 mod lock;
-mod manifest;
-mod merge;
+mod oci;
 mod parallel;
-mod pins;
-mod platform;
-mod prune;
 #[cfg(feature = "registry")]
 mod registry;
 mod source;
-mod staging;
 mod store;
 mod transfer;
-mod unpacked;
-mod verify;
 mod vm;
 
-pub use catalog::{Image, Summary};
-pub use commit::Commit;
-pub use config::Process;
-pub use export::Exported;
-pub use import::Imported;
-pub use platform::Platform;
-pub use prune::Pruned;
+pub use oci::config::Process;
+pub use oci::platform::Platform;
 pub use store::Store;
+pub use store::catalog::{Image, Summary};
+pub use store::commit::Commit;
+pub use store::export::Exported;
+pub use store::import::Imported;
+pub use store::prune::Pruned;
+pub use store::unpacked::Unpacked;
+pub use store::verify::Damage;
 pub use transfer::{Progress, Transfer};
-pub use unpacked::Unpacked;
-pub use verify::Damage;
 pub use vm::{DiskFormat, DiskOptions, Disks};

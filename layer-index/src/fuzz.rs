@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 use plyfs_fuzz::Fuzzer;
 
 use crate::markers::Redirect;
-use crate::stored_stat::StoredStat;
+use crate::markers::stored_stat::StoredStat;
 use crate::{Namespace, Rules, StatOverride};
 
 #[test]

@@ -3,33 +3,25 @@
 //! An [`Index`] walks nothing when it is opened. Each directory is merged on first use and stays
 //! merged for as long as its [`Entry`] is held, so a lookup costs the same at any number of layers.
 //! Nothing here ever writes to a layer, follows a symlink in one, or leaves one.
+//!
+//! Each of `markers`, `source`, `tree` and `index` uses only those before it.
 
-mod ahead;
-mod entry;
-mod folder;
 #[cfg(test)]
 mod fuzz;
-mod image_layer;
 mod index;
-mod listing;
-mod live;
 #[doc(hidden)]
 pub mod markers;
-#[doc(hidden)]
-pub mod oci_markers;
-mod rules;
-mod search;
-#[doc(hidden)]
-pub mod stored_stat;
-mod xattr_names;
+mod source;
+mod tree;
 
-pub use entry::Entry;
-pub use image_layer::ImageFiles;
-pub use index::{Index, Layers};
+pub use index::Index;
+pub use markers::{Namespace, Rules, StatOverride};
 #[doc(hidden)]
-pub use live::Version;
-pub use markers::Namespace;
+pub use markers::{oci as oci_markers, stored_stat};
 pub use plyfs_host::{Device, Error, FileKind, Metadata, Result, Timestamp};
-pub use rules::{Rules, StatOverride};
+pub use source::{ImageFiles, Layers};
+pub use tree::Entry;
+#[doc(hidden)]
+pub use tree::Version;
 #[doc(hidden)]
 pub use {plyfs_erofs as erofs, plyfs_host as host};

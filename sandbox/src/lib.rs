@@ -16,6 +16,7 @@ mod command;
 mod keeper;
 #[cfg(target_os = "linux")]
 mod namespaced;
+mod prepared;
 mod scratch;
 mod services;
 #[cfg(target_os = "linux")]
@@ -33,6 +34,7 @@ use plyfs_kernel_overlay::Claim;
 use plyfs_overlay::{Config, OpenError, Overlay};
 
 pub use command::{Command, Ending, exit_like};
+pub use prepared::Prepared;
 pub use scratch::{Medium, Scratch};
 #[cfg(target_os = "linux")]
 pub use user_namespace::{become_root, enter_namespace};
@@ -137,59 +139,6 @@ impl Failure {
         match error.downcast_ref().is_some_and(plyfs_kernel_overlay::Error::is_bad_input) {
             true => Self::BadInput(error),
             false => Self::Unavailable(error),
-        }
-    }
-}
-
-/// A view that waits for its command. Dropping it takes the view away.
-pub struct Prepared(Way);
-
-enum Way {
-    #[cfg(target_os = "linux")]
-    Namespaced(namespaced::Waiting),
-    Beside(beside::Waiting),
-}
-
-impl Sandbox<'_> {
-    /// Makes the view. The process must have no threads yet.
-    pub fn prepare(&self, backend: Backend) -> Result<Prepared, Failure> {
-        #[cfg(target_os = "linux")]
-        if !matches!(self.view, View::Folder(_)) {
-            return match namespaced::prepare(self, backend)? {
-                Ok(waiting) => Ok(Prepared(Way::Namespaced(waiting))),
-                Err(refusal) => self.prepare_beside(backend).map_err(|failure| match failure {
-                    Failure::Unavailable(error) => {
-                        Failure::Unavailable(anyhow::anyhow!("{error:#}; and {refusal}"))
-                    }
-                    bad_input => bad_input,
-                }),
-            };
-        }
-        self.prepare_beside(backend)
-    }
-
-    fn prepare_beside(&self, backend: Backend) -> Result<Prepared, Failure> {
-        Ok(Prepared(Way::Beside(beside::prepare(self, backend)?)))
-    }
-}
-
-impl Prepared {
-    /// Whether kernel overlayfs writes to the machine's upper, as it can under either backend.
-    pub fn kernel_writes(&self) -> bool {
-        match &self.0 {
-            #[cfg(target_os = "linux")]
-            Way::Namespaced(waiting) => waiting.kernel_writes,
-            Way::Beside(_) => false,
-        }
-    }
-
-    /// Runs the command, and calls `meanwhile` once it has started. When this returns, the view is
-    /// gone and the uppers are free.
-    pub fn run(self, meanwhile: impl FnOnce()) -> Result<Ending> {
-        match self.0 {
-            #[cfg(target_os = "linux")]
-            Way::Namespaced(waiting) => waiting.run(meanwhile),
-            Way::Beside(waiting) => waiting.run(meanwhile),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The machine's sockets that a command may still reach. None of them changes files for a client.
+//! The machine's devices and sockets that a command may still reach. None holds or changes files.
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
@@ -6,6 +6,23 @@ use std::path::PathBuf;
 
 use crate::{Network, Sandbox, View};
 
+/// Patterns, of which a folder stands for all in it.
+pub(crate) const DEVICES: [&str; 14] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+    "/dev/fuse",
+    "/dev/kvm",
+    "/dev/net/tun",
+    "/dev/snd",
+    "/dev/dri",
+    "/dev/kfd",
+    "/dev/dxg",
+    "/dev/nvidia*",
+];
 /// Where the C library looks up users and groups. A folder stands for all the sockets in it.
 const USER_LOOKUPS: [&str; 5] = [
     "/var/run/nscd/socket",

@@ -11,12 +11,12 @@ use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
 use super::{Destination, LAYOUT_MARK, index_with};
-use crate::config::Config;
-use crate::digest::Digest;
 use crate::disk::{private_folder_in, replace, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::split_tag;
-use crate::manifest::{Descriptor, MANIFEST, NAME};
+use crate::oci::config::Config;
+use crate::oci::digest::Digest;
+use crate::oci::manifest::{Descriptor, MANIFEST, NAME};
 
 pub(crate) struct Archive<'a> {
     tar: Mutex<tar::Builder<File>>,

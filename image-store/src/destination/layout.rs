@@ -10,7 +10,7 @@ use super::{Destination, LAYOUT_MARK, index_with};
 use crate::disk::{is_vacant, replace, replace_with, sync_folder};
 use crate::error::{Context, refuse};
 use crate::lock::FolderLock;
-use crate::manifest::{Descriptor, MANIFEST};
+use crate::oci::manifest::{Descriptor, MANIFEST};
 
 pub(crate) struct Layout<'a> {
     folder: &'a Path,

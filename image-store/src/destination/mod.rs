@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 pub(crate) use self::archive::Archive;
 pub(crate) use self::layout::Layout;
 use crate::error::refuse;
-use crate::manifest::{self, Descriptor};
+use crate::oci::manifest::{self, Descriptor};
 
 const LAYOUT_MARK: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
 

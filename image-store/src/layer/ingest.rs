@@ -10,7 +10,7 @@ use super::apply::{Applier, Onto};
 use super::sparse::Layout;
 use super::tar_reader::{Source, TarReader, cut_short};
 use super::{limits, recipe};
-use crate::digest::{Digest, Hashing};
+use crate::oci::digest::{Digest, Hashing};
 
 const CHUNK: usize = 1 << 18;
 

@@ -7,6 +7,8 @@ mod apply;
 mod header;
 mod ingest;
 pub(crate) mod limits;
+pub(crate) mod merge;
+pub(crate) mod owners;
 mod pack;
 mod pax;
 mod recipe;
@@ -14,6 +16,7 @@ mod sparse;
 mod tar_reader;
 #[cfg(test)]
 mod tests;
+pub(crate) mod unpack;
 
 use std::fs::File;
 use std::io;

@@ -13,8 +13,8 @@ use tar::{EntryType, Header};
 
 use super::header::BLOCK;
 use super::{in_entry, pax};
-use crate::carried::{with_image_owner, xattrs_of};
 use crate::error::refuse;
+use crate::layer::owners::{with_image_owner, xattrs_of};
 
 pub(crate) struct Packer<'a> {
     index: &'a Index,

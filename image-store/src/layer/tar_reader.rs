@@ -13,8 +13,8 @@ use super::header::{self, BLOCK, Header, until_nul};
 use super::pax::{Records, XATTR_PREFIX};
 use super::sparse::Layout;
 use super::{acl_text, in_entry, limits};
-use crate::carried::HOST_LABEL;
 use crate::error::refuse;
+use crate::layer::owners::HOST_LABEL;
 
 const ACCESS_ACL: &str = "system.posix_acl_access";
 const LONGEST_TARGET: usize = 4095;

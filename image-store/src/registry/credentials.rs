@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::helper;
 use crate::disk::variable;
 use crate::error::{Context, refuse};
-use crate::go_json::or_empty;
+use crate::oci::go_json::or_empty;
 
 /// What Docker calls its own registry in these files.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";

@@ -8,7 +8,7 @@ use reqwest::{Method, Response, StatusCode, Url};
 use super::Registry;
 use super::failure::Answer;
 use super::retry::retrying;
-use crate::manifest::Descriptor;
+use crate::oci::manifest::Descriptor;
 
 pub(super) struct Download<'a> {
     registry: &'a Registry,

@@ -32,9 +32,9 @@ use self::retry::retrying;
 use self::sign_in::Scopes;
 use crate::Transfer;
 use crate::destination::Destination;
-use crate::digest::Digest;
 use crate::error::{Context, refuse};
-use crate::manifest::{self, Blobs, Descriptor, Document, LARGEST_DOCUMENT, read_document};
+use crate::oci::digest::Digest;
+use crate::oci::manifest::{self, Blobs, Descriptor, Document, LARGEST_DOCUMENT, read_document};
 
 const ACCEPTED: [&str; 4] = [
     manifest::INDEX,

@@ -9,11 +9,11 @@ use std::path::{Component, Path, PathBuf};
 use tar::EntryType;
 
 use super::compression::{Compression, decompress};
-use crate::digest::Digest;
 use crate::disk::{exists, find, paths_in};
 use crate::error::{Context, refuse};
 use crate::layer::{BLOCK, limits};
-use crate::manifest::{Blobs, Descriptor, LARGEST_DOCUMENT, read_document};
+use crate::oci::digest::Digest;
+use crate::oci::manifest::{Blobs, Descriptor, LARGEST_DOCUMENT, read_document};
 
 pub(crate) enum Files {
     Folder(PathBuf),

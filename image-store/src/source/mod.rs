@@ -14,13 +14,13 @@ use serde::Deserialize;
 pub(crate) use self::compression::decompress;
 use self::files::{Copied, Files, seekable};
 use crate::Transfer;
-use crate::config::Config;
-use crate::digest::Digest;
 use crate::disk::{exists, is_folder};
 use crate::error::{Context, refuse};
-use crate::go_json::{self, or_empty};
 use crate::location::{Form, Location, split_tag};
-use crate::manifest::{self, Blobs, Descriptor, Document};
+use crate::oci::config::Config;
+use crate::oci::digest::Digest;
+use crate::oci::go_json::{self, or_empty};
+use crate::oci::manifest::{self, Blobs, Descriptor, Document};
 
 pub(crate) enum Source {
     Image(Box<Config>, Layers),

@@ -14,8 +14,8 @@ use plyfs_layer_index::{Device, Entry, FileKind, Index, Metadata, Namespace, Rul
 use plyfs_overlay::{ChangeSet, Side, Step};
 
 use super::data_ranges;
-use crate::carried::{with_image_owner, xattrs_of};
 use crate::error::{Context, refuse};
+use crate::layer::owners::{with_image_owner, xattrs_of};
 
 pub(super) struct Seeder<'a, 'b> {
     builder: &'b mut FsBuilder,

@@ -16,7 +16,7 @@ use rustix::process::{getpid, set_child_subreaper};
 use rustix::stdio::{stderr, stdout};
 
 use super::{Limits, attribute_guard};
-use crate::namespaced::DEVICES;
+use crate::services::DEVICES;
 use crate::supervisor::Child;
 use crate::{Command, Ending, Network, keeper, sys};
 

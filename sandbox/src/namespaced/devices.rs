@@ -10,25 +10,9 @@ use anyhow::Result;
 use rustix::mount::{MountAttrFlags, MountFlags, mount, mount_bind_recursive};
 
 use super::stage::{Stage, Tree, set_mode};
+use crate::services::DEVICES;
 use crate::sys;
 
-/// Patterns, of which a folder stands for all in it.
-pub(crate) const DEVICES: [&str; 14] = [
-    "/dev/null",
-    "/dev/zero",
-    "/dev/full",
-    "/dev/random",
-    "/dev/urandom",
-    "/dev/tty",
-    "/dev/fuse",
-    "/dev/kvm",
-    "/dev/net/tun",
-    "/dev/snd",
-    "/dev/dri",
-    "/dev/kfd",
-    "/dev/dxg",
-    "/dev/nvidia*",
-];
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),

@@ -35,8 +35,6 @@ use root::Root;
 use server::Server;
 use stage::Stage;
 
-pub(crate) use devices::DEVICES;
-
 /// In the order in which they end.
 pub(crate) struct Waiting {
     builder: Child,

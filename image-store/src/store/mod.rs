@@ -1,20 +1,30 @@
-//! The store's folder, its version and its lock.
+//! The store and what can be done with it. Here are its folder, its version and its lock.
 //!
 //! A file is synced before it gets its name, and is named only after all that it refers to: layers,
 //! then the index, then the image. Pruning goes the other way.
+
+pub(crate) mod catalog;
+pub(crate) mod commit;
+pub(crate) mod export;
+pub(crate) mod import;
+pub(crate) mod pins;
+pub(crate) mod prune;
+pub(crate) mod staging;
+pub(crate) mod unpacked;
+pub(crate) mod verify;
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use crate::digest::Digest;
 use crate::disk::{
     exists, is_folder, is_vacant, paths_in, replace_with, sync_folder, sync_parent, variable,
     with_home,
 };
 use crate::error::{Context, refuse};
 use crate::lock::try_lock;
+use crate::oci::digest::Digest;
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Platform;
-use crate::config::Config;
-use crate::digest::{Digest, Verified};
 use crate::error::{Context, refuse};
-use crate::go_json::{self, Keys, or_empty};
+use crate::oci::config::Config;
+use crate::oci::digest::{Digest, Verified};
+use crate::oci::go_json::{self, Keys, or_empty};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use plyfs_erofs::{BLOCK_SIZE, Image, Record};
+use plyfs_host::{Cached, Contents, Descriptors, Handle};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, retry_on_intr};
 
-use crate::erofs::{BLOCK_SIZE, Image, Record};
-use crate::host::{Cached, Contents, Descriptors, Handle};
 use crate::{Error, Result};
 
 /// Where an imported image is.

@@ -9,13 +9,14 @@ use plyfs_layer_index::erofs;
 use serde_json::Value;
 use tempfile::{TempDir, TempPath};
 
-use crate::config::Config;
-use crate::digest::Digest;
 use crate::disk::{exists, sync_folder, temporary_in};
 use crate::error::Context;
-use crate::merge::{Merge, if_sound};
+use crate::layer::merge::{Merge, if_sound};
+use crate::oci::config::Config;
+use crate::oci::digest::Digest;
+use crate::store::catalog;
 use crate::store::{INDEXES, LAYERS, SCRATCH};
-use crate::{Imported, Store, catalog, layer};
+use crate::{Imported, Store, layer};
 
 pub(crate) struct Staging<'a> {
     store: &'a Store,

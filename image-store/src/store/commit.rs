@@ -7,13 +7,14 @@ use plyfs_layer_index::{ImageFiles, Index, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
 use serde_json::json;
 
-use crate::carried::with_image_owner;
-use crate::config::Config;
-use crate::date::{LAST_SECOND, rfc_3339};
-use crate::digest::Digest;
 use crate::error::{Context, refuse};
 use crate::layer::Packer;
-use crate::{Imported, Platform, Store, catalog};
+use crate::layer::owners::with_image_owner;
+use crate::oci::config::Config;
+use crate::oci::date::{LAST_SECOND, rfc_3339};
+use crate::oci::digest::Digest;
+use crate::store::catalog;
+use crate::{Imported, Platform, Store};
 
 /// What to record with a new layer.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]

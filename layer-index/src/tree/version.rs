@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use rustix::io::Errno;
+use plyfs_host::Handle;
 
-use crate::entry::{Data, Entry, Located, Source};
-use crate::host::{Handle, Object};
-use crate::{Device, Index, Metadata, Result, Timestamp};
+use crate::tree::{Data, Entry, Located, Source};
+use crate::{Device, Metadata, Timestamp};
 
 /// What differs after any change to a file, or once another file has its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,25 +72,5 @@ impl Entry {
         let Some(mut file) = self.located().cloned() else { return self.clone() };
         edit(&mut file);
         Self(Source::Located(file.into()))
-    }
-}
-
-#[doc(hidden)]
-impl Index {
-    /// The version that a file of a folder has now.
-    pub fn version_now(&self, entry: &Entry) -> Result<Version> {
-        self.inspect(entry, |object| match object {
-            Object::Open(file) => Ok(Version::from(&file.metadata()?)),
-            Object::At(dir, name) => {
-                Ok(Version::from(&dir.metadata_of(name)?.ok_or(Errno::NOENT)?))
-            }
-        })
-    }
-
-    /// The host's folders that merge into `dir`.
-    pub fn folders_of(&self, dir: &Entry) -> Result<Vec<Arc<Handle>>> {
-        let Source::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
-        let folders = dir.parts.iter().filter(|it| !it.is_indexed() && it.covered().is_none());
-        folders.map(|folder| folder.handle(self.descriptors())).collect()
     }
 }

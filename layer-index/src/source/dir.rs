@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use plyfs_erofs::{Record, Span};
+use plyfs_host::{Cached, Descriptors, Handle, Object};
 use rustix::io::Errno;
 
-use crate::erofs::{Record, Span};
-use crate::host::{Cached, Descriptors, Handle, Object};
-use crate::image_layer::{ImageFiles, ImageLayer};
+use crate::markers::oci::OPAQUE_FILE;
 use crate::markers::{Markers, is_whiteout_device};
-use crate::oci_markers::OPAQUE_FILE;
+use crate::source::{ImageFiles, ImageLayer};
 use crate::{Device, Error, Layers, Metadata, Result, Rules};
 
 pub(crate) struct Folder {

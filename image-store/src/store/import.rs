@@ -9,13 +9,13 @@ use std::sync::atomic::AtomicBool;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::config::Config;
-use crate::digest::{Digest, Verified};
 use crate::error::{Context, refuse};
 use crate::location::Location;
+use crate::oci::config::Config;
+use crate::oci::digest::{Digest, Verified};
 use crate::parallel::in_parallel;
 use crate::source::{self, Layer, Layers, Source, decompress};
-use crate::staging::{StagedLayer, Staging};
+use crate::store::staging::{StagedLayer, Staging};
 use crate::{Platform, Store, Transfer, layer};
 
 /// A new image.

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
+
 use crate::{Device, Error, Namespace, Result};
 
 /// How layers are read.

@@ -9,10 +9,10 @@ use plyfs_layer_index::erofs;
 use serde::Serialize;
 
 use crate::Store;
-use crate::digest::Digest;
 use crate::disk::{disk_space, sync_folder};
 use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
+use crate::oci::digest::Digest;
 use crate::store::{INDEXES, LAYERS};
 
 /// What [`Store::prune`] did.

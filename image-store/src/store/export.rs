@@ -9,13 +9,13 @@ use std::sync::atomic::AtomicBool;
 use flate2::write::GzEncoder;
 use serde::Serialize;
 
-use crate::config::Config;
 use crate::destination::{Archive, Destination, Layout};
-use crate::digest::{Digest, Hashing};
 use crate::disk::{holding, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
-use crate::manifest::{self, Descriptor};
+use crate::oci::config::Config;
+use crate::oci::digest::{Digest, Hashing};
+use crate::oci::manifest::{self, Descriptor};
 use crate::parallel::{Turn, in_parallel};
 use crate::{Store, Transfer, layer};
 

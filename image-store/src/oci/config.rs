@@ -6,9 +6,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use crate::Platform;
-use crate::digest::Digest;
 use crate::error::{Context, refuse};
-use crate::go_json::{self, Keys, or_empty};
+use crate::oci::digest::Digest;
+use crate::oci::go_json::{self, Keys, or_empty};
 
 #[rustfmt::skip]
 const KEYS: Keys = &[

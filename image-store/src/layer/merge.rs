@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, MOST_BLOBS, Tree};
 use rustix::io::Errno;
 
-use crate::digest::Digest;
 use crate::error::{Context, refuse};
 use crate::layer;
+use crate::oci::digest::Digest;
 
 #[derive(Default)]
 pub(crate) struct Merge {

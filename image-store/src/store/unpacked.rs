@@ -3,8 +3,6 @@
 //! A folder appears by one rename, and is shared by all later mounts. It is named after its index,
 //! so it goes when that has gone.
 
-mod writer;
-
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -16,10 +14,10 @@ use plyfs_layer_index::host::remove_tree;
 use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
 use rustix::io::Errno;
 
-use self::writer::write_tree;
 use crate::Store;
 use crate::disk::{exists, paths_in};
 use crate::error::Context;
+use crate::layer::unpack::write_tree;
 use crate::lock::FolderLock;
 use crate::store::{INDEXES, UNPACKED};
 

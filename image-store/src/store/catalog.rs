@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use plyfs_layer_index::ImageFiles;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Config;
-use crate::digest::Digest;
 use crate::disk::{disk_space, replace_with, sync_folder};
 use crate::error::{Context, refuse};
+use crate::oci::config::Config;
+use crate::oci::digest::Digest;
 use crate::store::{IMAGES, LAYERS, SCRATCH};
 use crate::{Process, Store};
 

@@ -6,7 +6,7 @@ use std::{env, fmt, io};
 use serde::{Deserialize, Serialize};
 
 use crate::error::refuse;
-use crate::go_json::or_empty;
+use crate::oci::go_json::or_empty;
 
 /// Written as `linux/arm64`, `linux/arm/v7` or just `arm64`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

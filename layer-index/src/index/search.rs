@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::entry::{Data, Dir, Entry, Located, Source};
-use crate::folder::{Folder, Found};
-use crate::listing::Listing;
+use crate::markers::oci::whiteout_of;
 use crate::markers::{self, Markers, Redirect};
-use crate::oci_markers::whiteout_of;
+use crate::source::{Folder, Found};
+use crate::tree::Listing;
+use crate::tree::{Data, Dir, Entry, Located, Source};
 use crate::{Error, FileKind, Index, Metadata, Result};
 
 /// Redirects can rewrite a path once per layer and name; this keeps a crafted layer from growing it.

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use crate::error::Context;
 
-pub(super) fn write_tree(index: &Index, root: &Path, real_owners: bool) -> io::Result<()> {
+pub(crate) fn write_tree(index: &Index, root: &Path, real_owners: bool) -> io::Result<()> {
     let mut writer = Writer { index, real_owners, links: HashMap::new(), buffer: vec![0; 1 << 20] };
     fs::create_dir(root)?;
     let metadata = index.metadata(&index.root())?;

@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use plyfs_host::Descriptors;
 
-use crate::entry::{Dir, Entry, Source};
-use crate::host::Descriptors;
-use crate::search::Search;
+use crate::index::search::Search;
+use crate::tree::{Dir, Entry, Source};
 use crate::{Index, Metadata};
 
 const WIDEST_WINDOW: usize = 512;

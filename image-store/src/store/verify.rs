@@ -7,11 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use crate::Store;
-use crate::catalog::read_image;
-use crate::digest::Digest;
 use crate::disk::{private_file_in, replace, temporary_in};
 use crate::error::Context;
-use crate::merge::Merge;
+use crate::layer::merge::Merge;
+use crate::oci::digest::Digest;
+use crate::store::catalog::read_image;
 use crate::store::{IMAGES, SCRATCH};
 
 /// A file of the store that is not what it should be.

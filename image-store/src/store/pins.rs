@@ -7,9 +7,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::digest::Digest;
 use crate::disk::replace_with;
 use crate::error::{Context, refuse};
+use crate::oci::digest::Digest;
 use crate::store::{PINS, SCRATCH};
 use crate::{Image, Store};
 

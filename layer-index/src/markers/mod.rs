@@ -1,14 +1,20 @@
 //! The extended attributes by which a layer says how it merges. Only [`Namespace`] is stable.
 
+pub mod oci;
+mod rules;
+pub mod stored_stat;
+mod xattr_names;
+
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use plyfs_host::{Object, is_plain_name};
 use rustix::io::Errno;
 
-use crate::host::{Object, is_plain_name};
-use crate::oci_markers::OPAQUE_KEYS;
-use crate::stored_stat::StoredStat;
-use crate::{Device, Error, FileKind, Metadata, Result, Rules, StatOverride};
+use crate::markers::oci::OPAQUE_KEYS;
+use crate::markers::stored_stat::StoredStat;
+use crate::{Device, Error, FileKind, Metadata, Result};
+pub use rules::{Rules, StatOverride};
 
 /// Where the overlay's own extended attributes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
+use plyfs_erofs::Record;
+use plyfs_host::Handle;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
-use crate::erofs::Record;
-use crate::folder::Folder;
-use crate::host::Handle;
-use crate::image_layer::ImageLayer;
-use crate::listing::Listing;
+use crate::source::Folder;
+use crate::source::ImageLayer;
+use crate::tree::Listing;
 use crate::{Result, Version};
 
 /// A file or directory of the merged tree. It is cheap to clone and holds no descriptor open for

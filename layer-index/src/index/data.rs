@@ -1,0 +1,96 @@
+//! A file's data, also while its layer changes.
+
+use std::sync::Arc;
+
+use plyfs_host::{Access, Contents, Handle, Object};
+use rustix::io::Errno;
+
+use super::Index;
+use crate::tree::{Data, Entry, Located, Source, Version};
+use crate::{Error, FileKind, Result};
+
+impl Index {
+    /// Opens a regular file's contents for reading.
+    #[doc(hidden)]
+    pub fn open_data(&self, entry: &Entry) -> Result<Contents> {
+        if let Some((layer, record)) = entry.in_image()?.filter(|_| !entry.is_dir()) {
+            return layer.contents(&record, &self.descriptors);
+        }
+        if let Some(file) = entry.pinned() {
+            return Ok(Contents::whole(file.reopen(Access::Read)?.into()));
+        }
+        let (folder, Some(name)) = entry.place() else {
+            return Err(Errno::ISDIR.into());
+        };
+        let (folder, name) = match entry.data() {
+            Data::Here => (folder, name),
+            Data::Below(folder, name) => (folder, &**name),
+            Data::Missing => {
+                return Err(folder
+                    .blame(name, Error::because(Errno::NOENT, "no data-only layer has its data")));
+            }
+        };
+        match folder.in_image(Some(name))? {
+            Some((layer, record)) => layer.contents(&record, &self.descriptors),
+            None => Ok(Contents::whole(
+                folder.handle(&self.descriptors)?.open(name, Access::Read)?.into(),
+            )),
+        }
+    }
+
+    /// The regular file `entry` in a form that outlives its name in the first layer, if it has one.
+    /// That may take a descriptor, and then a `share`.
+    #[doc(hidden)]
+    pub fn pin(
+        &self,
+        entry: &Entry,
+        share: impl FnOnce() -> Option<Arc<()>>,
+    ) -> Result<Option<Entry>> {
+        let (folder, name) = entry.place();
+        if folder.layer > 0 || folder.is_indexed() || entry.pinned().is_some() {
+            return Ok(Some(entry.clone()));
+        }
+        let parent = match &entry.0 {
+            Source::Listed { parent, .. } => parent,
+            Source::Located(file) if matches!(file.data, Data::Here) => &file.parent,
+            _ => return Ok(None),
+        };
+        let dir = folder.handle(&self.descriptors)?;
+        let Some(share) = dir.keeps_removed_files()?.then(share).flatten() else { return Ok(None) };
+        let name = name.ok_or(Errno::ISDIR)?;
+        let file = dir.open(name, Access::Inspect)?;
+        let metadata = file.metadata()?;
+        if metadata.kind != FileKind::File {
+            return Err(Errno::STALE.into());
+        }
+        let located = Located {
+            parent: parent.clone(),
+            folder: folder.clone(),
+            name: name.into(),
+            data: Data::Here,
+            version: (&metadata).into(),
+            is_bare: false,
+            pinned: Some((file.into(), Some(share))),
+        };
+        Ok(Some(Entry(Source::Located(located.into()))))
+    }
+
+    /// The version that a file of a folder has now.
+    #[doc(hidden)]
+    pub fn version_now(&self, entry: &Entry) -> Result<Version> {
+        self.inspect(entry, |object| match object {
+            Object::Open(file) => Ok(Version::from(&file.metadata()?)),
+            Object::At(dir, name) => {
+                Ok(Version::from(&dir.metadata_of(name)?.ok_or(Errno::NOENT)?))
+            }
+        })
+    }
+
+    /// The host's folders that merge into `dir`.
+    #[doc(hidden)]
+    pub fn folders_of(&self, dir: &Entry) -> Result<Vec<Arc<Handle>>> {
+        let Source::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
+        let folders = dir.parts.iter().filter(|it| !it.is_indexed() && it.covered().is_none());
+        folders.map(|folder| folder.handle(self.descriptors())).collect()
+    }
+}

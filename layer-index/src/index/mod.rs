@@ -1,0 +1,185 @@
+//! A stack of layers, and what can be asked of the tree that they merge into.
+
+mod attributes;
+mod data;
+mod names;
+mod read_ahead;
+mod search;
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use plyfs_host::{Descriptors, Handle};
+use rustix::io::Errno;
+
+use crate::markers::{Rules, oci};
+use crate::source::{Folder, Found, Layers};
+use crate::tree::{Dir, Entry, Source};
+use crate::{Error, Metadata, Result};
+use read_ahead::Ahead;
+
+const MOST_LAYERS: usize = u16::MAX as usize;
+
+/// A stack of layers as one read-only tree.
+pub struct Index {
+    roots: Vec<Arc<Folder>>,
+    root: RwLock<Arc<Dir>>,
+    data_roots: Vec<Arc<Folder>>,
+    rules: Rules,
+    descriptors: Descriptors,
+    /// Ask each layer for a name, rather than list its directory. That suits few lookups.
+    probing: bool,
+    pub(crate) is_live: bool,
+    pub(crate) ahead: Ahead,
+}
+
+impl Index {
+    /// Opens `layers`. Beside one descriptor for each folder, at most `descriptors` are kept open.
+    pub fn open(layers: &Layers, mut rules: Rules, descriptors: usize) -> Result<Self> {
+        let count = layers.folders.len() + usize::from(layers.image.is_some());
+        if count == 0 || count > MOST_LAYERS {
+            let cause = format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {count}");
+            return Err(Error::because(Errno::INVAL, cause));
+        }
+        let open = |paths: &[PathBuf], first| {
+            let roots = paths
+                .iter()
+                .zip(first..)
+                .map(|(path, layer)| Folder::open_layer(path, layer, layers));
+            roots.collect::<Result<Vec<_>>>()
+        };
+        let (mut roots, data_roots) = (open(&layers.folders, 0)?, open(&layers.data, count)?);
+        if let Some(image) = &layers.image {
+            roots.push(Folder::open_image(image, roots.len())?);
+        }
+        for path in &layers.hidden {
+            match Handle::open_root(path).and_then(|dir| dir.metadata()) {
+                Ok(dir) => rules.hidden.push((dir.filesystem, dir.ino)),
+                Err(Errno::NOENT) => {}
+                Err(errno) => return Err(Error::from(errno).during(format_args!("{path:?}"))),
+            }
+        }
+        let descriptors = Descriptors::new(descriptors);
+        if rules.oci_whiteouts {
+            for layer in 0..roots.len() {
+                if roots[layer].has(oci::OPAQUE_FILE.as_ref(), &descriptors)? {
+                    roots.truncate(layer + 1);
+                    break;
+                }
+            }
+        }
+        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
+        let ahead = Ahead::new(&descriptors);
+        Ok(Self {
+            roots,
+            root,
+            data_roots,
+            rules,
+            descriptors,
+            probing: false,
+            is_live: layers.live,
+            ahead,
+        })
+    }
+
+    /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
+    /// It may have no layer at all.
+    #[doc(hidden)]
+    pub fn restacked(&self, top: Option<Arc<Handle>>, skipped: usize) -> Result<Self> {
+        const DESCRIPTORS: usize = 16;
+        let descriptors = Descriptors::new(DESCRIPTORS.max(self.descriptors.capacity() / 4));
+        let mut roots: Vec<_> = top.into_iter().map(Folder::upper_layer).collect();
+        let hides_all = |top: &Arc<Folder>| top.has(oci::OPAQUE_FILE.as_ref(), &descriptors);
+        if !(self.rules.oci_whiteouts && roots.first().map_or(Ok(false), hides_all)?) {
+            for root in self.roots.iter().skip(skipped) {
+                roots.push(root.as_layer(roots.len())?);
+            }
+        }
+        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
+        let (data_roots, rules) = (self.data_roots.clone(), self.rules.clone());
+        let ahead = Ahead::new(&descriptors);
+        Ok(Self {
+            roots,
+            root,
+            data_roots,
+            rules,
+            descriptors,
+            probing: true,
+            is_live: false,
+            ahead,
+        })
+    }
+
+    /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
+    /// layers as they are now.
+    pub fn refresh(&self) {
+        let old = std::mem::replace(
+            &mut *self.root.write(),
+            Dir::new(None, OsStr::new(""), self.roots.clone()),
+        );
+        drop(old);
+        self.drop_read_ahead();
+    }
+
+    /// How many of the layers are folders.
+    #[doc(hidden)]
+    pub fn folders(&self) -> usize {
+        self.roots.iter().filter(|root| !root.is_indexed()).count()
+    }
+
+    /// The root directory.
+    pub fn root(&self) -> Entry {
+        Entry(Source::Dir(self.root.read().clone()))
+    }
+
+    /// How the layers are read.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    #[doc(hidden)]
+    pub fn descriptors(&self) -> &Descriptors {
+        &self.descriptors
+    }
+
+    /// The attributes of each layer's root, topmost first.
+    #[doc(hidden)]
+    pub fn layer_metadata(&self) -> Result<Vec<Metadata>> {
+        let metadata = |root: &Arc<Folder>| match root.in_image(None)? {
+            Some((_, record)) => Ok(record.metadata()),
+            None => Ok(root.handle(&self.descriptors)?.metadata()?),
+        };
+        self.layer_roots().iter().map(metadata).collect()
+    }
+
+    /// Runs `action` on a descriptor from the filesystem of the topmost layer.
+    #[doc(hidden)]
+    pub fn with_top<T>(&self, action: impl FnOnce(&Handle) -> T) -> Result<T> {
+        let top = &self.roots[0];
+        match top.image_span() {
+            Some((layer, _)) => Ok(action(layer.image.file())),
+            None => Ok(action(&*top.handle(&self.descriptors)?)),
+        }
+    }
+
+    pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
+        &self.roots
+    }
+
+    pub(crate) fn data_roots(&self) -> &[Arc<Folder>] {
+        &self.data_roots
+    }
+
+    pub(crate) fn find_in(&self, folder: &Arc<Folder>, name: &OsStr) -> Result<Found> {
+        folder.find(name, &self.rules, &self.descriptors)
+    }
+}
+
+#[test]
+fn too_many_layers_are_refused_before_any_is_opened() {
+    let layers = Layers { folders: vec!["missing".into(); MOST_LAYERS + 1], ..Layers::default() };
+    let error = Index::open(&layers, Rules::default(), 1).err().unwrap();
+    assert!(error.to_string().contains("1 to 65535 lower layers, not 65536"), "{error}");
+}
