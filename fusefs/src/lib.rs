@@ -4,28 +4,13 @@
 //! told of an `open`, so that work on files already seen sends no request at all. On macOS, and
 //! with the engine's feature `portable`, it does without both and checks permissions itself.
 
-mod adapter;
-mod backlog;
-#[cfg(target_os = "linux")]
-mod connection;
-mod convert;
-#[cfg(target_os = "linux")]
-mod courier;
-mod invalidation;
 mod mount;
-#[cfg_attr(target_os = "macos", path = "unpaced.rs")]
-mod pacing;
-mod portable;
-mod reading;
-#[cfg(target_os = "linux")]
-mod scout;
-mod seeking;
-mod serving;
 mod sys;
-mod unmount;
+#[cfg_attr(target_os = "macos", path = "workers/macos.rs")]
+mod workers;
 
 #[cfg(target_os = "linux")]
-pub use connection::connect;
-pub use mount::Mount;
+pub use mount::connect;
+pub use mount::{Mount, unmount};
 pub use plyfs_overlay::protocol::Requests;
-pub use unmount::{IfBusy, unmount};
+pub use sys::IfBusy;

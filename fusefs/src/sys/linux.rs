@@ -16,7 +16,7 @@ use rustix::thread::{
     CapabilitySet, CpuSet, capabilities, gettid, sched_getaffinity, sched_setaffinity,
 };
 
-use crate::IfBusy;
+use super::IfBusy;
 
 pub(crate) const NO_XATTR: Errno = Errno::NODATA;
 /// A cached name would let a caller past a directory that the server has not checked for them.

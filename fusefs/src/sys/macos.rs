@@ -10,7 +10,7 @@ use plyfs_overlay::{Config, Device, Metadata, NodeId};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
-use crate::IfBusy;
+use super::IfBusy;
 
 const IS_NFS: bool = cfg!(feature = "nfs");
 

@@ -7,3 +7,12 @@ mod platform;
 
 pub(crate) use mapping::Mapping;
 pub(crate) use platform::*;
+
+/// What to do if programs still use a mount.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IfBusy {
+    /// Fail with [`std::io::ErrorKind::ResourceBusy`].
+    Fail,
+    /// Take it out of the tree all the same.
+    Detach,
+}

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 use plyfs_overlay::protocol::guarded;
 
-use crate::serving::Adapter;
+use super::adapter::Adapter;
 
 type Request = Box<dyn FnOnce(&Adapter) + Send>;
 

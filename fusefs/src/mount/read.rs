@@ -5,14 +5,14 @@ use parking_lot::Mutex;
 use plyfs_overlay::protocol::{Intent, Kind};
 use plyfs_overlay::{NodeId, Overlay, Result};
 
-use crate::convert::node;
-use crate::serving::Adapter;
+use super::adapter::Adapter;
+use super::convert::node;
 use crate::sys::Mapping;
 
 /// A read of this size is mostly the kernel's read-ahead.
 const LARGE: usize = 256 << 10;
 
-/// Only ever tried, because the courier may be starved while it gives one back.
+/// Only ever tried, because the reply thread may be starved while it gives one back.
 static BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 enum Data {

@@ -22,8 +22,8 @@ use plyfs_overlay::{
 };
 use rustix::io::Errno as Os;
 
-use crate::convert::{caller, creator, new_time, node};
-use crate::serving::Adapter;
+use super::adapter::Adapter;
+use super::convert::{caller, creator, new_time, node};
 use crate::sys;
 
 const LARGEST_REQUEST: u32 = 1 << 20;

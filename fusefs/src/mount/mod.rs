@@ -1,5 +1,17 @@
 //! Mounting, and the life of a session.
 
+mod adapter;
+mod backlog;
+#[cfg(target_os = "linux")]
+mod connection;
+mod convert;
+mod filesystem;
+mod invalidation;
+mod portable;
+mod read;
+mod seek;
+mod unmount;
+
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,10 +19,13 @@ use std::sync::Arc;
 use fuser::{BackgroundSession, MountOption, Session, SessionACL};
 use plyfs_overlay::{Config, Overlay, PORTABLE};
 
-use crate::invalidation::Invalidations;
-use crate::pacing::WORKERS;
-use crate::serving::Adapter;
+use crate::workers::WORKERS;
 use crate::{Requests, sys};
+use adapter::Adapter;
+#[cfg(target_os = "linux")]
+pub use connection::connect;
+use invalidation::Invalidations;
+pub use unmount::unmount;
 
 /// An overlay that is mounted. Dropping it unmounts.
 pub struct Mount {
@@ -20,7 +35,7 @@ pub struct Mount {
 
 enum Life {
     #[cfg(target_os = "linux")]
-    Waiting(Box<Session<Adapter>>, Arc<crate::pacing::Pacing>, Arc<Overlay>, Arc<Invalidations>),
+    Waiting(Box<Session<Adapter>>, Arc<crate::workers::Workers>, Arc<Overlay>, Arc<Invalidations>),
     /// On macOS a mount is only complete once its first requests are answered.
     Running(BackgroundSession),
 }
@@ -56,12 +71,12 @@ impl Mount {
         sys::keep_large_buffers_lazy();
         let requests = Requests::default();
         let invalidations = Invalidations::new(config);
-        let start = |pacing| {
+        let start = |workers| {
             let adapter = Adapter::new(
                 overlay.clone(),
                 config,
                 requests.clone(),
-                pacing,
+                workers,
                 invalidations.clone(),
             );
             let notifier = adapter.notifier.clone();
@@ -73,12 +88,12 @@ impl Mount {
         };
         #[cfg(target_os = "linux")]
         if !PORTABLE {
-            let pacing = Arc::new(crate::pacing::Pacing::new(overlay.clone()));
-            let session = start(Some(pacing.clone()))?;
-            pacing.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
+            let workers = Arc::new(crate::workers::Workers::new(overlay.clone()));
+            let session = start(Some(workers.clone()))?;
+            workers.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
             invalidations.connect(&overlay, session.notifier());
             return Ok(Self {
-                session: Life::Waiting(session.into(), pacing, overlay, invalidations),
+                session: Life::Waiting(session.into(), workers, overlay, invalidations),
                 requests,
             });
         }
@@ -98,8 +113,8 @@ impl Mount {
     pub fn serve(self) -> io::Result<()> {
         match self.session {
             #[cfg(target_os = "linux")]
-            Life::Waiting(session, pacing, overlay, invalidations) => {
-                invalidations.during(&overlay, || pacing.supervise(|| session.run()))
+            Life::Waiting(session, workers, overlay, invalidations) => {
+                invalidations.during(&overlay, || workers.supervise(|| session.run()))
             }
             Life::Running(session) => session.join(),
         }

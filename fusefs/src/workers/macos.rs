@@ -1,12 +1,12 @@
-//! In place of `pacing` on macOS, whose backends have no device to watch and name no calling thread.
+//! In place of `mod.rs` on macOS, whose backends have no device to watch and name no calling thread.
 
 use plyfs_overlay::protocol::Kind;
 
 pub(crate) const WORKERS: usize = 8;
 
-pub(crate) enum Pacing {}
+pub(crate) enum Workers {}
 
-impl Pacing {
+impl Workers {
     pub(crate) fn begin(&self, _: Kind) {
         match *self {}
     }

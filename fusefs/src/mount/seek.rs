@@ -11,9 +11,9 @@ use plyfs_overlay::protocol::{Intent, Kind, guarded, seek_target};
 use plyfs_overlay::{Caller, NodeId, Overlay, Result, Seek};
 use rustix::io::Errno;
 
-use crate::backlog::is_draining;
-use crate::convert::node;
-use crate::serving::Adapter;
+use super::adapter::Adapter;
+use super::backlog::is_draining;
+use super::convert::node;
 
 /// Stands for the end of a file, which the kernel may know to be later than the server does.
 const END: u64 = u64::MAX;

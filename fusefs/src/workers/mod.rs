@@ -2,7 +2,10 @@
 //!
 //! Most of a round trip is the waking of an idle core. So only one worker listens, and after a
 //! reply it looks for the next request for a moment before it sleeps, unless it shares the caller's
-//! core (see `courier`). The others are parked until requests queue up or one takes long.
+//! core (see `reply`). The others are parked until requests queue up or one takes long.
+
+mod readahead;
+mod reply;
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
@@ -15,8 +18,8 @@ use plyfs_overlay::Overlay;
 use plyfs_overlay::protocol::{Kind, guarded};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::courier::Courier;
-use crate::scout::Scout;
+use readahead::ReadAhead;
+use reply::Replier;
 
 /// How many requests can be slow at once before the rest must wait.
 pub(crate) const WORKERS: usize = 16;
@@ -24,25 +27,25 @@ pub(crate) const WORKERS: usize = 16;
 /// How long a request may keep the others waiting before another worker is called.
 const PATIENCE: Duration = Duration::from_millis(1);
 /// About the cost of being woken, so that looking in vain at most doubles it.
-const LOOKOUT: Duration = Duration::from_micros(60);
-/// A lookout that overruns by this much lost its core, so others need the cores.
+const LONGEST_SPIN: Duration = Duration::from_micros(60);
+/// A spin that overruns by this much lost its core, so others need the cores.
 const PREEMPTED: Duration = Duration::from_micros(500);
 const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(50);
 /// A `FORGET` that takes this long has waited for the disk, to free a deleted file's blocks.
 const SLOW_FORGET: Duration = Duration::from_micros(80);
 const MOST_SKIPPED: u32 = 64;
 
-pub(crate) struct Pacing {
+pub(crate) struct Workers {
     device: OnceLock<OwnedFd>,
-    courier: Courier,
-    scout: Scout,
-    crew: Mutex<Crew>,
+    replier: Replier,
+    readahead: ReadAhead,
+    pool: Mutex<Pool>,
     parked: Condvar,
     supervisor: Condvar,
 }
 
 #[derive(Default)]
-struct Crew {
+struct Pool {
     /// Workers that have had a request. Those neither busy nor parked are listening.
     members: usize,
     busy: usize,
@@ -53,19 +56,19 @@ struct Crew {
     supervisor_sleeps: bool,
     stopped: bool,
     forgetting_is_slow: bool,
-    lookout: Lookout,
+    spin: Spin,
 }
 
-/// Looking out burns time, so it stops while it does not pay.
+/// Spinning burns time, so it stops while it does not pay.
 #[derive(Default)]
-struct Lookout {
+struct Spin {
     misses: u32,
     to_skip: u32,
     paused_until: Option<Instant>,
 }
 
 /// A worker that finds the session over leaves without a word, and the parked ones must follow.
-struct Membership(Arc<Pacing>);
+struct Membership(Arc<Workers>);
 
 thread_local! {
     static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
@@ -78,13 +81,13 @@ impl Drop for Membership {
     }
 }
 
-impl Crew {
+impl Pool {
     fn listening(&self) -> usize {
         self.members - self.busy - self.parked
     }
 }
 
-impl Lookout {
+impl Spin {
     fn is_due(&mut self, now: Instant) -> bool {
         let skip = self.to_skip > 0;
         self.to_skip -= u32::from(skip);
@@ -92,7 +95,7 @@ impl Lookout {
     }
 
     fn learn(&mut self, found: bool, start: Instant, end: Instant) {
-        if end - start > LOOKOUT + PREEMPTED {
+        if end - start > LONGEST_SPIN + PREEMPTED {
             self.paused_until = Some(end + PAUSE_WHEN_BUSY);
         }
         self.misses = if found { 0 } else { self.misses.saturating_add(1) };
@@ -100,14 +103,14 @@ impl Lookout {
     }
 }
 
-impl Pacing {
+impl Workers {
     pub(crate) fn new(overlay: Arc<Overlay>) -> Self {
-        let (device, crew, parked, supervisor) = Default::default();
+        let (device, pool, parked, supervisor) = Default::default();
         Self {
             device,
-            courier: Courier::new(),
-            scout: Scout::new(overlay),
-            crew,
+            replier: Replier::new(),
+            readahead: ReadAhead::new(overlay),
+            pool,
             parked,
             supervisor,
         }
@@ -122,12 +125,14 @@ impl Pacing {
         let named = |name: &str| thread::Builder::new().name(name.into());
         thread::scope(|scope| {
             let outcome = named("supervisor")
-                .spawn_scoped(scope, || persist(|| self.relieve_slow_workers()))
+                .spawn_scoped(scope, || restart_on_panic(|| self.relieve_slow_workers()))
                 .and_then(|_| {
-                    named("courier").spawn_scoped(scope, || persist(|| self.courier.run()))
+                    named("reply").spawn_scoped(scope, || restart_on_panic(|| self.replier.run()))
                 })
                 .and_then(|_| {
-                    named("scout").spawn_scoped(scope, || persist(|| self.scout.run(&self.courier)))
+                    named("readahead").spawn_scoped(scope, || {
+                        restart_on_panic(|| self.readahead.run(&self.replier))
+                    })
                 })
                 .and_then(|_| session());
             self.stop();
@@ -137,85 +142,85 @@ impl Pacing {
 
     pub(crate) fn begin(self: &Arc<Self>, kind: Kind) {
         FORGETTING_SINCE.set(matches!(kind, Kind::Forget).then(Instant::now));
-        let mut crew = self.crew.lock();
+        let mut pool = self.pool.lock();
         MEMBERSHIP.with(|membership| {
             membership.get_or_init(|| {
-                crew.members += 1;
+                pool.members += 1;
                 Membership(self.clone())
             });
         });
-        crew.busy += 1;
-        crew.begun += 1;
-        self.wake_supervisor(&mut crew);
-        if crew.listening() > 0 {
+        pool.busy += 1;
+        pool.begun += 1;
+        self.wake_supervisor(&mut pool);
+        if pool.listening() > 0 {
             return;
         }
-        let forgetting_is_slow = crew.forgetting_is_slow;
-        drop(crew);
+        let forgetting_is_slow = pool.forgetting_is_slow;
+        drop(pool);
         let needs_relief = match kind {
             Kind::Fsync | Kind::FsyncDir | Kind::SyncFs => true,
             Kind::Forget if forgetting_is_slow => self.has_request(),
             // Its sender does not wait, so what queues behind it is no sign of a second client.
             Kind::Release => false,
             // A second caller ends the following with its first request.
-            _ => !self.courier.is_following() && self.has_request(),
+            _ => !self.replier.is_following() && self.has_request(),
         };
         if needs_relief {
-            self.call_worker(&mut self.crew.lock());
+            self.call_worker(&mut self.pool.lock());
         }
     }
 
     /// Sends `reply` to the thread `caller`, and returns when this worker is to read the next request.
     pub(crate) fn end(&self, kind: Kind, caller: u32, reply: impl FnOnce() + Send + 'static) {
-        let left_to_courier = if matches!(kind, Kind::Forget | Kind::Release) {
+        let left_to_replier = if matches!(kind, Kind::Forget | Kind::Release) {
             // Nobody waits for these, so they say nothing about who the caller is.
             reply();
-            self.courier.is_following()
-        } else if self.courier.follows(caller) {
-            self.scout.send_out();
-            self.courier.deliver(reply)
+            self.replier.is_following()
+        } else if self.replier.follows(caller) {
+            self.readahead.wake();
+            self.replier.deliver(reply)
         } else {
             reply();
-            self.courier.unpin();
+            self.replier.unpin();
             false
         };
-        let mut crew = self.crew.lock();
-        crew.busy -= 1;
+        let mut pool = self.pool.lock();
+        pool.busy -= 1;
         if let Some(start) = FORGETTING_SINCE.take() {
-            crew.forgetting_is_slow = start.elapsed() > SLOW_FORGET;
+            pool.forgetting_is_slow = start.elapsed() > SLOW_FORGET;
         }
-        self.wake_supervisor(&mut crew);
-        if crew.listening() > 1 {
-            crew.parked += 1;
-            MutexGuard::unlocked(&mut crew, || self.courier.unpin());
-            self.parked.wait_while(&mut crew, |crew| crew.called == 0 && !crew.stopped);
-            crew.called = crew.called.saturating_sub(1);
+        self.wake_supervisor(&mut pool);
+        if pool.listening() > 1 {
+            pool.parked += 1;
+            MutexGuard::unlocked(&mut pool, || self.replier.unpin());
+            self.parked.wait_while(&mut pool, |pool| pool.called == 0 && !pool.stopped);
+            pool.called = pool.called.saturating_sub(1);
             return;
         }
         let start = Instant::now();
-        if left_to_courier || crew.busy > 0 || !crew.lookout.is_due(start) {
+        if left_to_replier || pool.busy > 0 || !pool.spin.is_due(start) {
             return;
         }
-        drop(crew);
+        drop(pool);
         let (found, end) = loop {
             let (found, now) = (self.has_request(), Instant::now());
-            if found || now - start >= LOOKOUT {
+            if found || now - start >= LONGEST_SPIN {
                 break (found, now);
             }
         };
-        self.crew.lock().lookout.learn(found, start, end);
+        self.pool.lock().spin.learn(found, start, end);
     }
 
-    fn wake_supervisor(&self, crew: &mut Crew) {
-        if std::mem::take(&mut crew.supervisor_sleeps) {
+    fn wake_supervisor(&self, pool: &mut Pool) {
+        if std::mem::take(&mut pool.supervisor_sleeps) {
             self.supervisor.notify_one();
         }
     }
 
-    fn call_worker(&self, crew: &mut Crew) {
-        if crew.listening() == 0 && crew.parked > 0 {
-            crew.parked -= 1;
-            crew.called += 1;
+    fn call_worker(&self, pool: &mut Pool) {
+        if pool.listening() == 0 && pool.parked > 0 {
+            pool.parked -= 1;
+            pool.called += 1;
             self.parked.notify_one();
         }
     }
@@ -228,37 +233,37 @@ impl Pacing {
 
     /// Ticks only while requests come, so that an idle server uses no CPU.
     fn relieve_slow_workers(&self) {
-        let mut crew = self.crew.lock();
+        let mut pool = self.pool.lock();
         // The request may have taken that long itself, so its reply gets one more tick.
         let mut late = None;
-        while !crew.stopped {
-            let begun = crew.begun;
-            self.supervisor.wait_for(&mut crew, PATIENCE);
-            if crew.begun != begun || crew.stopped {
+        while !pool.stopped {
+            let begun = pool.begun;
+            self.supervisor.wait_for(&mut pool, PATIENCE);
+            if pool.begun != begun || pool.stopped {
                 continue;
             }
-            self.call_worker(&mut crew);
-            if !self.courier.has_reply() {
-                crew.supervisor_sleeps = true;
-                self.supervisor.wait(&mut crew);
+            self.call_worker(&mut pool);
+            if !self.replier.has_reply() {
+                pool.supervisor_sleeps = true;
+                self.supervisor.wait(&mut pool);
             } else if late == Some(begun) {
-                MutexGuard::unlocked(&mut crew, || self.courier.rescue());
+                MutexGuard::unlocked(&mut pool, || self.replier.rescue());
             }
             late = Some(begun);
         }
     }
 
     fn stop(&self) {
-        self.crew.lock().stopped = true;
-        self.courier.stop();
-        self.scout.stop();
+        self.pool.lock().stopped = true;
+        self.replier.stop();
+        self.readahead.stop();
         self.parked.notify_all();
         self.supervisor.notify_all();
     }
 }
 
 /// Starts `work` again after each panic, since requests would wait for ever without it.
-fn persist(work: impl Fn()) {
+fn restart_on_panic(work: impl Fn()) {
     let attempt = || {
         work();
         Ok(())
@@ -271,6 +276,6 @@ fn persist(work: impl Fn()) {
 #[test]
 fn a_helper_thread_outlives_its_panics() {
     let runs = Cell::new(0);
-    persist(|| assert!(runs.replace(runs.get() + 1) == 2, "planted"));
+    restart_on_panic(|| assert!(runs.replace(runs.get() + 1) == 2, "planted"));
     assert_eq!(runs.get(), 3);
 }

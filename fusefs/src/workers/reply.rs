@@ -2,9 +2,9 @@
 //!
 //! Waking an idle core costs more than most requests do. The scheduler wakes a caller on its own
 //! core only if that looks idle, which it does while nothing but an idle-priority thread runs there.
-//! So the worker moves to the caller's core, and leaves the reply to such a thread, the courier.
+//! So the worker moves to the caller's core, and leaves the reply to such a thread.
 //!
-//! Busy cores starve the courier. It therefore does no work and holds no lock that others wait for,
+//! Busy cores starve the reply thread. It therefore does no work and holds no lock that others wait for,
 //! and the supervisor takes over a reply that it leaves lying. It must still run for the process to
 //! end, so it keeps its normal priority until a caller is followed, and none is on a busy machine.
 
@@ -31,18 +31,18 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// This many replies on time show that the cores are no longer busy.
 const REPLIES_TO_FORGIVE: u32 = 256;
-/// A courier that stays runnable need not be woken. On a core with no other work, a turn is 1 µs.
+/// A reply thread that stays runnable need not be woken. On a core with no other work, a turn is 1 µs.
 const TURNS_BEFORE_SLEEP: u32 = 16;
 const TURNS_BEFORE_DOUBT: u32 = 4;
 const NO_CORE: usize = usize::MAX;
 
 type Reply = Box<dyn FnOnce() + Send>;
 
-pub(crate) struct Courier {
+pub(crate) struct Replier {
     cores: Cores,
     is_wanted: OnceLock<()>,
     thread: OnceLock<(Thread, ThreadId)>,
-    /// Only ever tried, because the courier may be starved while it holds this.
+    /// Only ever tried, because the reply thread may be starved while it holds this.
     mailbox: Mutex<Option<Reply>>,
     /// A reply was posted and has not left yet.
     pending: AtomicBool,
@@ -65,7 +65,7 @@ thread_local! {
     static PINNED_TO: Cell<usize> = const { Cell::new(NO_CORE) };
 }
 
-impl Courier {
+impl Replier {
     pub(crate) fn new() -> Self {
         Self {
             cores: Cores::allowed(),
@@ -102,10 +102,10 @@ impl Courier {
         follows && self.thread.get().is_some()
     }
 
-    /// Has the courier send `reply` once this worker sleeps. Returns false if it was sent here.
+    /// Has the reply thread send `reply` once this worker sleeps. Returns false if it was sent here.
     pub(crate) fn deliver(&self, reply: impl FnOnce() + Send + 'static) -> bool {
         let mailbox = self.mailbox.try_lock().filter(|mailbox| mailbox.is_none());
-        let (Some(mut mailbox), Some((courier, _))) = (mailbox, self.thread.get()) else {
+        let (Some(mut mailbox), Some((replier, _))) = (mailbox, self.thread.get()) else {
             reply();
             return false;
         };
@@ -113,7 +113,7 @@ impl Courier {
         self.pending.store(true, Relaxed);
         drop(mailbox);
         self.move_to(self.core.load(Relaxed));
-        courier.unpark();
+        replier.unpark();
         true
     }
 
@@ -135,7 +135,7 @@ impl Courier {
         self.pending.load(Relaxed)
     }
 
-    /// Sends a reply that the courier has left lying, and gives it none for a while.
+    /// Sends a reply that the reply thread has left lying, and gives it none for a while.
     pub(crate) fn rescue(&self) {
         let mut history = self.history.lock();
         if std::mem::take(&mut history.since_late) >= REPLIES_TO_FORGIVE {
@@ -145,13 +145,13 @@ impl Courier {
         history.paused_until = Some(Instant::now() + history.pause);
         drop(history);
         self.core.store(NO_CORE, Relaxed);
-        if let Some((_, courier)) = self.thread.get() {
-            self.cores.pin(Some(*courier), None);
+        if let Some((_, replier)) = self.thread.get() {
+            self.cores.pin(Some(*replier), None);
         }
         self.send();
     }
 
-    /// The courier's own thread. It ends where following cannot work.
+    /// The reply thread itself. It ends where following cannot work.
     pub(crate) fn run(&self) {
         self.is_wanted.wait();
         let has_work = !self.stopped.load(Relaxed);
@@ -201,9 +201,9 @@ impl Courier {
         self.stopped.store(true, Relaxed);
         self.is_wanted.get_or_init(|| ());
         fence(SeqCst);
-        if let Some((courier, id)) = self.thread.get() {
+        if let Some((replier, id)) = self.thread.get() {
             self.cores.pin(Some(*id), None);
-            courier.unpark();
+            replier.unpark();
         }
     }
 

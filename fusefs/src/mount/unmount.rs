@@ -6,16 +6,7 @@ use std::process::{Command, Stdio};
 
 use rustix::io::Errno;
 
-use crate::sys;
-
-/// What to do if programs still use a mount.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum IfBusy {
-    /// Fail with [`ErrorKind::ResourceBusy`].
-    Fail,
-    /// Take it out of the tree all the same.
-    Detach,
-}
+use crate::sys::{self, IfBusy};
 
 /// Unmounts, through `fusermount3` if the process may not do so itself.
 pub fn unmount(mountpoint: &Path, if_busy: IfBusy) -> io::Result<()> {

@@ -15,11 +15,11 @@ use plyfs_overlay::{
     Caller, Config, DirEntry, Error, FileKind, Found, NodeId, Overlay, PORTABLE, Result,
 };
 
-use crate::backlog::{Backlog, is_draining};
-use crate::convert::{Sender, attr, blank_attr, node};
-use crate::invalidation::Invalidations;
-use crate::mount::checks_permissions;
-use crate::pacing::{Pacing, WORKERS};
+use super::backlog::{Backlog, is_draining};
+use super::checks_permissions;
+use super::convert::{Sender, attr, blank_attr, node};
+use super::invalidation::Invalidations;
+use crate::workers::{WORKERS, Workers};
 use crate::{Requests, sys};
 
 /// Each backlog takes a worker too, and the rest are for reads.
@@ -28,7 +28,7 @@ const MOST_CHANGES: usize = WORKERS - 3;
 pub(crate) struct Adapter {
     pub(crate) overlay: Arc<Overlay>,
     requests: Requests,
-    pacing: Option<Arc<Pacing>>,
+    workers: Option<Arc<Workers>>,
     /// Only in the portable mode.
     pub(crate) steward: Option<Steward>,
     report: Report,
@@ -51,7 +51,7 @@ impl Adapter {
         overlay: Arc<Overlay>,
         config: &Config,
         requests: Requests,
-        pacing: Option<Arc<Pacing>>,
+        workers: Option<Arc<Workers>>,
         invalidations: Arc<Invalidations>,
     ) -> Self {
         let longest = if PORTABLE { sys::PORTABLE_TTL } else { FOREVER };
@@ -59,7 +59,7 @@ impl Adapter {
             steward: PORTABLE.then(|| Steward::new(overlay.clone(), checks_permissions(config))),
             overlay,
             requests,
-            pacing,
+            workers,
             report: Report::default(),
             ttl: config.cache_timeout.unwrap_or(longest).min(longest),
             // Asking for ACLs turns the kernel's permission check on.
@@ -94,8 +94,8 @@ impl Adapter {
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
         self.requests.count(kind);
-        let pacing = self.pacing.as_ref().filter(|_| !is_draining());
-        pacing.inspect(|pacing| pacing.begin(kind));
+        let workers = self.workers.as_ref().filter(|_| !is_draining());
+        workers.inspect(|workers| workers.begin(kind));
         work_for(Some(waiter).filter(|&waiter| waiter != 0));
         let outcome = guarded(|| {
             // Reads and writes look at their file itself, and nobody waits for a `FORGET`.
@@ -105,8 +105,8 @@ impl Adapter {
             work(&self.overlay)
         });
         let outcome = outcome.map_err(|error| self.errno_of(kind, &error));
-        match pacing {
-            Some(pacing) => pacing.end(kind, waiter, move || answer(outcome)),
+        match workers {
+            Some(workers) => workers.end(kind, waiter, move || answer(outcome)),
             None => answer(outcome),
         }
     }
@@ -132,9 +132,9 @@ impl Adapter {
     /// Runs `work`, for which no one caller waits. If it `is_long`, another worker listens meanwhile.
     pub(crate) fn aside(&self, is_long: bool, work: impl FnOnce()) {
         let kind = if is_long { Kind::SyncFs } else { Kind::Other };
-        self.pacing.iter().for_each(|pacing| pacing.begin(kind));
+        self.workers.iter().for_each(|workers| workers.begin(kind));
         work();
-        self.pacing.iter().for_each(|pacing| pacing.end(kind, 0, || {}));
+        self.workers.iter().for_each(|workers| workers.end(kind, 0, || {}));
     }
 
     /// How long the kernel may keep the attributes of `id`, and the names in it.

@@ -4,8 +4,8 @@ use fuser::{FileHandle, INodeNo, OpenFlags, ReplyDirectory, ReplyEmpty, ReplyOpe
 use plyfs_overlay::protocol::{EXECUTE, Intent, Kind, Pin, READ, WRITE};
 use plyfs_overlay::{Overlay, Result};
 
-use crate::convert::{Sender, blank_attr, node};
-use crate::serving::Adapter;
+use super::adapter::Adapter;
+use super::convert::{Sender, blank_attr, node};
 use crate::sys;
 
 impl Adapter {

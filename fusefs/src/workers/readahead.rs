@@ -1,6 +1,6 @@
 //! The thread that merges directories ahead of a lone caller, on a core that would be idle.
 //!
-//! It works only while the courier follows a caller, which stops when the cores are busy.
+//! It works only while the reply thread follows a caller, which stops when the cores are busy.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -10,46 +10,46 @@ use std::time::Duration;
 use plyfs_overlay::Overlay;
 use plyfs_overlay::protocol::guarded;
 
-use crate::courier::Courier;
+use super::reply::Replier;
 use crate::sys::Cores;
 
 /// What was read ahead is kept for this long after the last step.
-const SHELF_LIFE: Duration = Duration::from_millis(500);
+const KEPT_FOR: Duration = Duration::from_millis(500);
 
-pub(crate) struct Scout {
+pub(crate) struct ReadAhead {
     overlay: Arc<Overlay>,
     thread: OnceLock<Thread>,
-    is_out: AtomicBool,
+    is_awake: AtomicBool,
     stopped: AtomicBool,
 }
 
-impl Scout {
+impl ReadAhead {
     pub(crate) fn new(overlay: Arc<Overlay>) -> Self {
-        let (thread, is_out, stopped) = Default::default();
-        Self { overlay, thread, is_out, stopped }
+        let (thread, is_awake, stopped) = Default::default();
+        Self { overlay, thread, is_awake, stopped }
     }
 
-    /// Sends the scout out if there is enough to do.
-    pub(crate) fn send_out(&self) {
+    /// Wakes the thread if there is enough to do.
+    pub(crate) fn wake(&self) {
         if let Some(thread) = self.thread.get()
             && self.overlay.wants_read_ahead()
-            && !self.is_out.swap(true, Relaxed)
+            && !self.is_awake.swap(true, Relaxed)
         {
             thread.unpark();
         }
     }
 
-    /// The scout's own thread.
-    pub(crate) fn run(&self, courier: &Courier) {
+    /// The thread itself.
+    pub(crate) fn run(&self, replier: &Replier) {
         let (cores, mut avoided) = (Cores::allowed(), None);
         self.thread.get_or_init(thread::current);
         while !self.stopped.load(Relaxed) {
-            if !self.is_out.load(Relaxed) {
+            if !self.is_awake.load(Relaxed) {
                 self.overlay.drop_read_ahead();
                 thread::park();
                 continue;
             }
-            while let Some(core) = courier.callers_core() {
+            while let Some(core) = replier.callers_core() {
                 if avoided.replace(core) != Some(core) {
                     cores.keep_off(core);
                 }
@@ -57,8 +57,8 @@ impl Scout {
                     break;
                 }
             }
-            self.is_out.store(false, Relaxed);
-            thread::park_timeout(SHELF_LIFE);
+            self.is_awake.store(false, Relaxed);
+            thread::park_timeout(KEPT_FOR);
         }
     }
 
