@@ -26,11 +26,11 @@ mod work;
 pub use changes::visit_ids;
 pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Side, Step, check};
 pub use inode::NodeId;
-pub use ops::{DirEntry, NewFile, RenameMode, Seek, XattrMode};
+pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, XattrMode};
 pub use options::{
     ClientIds, Config, ConfigError, IdMap, IdRange, MountFlags, RedirectDir, Role, is_real_root,
 };
-pub use overlay::{Counters, Overlay, Space, Stale};
+pub use overlay::{Counters, Overlay};
 #[doc(hidden)]
 pub use plyfs_layer_index::host::PORTABLE;
 pub use plyfs_layer_index::{
@@ -38,5 +38,5 @@ pub use plyfs_layer_index::{
 };
 pub use posix::{AttributeChange, Caller, EXECUTE, READ, Rights, WRITE, granted_to_root};
 pub use sys::{NewTime, catch_panic, work_for};
-pub use tree::Found;
+pub use tree::{Found, Stale};
 pub use upper::{OpenError, resemble, stand_for, sync_tree};

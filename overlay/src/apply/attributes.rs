@@ -108,7 +108,7 @@ impl Fold<'_> {
         } else {
             how()
         } {
-            Err(Errno::PERM | Errno::INVAL) if !self.overlay.policy.real_root => Ok(present),
+            Err(Errno::PERM | Errno::INVAL) if !self.writer.tree.policy.real_root => Ok(present),
             given => given.map(|()| wanted),
         };
         let gid = give(present.gid, gid, &|| file.set_owner(None, Some(gid)))?;
@@ -118,7 +118,7 @@ impl Fold<'_> {
     /// Whether only the attribute of container tools can say whose a file or directory is. The root of
     /// a rootless container is the user, though a mount in use must go on showing the same.
     fn needs_override(&self, shown: &Metadata, real: &Metadata) -> bool {
-        let is_user = |id, own| id == own || id == 0 && !self.overlay.nodes.has_client();
+        let is_user = |id, own| id == own || id == 0 && !self.writer.tree.inodes.has_client();
         matches!(shown.kind, FileKind::File | FileKind::Directory)
             && !(is_user(shown.uid, real.uid) && is_user(shown.gid, real.gid))
     }

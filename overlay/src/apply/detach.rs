@@ -9,79 +9,91 @@ use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
-use crate::copy_up::Need;
+use crate::copy_up::{Need, Writer};
 use crate::inode::{Node, Storage};
-use crate::overlay::Overlay;
 use crate::upper::Upper;
 
-impl Overlay {
+impl Writer<'_> {
     /// Leaves no redirect, no metacopy file and no `.wh.` file.
-    pub(super) fn detach_upper(&self, upper: &Upper) -> Result<()> {
-        if self.root.storage() == Storage::Upper {
+    pub(super) fn detach_upper(&self) -> Result<()> {
+        if self.tree.root().storage() == Storage::Upper {
             return Err(Error::because(
                 Errno::INVAL,
                 "the upper layer hides all lower ones; mount it as a lower instead",
             ));
         }
-        for node in self.nodes.all().iter().filter(|node| node.is_removed() && !node.is_dir()) {
-            self.outlive_lower_name(upper, node)?;
+        for node in self.tree.inodes.all().iter().filter(|node| node.is_removed() && !node.is_dir())
+        {
+            self.outlive_lower_name(node)?;
         }
         // The walk below merges each lower directory that it meets, whatever its size.
-        if !upper.rules().oci_whiteouts && !borrows_from_lowers(upper)? {
+        if !self.upper.rules().oci_whiteouts && !borrows_from_lowers(self.upper)? {
             return Ok(());
         }
-        let mut pending = vec![self.root.clone()];
+        let mut pending = vec![self.tree.root().clone()];
         while let Some(dir) = pending.pop() {
-            let names = self.reading(&dir, |dir| self.names_in_upper(dir))?;
+            let names = self.tree.reading(&dir, |dir| self.tree.names_in_upper(dir))?;
             for name in &names {
-                match self.child(&dir, name)? {
+                match self.tree.child(&dir, name)? {
                     Some(child) if child.is_dir() => {
-                        self.detach_directory(upper, &dir, &child)?;
+                        self.detach_directory(&dir, &child)?;
                         pending.push(child);
                     }
-                    Some(child) => self.copy_up(upper, &child, Need::Data)?,
+                    Some(child) => self.copy_up(&child, Need::Data)?,
                     None => {}
                 }
             }
-            for name in names.iter().filter(|name| self.is_marker_file(name)) {
-                self.retire_marker_file(upper, &dir, name)?;
+            for name in names.iter().filter(|name| self.tree.is_marker_file(name)) {
+                self.retire_marker_file(&dir, name)?;
             }
         }
         Ok(())
     }
 
-    fn detach_directory(&self, upper: &Upper, parent: &Arc<Node>, dir: &Arc<Node>) -> Result<()> {
-        let handle = self.upper_handle(dir, Access::Inspect)?;
+    fn detach_directory(&self, parent: &Arc<Node>, dir: &Arc<Node>) -> Result<()> {
+        let handle = self.tree.upper_handle(dir, Access::Inspect)?;
         let object = Object::Open(&handle);
-        let was_moved = upper.marker(object, REDIRECT)?.is_some();
+        let was_moved = self.upper.marker(object, REDIRECT)?.is_some();
         if was_moved {
-            self.copy_up_subtree(upper, dir)?;
+            self.copy_up_subtree(dir)?;
         }
         // However it came to hide the lower directory of its name, it says so in one way from here on.
         let hides = dir.storage() == Storage::Upper
-            && self.index.rules().oci_whiteouts
-            && self.reading(parent, |parent| Ok(parent.lower.is_some()))?;
+            && self.tree.index.rules().oci_whiteouts
+            && self.tree.reading(parent, |parent| Ok(parent.lower.is_some()))?;
         if was_moved || hides {
-            upper.set_marker(object, OPAQUE, b"y")?;
-            upper.remove_marker(object, REDIRECT)?;
-            upper.sync(&handle)?;
+            self.upper.set_marker(object, OPAQUE, b"y")?;
+            self.upper.remove_marker(object, REDIRECT)?;
+            self.upper.sync(&handle)?;
         }
         Ok(())
     }
 
-    fn retire_marker_file(&self, upper: &Upper, node: &Arc<Node>, marker: &OsStr) -> Result<()> {
+    fn retire_marker_file(&self, node: &Arc<Node>, marker: &OsStr) -> Result<()> {
         let hidden = hidden_by(marker).unwrap_or_default();
-        let locked = self.lock([node])?;
+        let locked = self.tree.lock([node])?;
         let dir = locked.dir(node)?;
-        upper.keeping_times(dir.writable()?, || {
-            if plyfs_layer_index::host::is_plain_name(hidden) && !self.is_marker_file(hidden) {
-                self.replace_whiteout_file(dir, hidden)?;
+        self.upper.keeping_times(dir.writable()?, || {
+            if plyfs_layer_index::host::is_plain_name(hidden) && !self.tree.is_marker_file(hidden) {
+                self.tree.replace_whiteout_file(dir, hidden)?;
             }
-            match upper.remove((dir.writable()?, marker), FileKind::File) {
+            match self.upper.remove((dir.writable()?, marker), FileKind::File) {
                 Err(error) if error.is(Errno::NOENT) => Ok(()),
                 other => other,
             }
         })
+    }
+
+    /// Keeps a removed file within reach while its name goes from the topmost lower layer.
+    fn outlive_lower_name(&self, node: &Arc<Node>) -> Result<()> {
+        let lower = node.state().visible_lower().filter(|_| node.kind == FileKind::File);
+        match lower
+            .map_or(Ok(None), |lower| self.tree.index.pin(&lower, || self.tree.share_of_budget()))?
+        {
+            Some(pinned) => drop(node.state().lower.replace(pinned)),
+            None => self.copy_up(node, Need::Data)?,
+        }
+        Ok(())
     }
 }
 

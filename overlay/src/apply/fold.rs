@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use super::attributes::make_transparent;
 use super::sites::{Action, Cursor, Dirs, How, Site, path_of};
 use super::temporary::{clear, hidden_name, opened_mode, retire};
-use crate::changes::Survey;
-use crate::overlay::Overlay;
+use crate::changes::{ChangeSet, Survey};
+use crate::copy_up::Writer;
 use crate::records::{Base, REFUSED, Record, Records, Stamp, is_full, unless_full};
 use crate::sys;
 use crate::upper::{Upper, is_temporary};
@@ -20,7 +20,7 @@ use crate::work::make_whiteout;
 
 /// The apply of one upper layer.
 pub(super) struct Fold<'a> {
-    pub(super) overlay: &'a Overlay,
+    pub(super) writer: Writer<'a>,
     pub(super) upper: &'a Upper,
     pub(super) lowers: Index,
     pub(super) target: &'a Handle,
@@ -61,7 +61,7 @@ pub(super) fn carry_out(folds: &mut [Fold<'_>]) -> Result<()> {
         .and_then(|()| each(folds, Order::Up, Fold::finish))
         .and_then(|()| folds.iter().try_for_each(Fold::empty_upper))
         .map_err(|error| error.during("applied a part, so apply again"))?;
-    folds.iter().try_for_each(|fold| fold.overlay.restart_records(fold.upper))
+    folds.iter().try_for_each(|fold| fold.writer.recorder.restart_records(fold.upper))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,7 +102,7 @@ fn each<'a>(
 
 impl Fold<'_> {
     pub(super) fn whole(&self, path: &Path) -> PathBuf {
-        self.overlay.lower_path().join(path).components().collect()
+        self.writer.lower_path().join(path).components().collect()
     }
 
     pub(super) fn blame(&self, error: Error, path: &Path) -> Error {
@@ -131,10 +131,10 @@ impl Fold<'_> {
                 widened.push((path_of(&self.sites, at), base, start));
             }
         }
-        unless_full(self.overlay.open_log(self.upper).and_then(|log| {
+        unless_full(self.writer.recorder.open_log(self.upper).and_then(|log| {
             log.add(self.survey.records())?;
             if !widened.is_empty() {
-                let records = self.overlay.changes_unheld()?;
+                let records = ChangeSet::of_tree(self.writer.tree)?;
                 let only =
                     |(path, ..): &(PathBuf, _, _)| (path.clone(), records.records().only(path));
                 self.opened = widened.iter().map(only).collect();
@@ -150,7 +150,7 @@ impl Fold<'_> {
     fn take_back_records(&self) -> Result<()> {
         let old = self.opened.iter().flat_map(|(path, records)| records.about(path, path));
         let records = old.chain([Record::Applying(self.was_applying)]);
-        unless_full(self.overlay.open_log(self.upper).and_then(|log| log.add(records)))
+        unless_full(self.writer.recorder.open_log(self.upper).and_then(|log| log.add(records)))
     }
 
     /// Makes each new entry ready: a copy under a temporary name, or the upper entry on the disk.

@@ -22,16 +22,14 @@ mod turn;
 
 use std::path::Path;
 
-use plyfs_layer_index::host::Handle;
-use plyfs_layer_index::{Error, Result};
-use rustix::io::Errno;
+use plyfs_layer_index::Result;
 
 use self::fold::Fold;
 use self::turn::Turn;
-use crate::changes::Change;
+use crate::changes::{Change, ChangeSet};
+use crate::copy_up::Writer;
 use crate::overlay::Overlay;
 use crate::tree::{Cause, News};
-use crate::upper::Upper;
 
 impl Overlay {
     /// Moves the changes into the topmost lower folder, empties the upper layer, and returns what
@@ -46,10 +44,10 @@ impl Overlay {
 
     /// As [`apply`](Self::apply). With `force`, it overwrites later changes.
     pub fn apply_with(&self, force: bool) -> Result<Vec<Change>> {
-        let _turn = Turn::take([self.apply_target()?.duplicate()?])?;
-        let folder = self.lower_path();
-        let apply = |news: &mut News| apply_all(&[self], folder, force, news);
-        Ok(self.with_requests_held(apply)?.pop().unwrap_or_default())
+        let writer = self.writer()?;
+        let _turn = Turn::take([self.recorder.top_lower()?.duplicate()?])?;
+        let apply = |news: &mut News| apply_all(&[writer], writer.lower_path(), force, news);
+        Ok(self.tree.while_frozen(apply)?.pop().unwrap_or_default())
     }
 
     /// Applies all of `overlays` or none, and returns the changes of each. Messages name what is in
@@ -59,37 +57,30 @@ impl Overlay {
         folder: &Path,
         force: bool,
     ) -> Result<Vec<Vec<Change>>> {
-        let places = overlays.iter().map(Self::changed_folder).collect::<Result<Vec<_>>>()?;
+        let writers = overlays.iter().map(Self::writer).collect::<Result<Vec<_>>>()?;
+        let places = writers.iter().map(Writer::changed_folder).collect::<Result<Vec<_>>>()?;
         let _turn = Turn::take(places.into_iter().flatten())?;
-        apply_all(&Vec::from_iter(&overlays), folder, force, &mut News::default())
+        apply_all(&writers, folder, force, &mut News::default())
     }
+}
 
-    fn apply_target(&self) -> Result<&Handle> {
-        let why = "there is no lower folder to apply to, and an image cannot change; use commit";
-        self.writable_upper()?;
-        self.apply_target.as_ref().ok_or_else(|| Error::because(Errno::INVAL, why))
-    }
-
-    fn writable_upper(&self) -> Result<&Upper> {
-        self.change(|_| Ok(())).and_then(|()| self.upper())
-    }
-
+impl Writer<'_> {
     fn lower_path(&self) -> &Path {
-        self.recorder.lowers.first().map_or(Path::new(""), |top| top)
+        self.recorder.lowers().first().map_or(Path::new(""), |top| top)
     }
 }
 
 fn apply_all(
-    overlays: &[&Overlay],
+    writers: &[Writer<'_>],
     folder: &Path,
     force: bool,
     news: &mut News,
 ) -> Result<Vec<Vec<Change>>> {
     let (mut lists, mut surveys, mut conflicts) = (Vec::new(), Vec::new(), Vec::new());
-    for overlay in overlays {
-        let root = overlay.lower_path();
-        let is_replaced = overlay.check_folder()?;
-        let changes = overlay.changes_unheld()?.with_border(folder.strip_prefix(root).ok());
+    for writer in writers {
+        let root = writer.lower_path();
+        let is_replaced = writer.check_folder()?;
+        let changes = ChangeSet::of_tree(writer.tree)?.with_border(folder.strip_prefix(root).ok());
         let survey = changes.survey(changes.records().started, false)?;
         conflicts.extend(is_replaced.then(|| root.to_owned()));
         conflicts.extend(survey.conflicts.iter().map(|path| root.join(path)));
@@ -100,16 +91,16 @@ fn apply_all(
         refusals::for_conflicts(&conflicts, folder)?;
     }
     let mut folds = Vec::new();
-    for (overlay, survey) in overlays.iter().zip(surveys) {
-        overlay.change(|upper| overlay.detach_upper(upper))?;
-        overlay.hold_upper_files(news)?;
-        folds.push(Fold::plan(overlay, survey)?);
+    for (writer, survey) in writers.iter().zip(surveys) {
+        writer.detach_upper().map_err(|error| writer.upper.explain(error))?;
+        writer.tree.hold_upper_files(news)?;
+        folds.push(Fold::plan(*writer, survey)?);
     }
     obstacles::refuse_overlaps(&folds)?;
     let mut outcome = fold::carry_out(&mut folds);
     // Also after a failure, since some files may have moved.
-    for overlay in overlays {
-        outcome = outcome.and(overlay.rebind(Cause::Applied, news));
+    for writer in writers {
+        outcome = outcome.and(writer.tree.rebind(Cause::Applied, news));
     }
     outcome.map(|()| lists)
 }

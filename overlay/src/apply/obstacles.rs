@@ -95,7 +95,7 @@ impl Fold<'_> {
     }
 
     fn owns(&self, file: &Metadata) -> bool {
-        [0, file.uid].contains(&self.overlay.policy.identity.0)
+        [0, file.uid].contains(&self.upper.identity().0)
     }
 }
 

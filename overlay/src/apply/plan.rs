@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use super::fold::Fold;
 use super::sites::{Action, Dirs, How, Site};
 use super::tree::Item;
-use crate::changes::{Step, Survey};
-use crate::overlay::Overlay;
+use crate::changes::{ChangeSet, Step, Survey};
+use crate::copy_up::Writer;
 use crate::posix::SETGID;
 use crate::sys::random;
 
@@ -28,14 +28,14 @@ struct Level {
 }
 
 impl<'a> Fold<'a> {
-    pub(super) fn plan(overlay: &'a Overlay, survey: Survey) -> Result<Self> {
-        let changes = overlay.changes_unheld()?;
+    pub(super) fn plan(writer: Writer<'a>, survey: Survey) -> Result<Self> {
+        let changes = ChangeSet::of_tree(writer.tree)?;
         let put = |step| if let Step::Put(path, ..) = step { Some(path) } else { None };
         let mut fold = Self {
-            overlay,
-            upper: overlay.upper()?,
-            target: overlay.apply_target()?,
-            lowers: overlay.index.restacked(None, 0)?,
+            writer,
+            upper: writer.upper,
+            target: writer.recorder.top_lower()?,
+            lowers: writer.tree.index.restacked(None, 0)?,
             changed: changes.steps(None)?.into_iter().filter_map(put).collect(),
             was_applying: changes.records().is_applying,
             survey,
@@ -88,7 +88,7 @@ impl<'a> Fold<'a> {
         let handed_on = (shown.permissions & SETGID != 0).then_some(shown.gid);
         let lacks_group = there.permissions & SETGID != 0 && handed_on != Some(there.gid);
         let wrong_group = (lacks_group && !edits.group && !edits.mode)
-            .then(|| handed_on.unwrap_or(self.overlay.policy.identity.1));
+            .then(|| handed_on.unwrap_or(self.upper.identity().1));
         let name = path.file_name().unwrap_or_default().into();
         let actions = Vec::new();
         self.sites.push(Site {

@@ -6,22 +6,23 @@ use std::path::{Path, PathBuf};
 use plyfs_layer_index::host::Object;
 use plyfs_layer_index::{Error, Result};
 
-use crate::overlay::Overlay;
+use crate::copy_up::Writer;
 use crate::records::{Binding, REFUSED};
 
 pub(super) fn refuse<T>(why: impl Display) -> Result<T> {
     Err(Error::because(REFUSED, format!("applied nothing, since {why}")))
 }
 
-impl Overlay {
+impl Writer<'_> {
     /// Refuses an upper layer that was made over another folder. Returns whether that one had this
     /// one's path, and so was replaced.
     pub(super) fn check_folder(&self) -> Result<bool> {
-        let (upper, ours) = (self.upper()?, self.binding()?);
-        let bound =
-            upper.as_owner(&[Object::Open(upper.root())], || Binding::read(upper.root()))?;
+        let ours = self.recorder.binding()?;
+        let bound = self
+            .upper
+            .as_owner(&[Object::Open(self.upper.root())], || Binding::read(self.upper.root()))?;
         // A new top folder may collect the changes that were made over those beneath it.
-        let is_beneath = |bound: &Binding| self.recorder.lowers[1..].contains(&bound.path);
+        let is_beneath = |bound: &Binding| self.recorder.lowers()[1..].contains(&bound.path);
         match bound.filter(|bound| !bound.has_folder_of(&ours) && !is_beneath(bound)) {
             None => Ok(false),
             Some(bound) if bound.path == ours.path => Ok(true),

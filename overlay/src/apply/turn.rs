@@ -9,7 +9,7 @@ use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::refusals::refuse;
-use crate::overlay::Overlay;
+use crate::copy_up::Writer;
 use crate::sys;
 
 /// Any program can lock a folder, and need never let go.
@@ -98,23 +98,23 @@ fn lock(dir: &OwnedFd, how: FlockOperation) -> Result<()> {
     }
 }
 
-impl Overlay {
+impl Writer<'_> {
     /// The real folder to lock. Over `/`, that is the deepest one that holds all changes, if any.
     pub(super) fn changed_folder(&self) -> Result<Option<Handle>> {
-        let (upper, mut to) = (self.upper()?, self.apply_target()?.duplicate()?);
+        let mut to = self.recorder.top_lower()?.duplicate()?;
         if self.lower_path().parent().is_some() {
             return Ok(Some(to));
         }
-        let mut from = upper.root().duplicate()?;
-        if upper.list(&from)?.is_empty() {
+        let mut from = self.upper.root().duplicate()?;
+        if self.upper.list(&from)?.is_empty() {
             return Ok(None);
         }
-        while let [name] = &upper.list(&from)?[..]
-            && let Some(mut real) = upper.metadata_of(&from, name)?.filter(|it| it.is_dir())
-            && !upper.markers(Object::At(&from, name), &mut real)?.opaque
+        while let [name] = &self.upper.list(&from)?[..]
+            && let Some(mut real) = self.upper.metadata_of(&from, name)?.filter(|it| it.is_dir())
+            && !self.upper.markers(Object::At(&from, name), &mut real)?.opaque
             && to.metadata_of(name)?.is_some_and(|there| there.is_dir())
         {
-            from = upper.open(&from, name, FileKind::Directory, Access::Inspect)?;
+            from = self.upper.open(&from, name, FileKind::Directory, Access::Inspect)?;
             to = to.open_dir(name)?;
         }
         Ok(Some(to))

@@ -9,6 +9,7 @@ use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
 use rustix::io::Errno;
 
 use super::{ChangeSet, Side};
+use crate::copy_up::Writer;
 use crate::options::{Config, staging_folder};
 use crate::overlay::Overlay;
 use crate::tree::Cause;
@@ -54,19 +55,19 @@ impl Overlay {
     /// Checks the upper layer, and with `repair` removes its needless whiteouts. The merged view
     /// stays as it is. Requests wait meanwhile.
     pub fn check(&self, repair: bool) -> Result<Vec<Finding>> {
-        let Some(upper) = &self.upper else { return Ok(Vec::new()) };
+        let Ok(upper) = self.tree.upper() else { return Ok(Vec::new()) };
         if !repair {
             return check_layer(upper.root(), &self.changes()?);
         }
-        self.with_requests_held(|news| {
-            self.change(|upper| {
-                let mut findings = check_layer(upper.root(), &self.changes_unheld()?)?;
+        self.tree.while_frozen(|news| {
+            self.change(|Writer { upper, .. }| {
+                let mut findings = check_layer(upper.root(), &ChangeSet::of_tree(&self.tree)?)?;
                 let mut needless =
                     findings.iter_mut().filter(|it| it.flaw == Flaw::NeedlessWhiteout);
                 let removed = needless.try_for_each(|finding| {
                     remove_whiteout(upper, &finding.path).map(|()| finding.repaired = true)
                 });
-                removed.and(self.rebind(Cause::Applied, news)).map(|()| findings)
+                removed.and(self.tree.rebind(Cause::Applied, news)).map(|()| findings)
             })
         })
     }

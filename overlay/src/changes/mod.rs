@@ -32,7 +32,7 @@ use self::walk::Pair;
 use crate::options::{Config, rules_for};
 use crate::overlay::Overlay;
 use crate::records::Records;
-use crate::tree::Shut;
+use crate::tree::{Frozen, Tree};
 use crate::upper::check_layers;
 
 const DESCRIPTORS: usize = 512;
@@ -110,7 +110,7 @@ pub struct ChangeSet<'a> {
     records: Records,
     /// No rename is seen into or out of this directory.
     border: Option<PathBuf>,
-    _hold: Option<Shut<'a>>,
+    _hold: Option<Frozen<'a>>,
 }
 
 /// An entry of either tree.
@@ -123,17 +123,8 @@ struct Seen {
 impl Overlay {
     /// The changes so far. Requests that would add to them wait until the result is dropped.
     pub fn changes(&self) -> Result<ChangeSet<'_>> {
-        let hold = self.gate.hold_changes();
-        Ok(ChangeSet { _hold: Some(hold), ..self.changes_unheld()? })
-    }
-
-    pub(crate) fn changes_unheld(&self) -> Result<ChangeSet<'static>> {
-        let records = self.upper.as_ref().map(|upper| {
-            let read = || Records::read(upper.root(), upper.work_parent());
-            upper.as_owner(&[Object::Open(upper.root())], read)
-        });
-        let upper = self.upper.as_ref().map(|upper| upper.root().clone());
-        ChangeSet::of(upper, &self.index, records.transpose()?.unwrap_or_default())
+        let hold = self.tree.freezer.freeze_writes();
+        Ok(ChangeSet { _hold: Some(hold), ..ChangeSet::of_tree(&self.tree)? })
     }
 }
 
@@ -158,6 +149,16 @@ impl ChangeSet<'static> {
             other => other.transpose()?,
         };
         Self::of(upper, &lowers, records.unwrap_or_default())
+    }
+
+    /// Those of a tree that the caller has frozen.
+    pub(crate) fn of_tree(tree: &Tree) -> Result<Self> {
+        let records = tree.upper().ok().map(|upper| {
+            let read = || Records::read(upper.root(), upper.work_parent());
+            upper.as_owner(&[Object::Open(upper.root())], read)
+        });
+        let upper = tree.upper().ok().map(|upper| upper.root().clone());
+        Self::of(upper, &tree.index, records.transpose()?.unwrap_or_default())
     }
 
     fn of(upper: Option<Arc<Handle>>, lowers: &Index, records: Records) -> Result<Self> {

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::walk::Pair;
 use super::{ChangeSet, Seen};
-use crate::inode::source_path;
+use crate::tree::source_path;
 
 impl ChangeSet<'_> {
     pub(super) fn pairs_with_renames(&self) -> Result<Vec<Pair>> {

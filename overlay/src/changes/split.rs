@@ -11,10 +11,10 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use super::bases::{Bases, open};
-use crate::inode::source_path;
 use crate::options::Config;
 use crate::records::{Record, Records};
 use crate::sys;
+use crate::tree::source_path;
 use crate::upper::visit_layer;
 
 impl Bases {

@@ -9,15 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
-use plyfs_layer_index::{Entry, FileKind, Result};
+use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 
-use crate::inode::{Node, Place, Storage};
-use crate::overlay::{Overlay, Stale};
+use super::Writer;
+use crate::inode::{Anchor, Node, Place, Storage};
 use crate::sys;
-use crate::tree::{Anchor, Dir};
-use crate::upper::{Upper, copy_data};
+use crate::tree::{Dir, Stale};
+use crate::upper::copy_data;
 use crate::work::{Shape, Staged};
+
+const COPY_ATTEMPTS: u32 = 8;
 
 /// What the upper layer must hold for the change to come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,16 +46,15 @@ pub(crate) struct Copy {
 /// A copy in the work folder, and its open file.
 pub(crate) type StagedCopy = (Staged, Arc<Handle>, Copy);
 
-impl Overlay {
+impl Writer<'_> {
     /// No lock may be held.
-    pub(crate) fn copy_up(&self, upper: &Upper, node: &Arc<Node>, need: Need) -> Result<()> {
-        self.copy_up_with(upper, node, need, None)
+    pub(crate) fn copy_up(&self, node: &Arc<Node>, need: Need) -> Result<()> {
+        self.copy_up_with(node, need, None)
     }
 
     /// The same, with a copy that is `ready` and synced.
-    pub(crate) fn copy_up_with(
+    pub(super) fn copy_up_with(
         &self,
-        upper: &Upper,
         node: &Arc<Node>,
         need: Need,
         ready: Option<StagedCopy>,
@@ -63,7 +64,7 @@ impl Overlay {
             Storage::Both if node.is_dir() || need == Need::Attributes => return Ok(()),
             _ => {}
         }
-        let _keeps_name = self.keep_name_for_copy(node)?;
+        let _keeps_name = self.tree.keep_name_for_copy(node)?;
         if self.shares_names(node) {
             self.find_all_names(node)?;
         }
@@ -72,19 +73,13 @@ impl Overlay {
             let missing: Vec<_> =
                 place.parent.lineage().take_while(|dir| !dir.has_upper()).collect();
             for dir in missing.iter().rev() {
-                self.copy_up_alone(upper, dir, Need::Attributes, None)?;
+                self.copy_up_alone(dir, Need::Attributes, None)?;
             }
         }
-        self.copy_up_alone(upper, node, need, ready)
+        self.copy_up_alone(node, need, ready)
     }
 
-    fn copy_up_alone(
-        &self,
-        upper: &Upper,
-        node: &Arc<Node>,
-        need: Need,
-        ready: Option<StagedCopy>,
-    ) -> Result<()> {
+    fn copy_up_alone(&self, node: &Arc<Node>, need: Need, ready: Option<StagedCopy>) -> Result<()> {
         let _copying = node.copying.lock();
         let state = node.state();
         let (storage, source) = (state.storage, state.visible_lower());
@@ -92,28 +87,27 @@ impl Overlay {
         match (storage, source) {
             (Storage::Lower, Some(source)) => {
                 let is_synced = ready.is_some();
-                let staged =
-                    ready.map_or_else(|| self.stage_copy(upper, node, &source, need), Ok)?;
+                let staged = ready.map_or_else(|| self.stage_copy(node, &source, need), Ok)?;
                 let Copy { keeps_number, size, .. } = staged.2;
                 if size > 0 && !is_synced {
-                    upper.sync(&staged.1)?;
+                    self.upper.sync(&staged.1)?;
                 }
                 match self.shares_names(node) {
-                    true => self.publish_under_all_names(upper, node, staged)?,
-                    false => self.publish(upper, node, staged)?,
+                    true => self.publish_under_all_names(node, staged)?,
+                    false => self.publish(node, staged)?,
                 }
-                self.copy_ups.fetch_add(1, Relaxed);
+                self.copied.files.fetch_add(1, Relaxed);
                 sys::probes::copied_up(|| node.path(), size);
                 // The client knows what it changed, but not of a new link count or inode number.
                 if node.is_dir() || !keeps_number {
-                    self.report(node, Stale::Attributes);
+                    self.tree.report(node, Stale::Attributes);
                 }
                 if let Some(parent) = node.parent().filter(|_| !node.is_dir() && !keeps_number) {
-                    self.report(&parent, Stale::Listing);
+                    self.tree.report(&parent, Stale::Listing);
                 }
             }
             (Storage::Both, Some(source)) if !node.is_dir() && need != Need::Attributes => {
-                self.fill_in_data(upper, node, &source, need)?;
+                self.fill_in_data(node, &source, need)?;
             }
             _ => {}
         }
@@ -121,31 +115,23 @@ impl Overlay {
     }
 
     /// Its data must be synced before it shows.
-    pub(crate) fn stage_copy(
+    pub(super) fn stage_copy(
         &self,
-        upper: &Upper,
         node: &Arc<Node>,
         source: &Entry,
         need: Need,
     ) -> Result<StagedCopy> {
-        self.stage_one_version(node, source, need, |source| {
-            self.try_copy(upper, node, source, need)
-        })
+        self.stage_one_version(node, source, need, |source| self.try_copy(node, source, need))
     }
 
-    fn try_copy(
-        &self,
-        upper: &Upper,
-        node: &Arc<Node>,
-        source: &Entry,
-        need: Need,
-    ) -> Result<StagedCopy> {
-        let lower = self.index.metadata(source)?;
+    fn try_copy(&self, node: &Arc<Node>, source: &Entry, need: Need) -> Result<StagedCopy> {
+        let lower = self.tree.index.metadata(source)?;
         if lower.kind != node.kind {
             return Err(Errno::STALE.into());
         }
-        let target =
-            (lower.kind == FileKind::Symlink).then(|| self.index.read_link(source)).transpose()?;
+        let target = (lower.kind == FileKind::Symlink)
+            .then(|| self.tree.index.read_link(source))
+            .transpose()?;
         let shape = Shape {
             kind: lower.kind,
             rdev: lower.rdev,
@@ -155,53 +141,58 @@ impl Overlay {
         let is_file = lower.kind == FileKind::File;
         let defer_data = is_file
             && need == Need::Attributes
-            && self.index.rules().metacopy
+            && self.tree.index.rules().metacopy
             && !self.shares_names(node);
         let length = match need {
             Need::DataUpTo(length) => length.min(lower.size),
             _ => lower.size,
         };
         if !node.is_removed() {
-            self.stamp_copy(node, source, &lower, length == lower.size)?;
+            self.recorder.stamp_copy(self.tree, node, source, &lower, length == lower.size)?;
         }
         let has_data = is_file && !defer_data && length > 0;
 
         // Whatever stops a clone and matters stops the copy too.
-        let whole = (PORTABLE && has_data && length == lower.size).then(|| self.contents(node));
-        let clone =
-            whole.transpose()?.and_then(|data| upper.work().stage_clone(data.as_whole()?).ok());
+        let whole =
+            (PORTABLE && has_data && length == lower.size).then(|| self.tree.contents(node));
+        let clone = whole
+            .transpose()?
+            .and_then(|data| self.upper.work().stage_clone(data.as_whole()?).ok());
         let is_clone = clone.is_some();
-        let (staged, file) = clone.map_or_else(|| self.stage(upper, &wanted, shape), Ok)?;
+        let (staged, file) = clone.map_or_else(|| self.upper.stage(&wanted, shape), Ok)?;
         let (object, real) = (Object::Open(&file), file.metadata()?);
         if is_clone {
-            self.copied_bytes.fetch_add(length, Relaxed);
+            self.copied.bytes.fetch_add(length, Relaxed);
         } else if defer_data {
             rustix::fs::ftruncate(&file, lower.size)?;
-            upper.set_marker(object, METACOPY, b"")?;
+            self.upper.set_marker(object, METACOPY, b"")?;
         } else if has_data {
-            self.copied_bytes.fetch_add(copy_data(&self.contents(node)?, &file, length)?, Relaxed);
+            self.copied
+                .bytes
+                .fetch_add(copy_data(&self.tree.contents(node)?, &file, length)?, Relaxed);
         }
 
         // After the data and in this order, because a write or a new owner clears setuid bits and
         // capabilities.
-        let stored_stat = self.give_owner(upper, &file, &wanted)?;
+        let stored_stat = self.upper.give_owner(&file, &wanted)?;
         let bare = self.copy_xattrs(source, &file)?;
-        let (shown, own) = (node.state().ino, self.numbering.of(&real));
+        let (shown, own) = (node.state().ino, self.tree.inodes.numbering.of(&real));
         // A copy of just one name of a hard-linked file is another file, and must not share its number.
         let keeps_number =
-            self.policy.index || !lower.is_hard_linked() || self.nodes.is_pinned(shown);
+            self.tree.policy.index || !lower.is_hard_linked() || self.tree.inodes.is_pinned(shown);
         let (ino, is_found_again) = match keeps_number {
             // A merged directory finds its number by merging.
-            true => {
-                (shown, node.is_dir() || self.keep_number(upper, object, &real, source, shown)?)
-            }
-            false if self.nodes.is_pinned(own) => (self.numbering.spare(), false),
+            true => (
+                shown,
+                node.is_dir() || self.tree.keep_number(self.upper, object, &real, source, shown)?,
+            ),
+            false if self.tree.inodes.is_pinned(own) => (self.tree.inodes.numbering.spare(), false),
             false => (own, true),
         };
         if ino != own {
-            self.numbering.release(own, |_| true);
+            self.tree.inodes.numbering.release(own, |_| true);
         }
-        self.give_permissions(upper, &file, &wanted, stored_stat)?;
+        self.upper.give_permissions(&file, &wanted, stored_stat)?;
         // A copy that was cut short is the truncated file already, and must not look untouched.
         if length == lower.size {
             sys::restore_times(&file, &lower)?;
@@ -215,19 +206,14 @@ impl Overlay {
         ))
     }
 
-    fn publish(
-        &self,
-        upper: &Upper,
-        node: &Arc<Node>,
-        (staged, file, copy): StagedCopy,
-    ) -> Result<()> {
+    pub(crate) fn publish(&self, node: &Arc<Node>, (staged, file, copy): StagedCopy) -> Result<()> {
         if let Some(Place { parent, name }) = node.place() {
-            let locked = self.lock([&parent])?;
+            let locked = self.tree.lock([&parent])?;
             if node.is_at(&parent, &name) {
                 let dir = locked.dir(&parent)?;
-                self.expect_copies(upper, dir)?;
-                return upper.keeping_times(dir.writable()?, || {
-                    upper.publish(staged, (dir.writable()?, &name))?;
+                self.expect_copies(dir)?;
+                return self.upper.keeping_times(dir.writable()?, || {
+                    self.upper.publish(staged, (dir.writable()?, &name))?;
                     self.take_over(node, file, copy, None);
                     Ok(())
                 });
@@ -243,10 +229,10 @@ impl Overlay {
 
     /// Readies `dir` for an entry whose inode number comes from a lower layer. The kernel looks
     /// for such entries in marked directories only.
-    pub(crate) fn expect_copies(&self, upper: &Upper, dir: &Dir<'_>) -> Result<()> {
+    pub(crate) fn expect_copies(&self, dir: &Dir<'_>) -> Result<()> {
         let directory = dir.node.directory()?;
         if !directory.impure.load(Relaxed) {
-            upper.set_marker(Object::Open(dir.writable()?), IMPURE, b"y")?;
+            self.upper.set_marker(Object::Open(dir.writable()?), IMPURE, b"y")?;
             directory.impure.store(true, Relaxed);
         }
         directory.unsynced.store(true, Relaxed);
@@ -254,7 +240,7 @@ impl Overlay {
     }
 
     /// From here on every descriptor and mapping of the client's reaches the copy.
-    pub(crate) fn take_over(
+    pub(super) fn take_over(
         &self,
         node: &Arc<Node>,
         file: Arc<Handle>,
@@ -262,10 +248,10 @@ impl Overlay {
         anchor: Option<Anchor>,
     ) {
         if !copy.is_found_again && anchor.is_none() {
-            self.nodes.pin(node, copy.ino, copy.ino);
+            self.tree.inodes.pin(node, copy.ino, copy.ino);
         }
         let mut state = node.state();
-        state.cache_upper(self.index.descriptors(), file);
+        state.cache_upper(self.tree.index.descriptors(), file);
         state.set_anchor(anchor);
         (state.ino, state.copied, state.hard_linked) = (copy.ino, copy.keeps_number, false);
         (state.storage, state.stored_stat, state.bare) =
@@ -276,38 +262,60 @@ impl Overlay {
     }
 
     /// Gives a metacopy file its data. It stays one until its marker goes, which is the last step.
-    fn fill_in_data(
-        &self,
-        upper: &Upper,
-        node: &Arc<Node>,
-        source: &Entry,
-        need: Need,
-    ) -> Result<()> {
-        let file = self.upper_handle(node, Access::Write)?;
-        let (object, before) = (Object::Open(&file), upper.metadata(&file)?);
-        let note = upper.note_filling(&file, &before)?;
+    fn fill_in_data(&self, node: &Arc<Node>, source: &Entry, need: Need) -> Result<()> {
+        let file = self.tree.upper_handle(node, Access::Write)?;
+        let (object, before) = (Object::Open(&file), self.upper.metadata(&file)?);
+        let note = self.upper.note_filling(&file, &before)?;
         let fill = || {
             if need == Need::DataUpTo(0) {
                 rustix::fs::ftruncate(&*file, 0)?;
             } else {
-                let copied = copy_data(&self.index.open_data(source)?, &file, before.size)?;
-                self.copied_bytes.fetch_add(copied, Relaxed);
-                upper.put_back(&file, note.at().1)?;
-                upper.sync(&file)?;
+                let copied = copy_data(&self.tree.index.open_data(source)?, &file, before.size)?;
+                self.copied.bytes.fetch_add(copied, Relaxed);
+                self.upper.put_back(&file, note.at().1)?;
+                self.upper.sync(&file)?;
             }
-            let no_lookups = self.identifying.write();
-            upper.remove_marker(object, METACOPY).map(|()| no_lookups)
+            let no_lookups = self.tree.exclude_lookups();
+            self.upper.remove_marker(object, METACOPY).map(|()| no_lookups)
         };
         let no_lookups = match fill() {
             Ok(guard) => guard,
-            Err(error) => return upper.put_back(&file, note.at().1).and(Err(error)),
+            Err(error) => return self.upper.put_back(&file, note.at().1).and(Err(error)),
         };
         node.state().leave_lower();
-        upper.remove_marker(object, REDIRECT)?;
+        self.upper.remove_marker(object, REDIRECT)?;
         drop(no_lookups);
         let size = if need == Need::DataUpTo(0) { 0 } else { before.size };
         sys::probes::copied_up(|| node.path(), size);
         // The write to come may be synced as data only, which need not take the marker along.
-        upper.sync(&file)
+        self.upper.sync(&file)
+    }
+
+    /// Has `stage` copy `source` until that did not change meanwhile.
+    fn stage_one_version(
+        &self,
+        node: &Arc<Node>,
+        source: &Entry,
+        need: Need,
+        stage: impl Fn(&Entry) -> Result<StagedCopy>,
+    ) -> Result<StagedCopy> {
+        if !self.tree.is_live() || node.kind != FileKind::File || source.version().is_none() {
+            return stage(source).map_err(|error| self.tree.as_missing(error));
+        }
+        self.tree.expect_reader(node);
+        let source = &self.tree.lower_only(node).unwrap_or_else(|| source.clone());
+        for attempt in 1..=COPY_ATTEMPTS {
+            let before = self.tree.index.version_now(source)?;
+            let staged = stage(source).map_err(|error| self.tree.as_missing(error));
+            let after = self.tree.index.version_now(source)?;
+            // A log never rests, but its beginning is a version that it had.
+            let has_grown = attempt > COPY_ATTEMPTS / 2 && after.size > before.size;
+            if before == after || staged.is_ok() && (has_grown || need == Need::DataUpTo(0)) {
+                self.tree.note_version(node, source, after);
+                return staged;
+            }
+        }
+        let cause = format!("{:?} changed each time that it was copied up; try again", node.path());
+        Err(Error::because(Errno::BUSY, cause))
     }
 }

@@ -13,53 +13,51 @@ use plyfs_layer_index::markers::{METACOPY, NLINK, ORIGIN, REDIRECT};
 use plyfs_layer_index::{Entry, Result};
 use rustix::io::Errno;
 
+use super::Writer;
 use super::file::Need;
 use crate::inode::Node;
-use crate::overlay::Overlay;
 use crate::sys;
-use crate::upper::Upper;
 
 /// In an entry's name, in hexadecimal digits: the handle's type, then a UUID, then the handle.
 const TYPE: std::ops::Range<usize> = 8..10;
 const HANDLE_START: usize = 42;
 
-impl Overlay {
-    pub(crate) fn absorb_kernel_index(&self, upper: &Upper) -> Result<()> {
-        if !self.policy.index {
+impl Writer<'_> {
+    pub(crate) fn absorb_kernel_index(&self) -> Result<()> {
+        if !self.tree.policy.index {
             return Ok(());
         }
-        let index = match upper.work_parent().open_dir("index".as_ref()) {
+        let index = match self.upper.work_parent().open_dir("index".as_ref()) {
             Err(Errno::NOENT) => return Ok(()),
             opened => opened?,
         };
-        let names = upper.list(&index)?;
+        let names = self.upper.list(&index)?;
         let entries: foldhash::HashMap<_, _> =
             names.iter().filter_map(|name| Some((key_of_entry(name)?, name))).collect();
         if entries.is_empty() {
             return Ok(());
         }
         for node in self.hard_linked_lower_files()? {
-            let Some(lower) = self.lower_only(&node) else { continue };
+            let Some(lower) = self.tree.lower_only(&node) else { continue };
             if let Some(name) = self.key_of_file(&lower)?.and_then(|key| entries.get(&key)) {
-                self.link_remaining_names(upper, &node, &lower, (&index, name))?;
+                self.link_remaining_names(&node, &lower, (&index, name))?;
             }
         }
         for name in entries.values() {
-            let Some(entry) = upper.metadata_of(&index, name)?.filter(|entry| !entry.is_dir())
+            let Some(entry) = self.upper.metadata_of(&index, name)?.filter(|entry| !entry.is_dir())
             else {
                 continue;
             };
             // With its origin the kernel would miss the entry, and with the count it would be one off.
-            upper.remove_marker(Object::At(&index, name), ORIGIN)?;
-            upper.remove_marker(Object::At(&index, name), NLINK)?;
-            upper.remove((&index, name), entry.kind)?;
+            self.upper.remove_marker(Object::At(&index, name), ORIGIN)?;
+            self.upper.remove_marker(Object::At(&index, name), NLINK)?;
+            self.upper.remove((&index, name), entry.kind)?;
         }
-        upper.sync(&index)
+        self.upper.sync(&index)
     }
 
     fn link_remaining_names(
         &self,
-        upper: &Upper,
         node: &Arc<Node>,
         lower: &Entry,
         (index, name): At<'_>,
@@ -70,23 +68,27 @@ impl Overlay {
         if real.kind != node.kind {
             return Ok(());
         }
-        if upper.marker(object, METACOPY)?.is_some() {
-            upper.set_marker(object, REDIRECT, lower.path()?.as_os_str().as_encoded_bytes())?;
+        if self.upper.marker(object, METACOPY)?.is_some() {
+            self.upper.set_marker(
+                object,
+                REDIRECT,
+                lower.path()?.as_os_str().as_encoded_bytes(),
+            )?;
         }
         let (ino, places) = {
             let state = node.state();
             (state.ino, state.places.clone())
         };
-        self.keep_number(upper, object, &real, lower, ino)?;
+        self.tree.keep_number(self.upper, object, &real, lower, ino)?;
         for place in places.iter() {
-            self.copy_up(upper, &place.parent, Need::Attributes)?;
-            self.link_unnoticed(upper, &copy, place)?;
+            self.copy_up(&place.parent, Need::Attributes)?;
+            self.link_unnoticed(&copy, place)?;
         }
-        self.sync_parents(upper, &places)
+        self.sync_parents(&places)
     }
 
     fn key_of_file(&self, lower: &Entry) -> Result<Option<String>> {
-        let handle = self.index.inspect(lower, |object| match object {
+        let handle = self.tree.index.inspect(lower, |object| match object {
             Object::At(dir, name) => Ok(sys::file_handle(dir, name)?),
             Object::Open(_) => Err(Errno::NOTSUP.into()),
         });

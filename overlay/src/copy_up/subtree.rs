@@ -12,28 +12,27 @@ use plyfs_layer_index::markers::{OPAQUE, ORIGIN, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
+use super::Writer;
 use super::file::Need;
 use crate::inode::{Node, Storage};
-use crate::overlay::{Overlay, Stale};
 use crate::sys;
 use crate::sys::unless_killed;
-use crate::tree::{Dir, Slot};
-use crate::upper::Upper;
+use crate::tree::{Dir, Slot, Stale};
 
 /// The most that one rename copies. The client's kernel keeps other renames and lookups waiting
 /// meanwhile. Past these it gets `EXDEV`, as from kernel overlayfs, and `mv` copies file by file.
 const MOST_ENTRIES: usize = 4096;
 const MOST_BYTES: u64 = 256 << 20;
 
-impl Overlay {
+impl Writer<'_> {
     /// Copies up all that is in the directories `tops`. The copies show only once all are made, so
     /// a failure gives their space back, and they reach the disk together.
-    pub(crate) fn copy_up_entries(&self, upper: &Upper, tops: Vec<Arc<Node>>) -> Result<()> {
+    pub(crate) fn copy_up_entries(&self, tops: Vec<Arc<Node>>) -> Result<()> {
         let mut copies = Vec::new();
         for node in self.entries_to_copy(tops)? {
-            let Some(source) = self.lower_only(&node) else { continue };
-            let (staged, file, copy) = self.stage_copy(upper, &node, &source, Need::Data)?;
-            if copy.size > 0 && upper.is_durable() {
+            let Some(source) = self.tree.lower_only(&node) else { continue };
+            let (staged, file, copy) = self.stage_copy(&node, &source, Need::Data)?;
+            if copy.size > 0 && self.upper.is_durable() {
                 sys::start_writing(&file)?;
             }
             copies.push((node, staged, copy));
@@ -42,12 +41,12 @@ impl Overlay {
             }
         }
         for (_, staged, _) in copies.iter().filter(|(.., copy)| copy.size > 0) {
-            upper.sync(&staged.inspect()?)?;
+            self.upper.sync(&staged.inspect()?)?;
         }
         for (node, staged, copy) in copies {
-            let file = upper.open(staged.at().0, staged.at().1, node.kind, Access::Inspect)?;
+            let file = self.upper.open(staged.at().0, staged.at().1, node.kind, Access::Inspect)?;
             let ready = Some((staged, file.into(), copy));
-            unless_removed(&node, self.copy_up_with(upper, &node, Need::Data, ready))?;
+            unless_removed(&node, self.copy_up_with(&node, Need::Data, ready))?;
         }
         Ok(())
     }
@@ -60,14 +59,14 @@ impl Overlay {
             if !node.is_dir() {
                 continue;
             }
-            for name in self.reading(&node, |dir| self.all_names(dir))? {
-                let Some(child) = self.child(&node, &name)? else { continue };
+            for name in self.tree.reading(&node, |dir| self.tree.all_names(dir))? {
+                let Some(child) = self.tree.child(&node, &name)? else { continue };
                 let lower = child.state().visible_lower();
                 let Some(lower) = lower.filter(|_| seen.insert(Arc::as_ptr(&child))) else {
                     continue;
                 };
                 if child.kind == FileKind::File {
-                    let real = self.index.metadata(&lower)?;
+                    let real = self.tree.index.metadata(&lower)?;
                     bytes = bytes.saturating_add(real.size.min(real.blocks.saturating_mul(512)));
                 }
                 if seen.len() > MOST_ENTRIES || bytes > MOST_BYTES {
@@ -79,25 +78,26 @@ impl Overlay {
         Ok(found)
     }
 
-    pub(crate) fn copy_up_subtree(&self, upper: &Upper, top: &Arc<Node>) -> Result<()> {
+    pub(crate) fn copy_up_subtree(&self, top: &Arc<Node>) -> Result<()> {
         let mut open: Vec<(Arc<Node>, Vec<OsString>)> = Vec::new();
         let mut next = Some(top.clone());
         loop {
             if let Some(node) = next.take().filter(|node| node.storage() != Storage::Upper) {
-                unless_removed(&node, self.copy_up(upper, &node, Need::Data))?;
+                unless_removed(&node, self.copy_up(&node, Need::Data))?;
                 if node.is_dir() {
-                    let names = self.reading(&node, |dir| self.all_names(dir))?;
+                    let names = self.tree.reading(&node, |dir| self.tree.all_names(dir))?;
                     open.push((node, names));
                 }
             }
             let Some((dir, names)) = open.last_mut() else { return Ok(()) };
             match names.pop() {
-                Some(name) => next = self.child(dir, &name)?,
+                Some(name) => next = self.tree.child(dir, &name)?,
                 None => {
                     // The copies must be on the disk before the marker that hides their originals.
                     let sealed = self
-                        .reading(dir, |dir| dir.sync(upper))
-                        .and_then(|()| self.seal(upper, self.lock([&*dir])?.dir(dir)?));
+                        .tree
+                        .reading(dir, |dir| dir.sync(self.upper))
+                        .and_then(|()| self.seal(self.tree.lock([&*dir])?.dir(dir)?));
                     unless_removed(dir, sealed)?;
                     open.pop();
                 }
@@ -106,33 +106,33 @@ impl Overlay {
     }
 
     /// Makes `dir` opaque and deletes its whiteouts. No entry of it may come from below.
-    pub(crate) fn seal(&self, upper: &Upper, dir: &Dir<'_>) -> Result<()> {
+    pub(crate) fn seal(&self, dir: &Dir<'_>) -> Result<()> {
         let handle = dir.writable()?;
         let object = Object::Open(handle);
         if let Some(lower) = &dir.lower {
             let ino = dir.node.state().ino;
-            if !self.keep_number(upper, object, &handle.metadata()?, lower, ino)? {
-                self.nodes.pin(dir.node, ino, ino);
+            if !self.tree.keep_number(self.upper, object, &handle.metadata()?, lower, ino)? {
+                self.tree.inodes.pin(dir.node, ino, ino);
             }
             // The kernel lists the whiteouts of an opaque directory unless it has an origin, and a
             // crash may leave some. An empty origin stands for an unknown one.
-            if upper.marker(object, ORIGIN)?.is_none() {
-                upper.set_marker(object, ORIGIN, b"")?;
+            if self.upper.marker(object, ORIGIN)?.is_none() {
+                self.upper.set_marker(object, ORIGIN, b"")?;
             }
-            let no_lookups = self.identifying.write();
-            upper.set_marker(object, OPAQUE, b"y")?;
+            let no_lookups = self.tree.exclude_lookups();
+            self.upper.set_marker(object, OPAQUE, b"y")?;
             dir.node.state().storage = Storage::Upper;
             drop(no_lookups);
-            self.report(dir.node, Stale::Attributes);
-            upper.remove_marker(object, REDIRECT)?;
-        } else if self.has_opaque_file(handle)? {
+            self.tree.report(dir.node, Stale::Attributes);
+            self.upper.remove_marker(object, REDIRECT)?;
+        } else if self.upper.has_opaque_file(handle)? {
             // That file goes with the whiteouts.
-            upper.set_marker(object, OPAQUE, b"y")?;
+            self.upper.set_marker(object, OPAQUE, b"y")?;
         }
-        upper.keeping_times(handle, || {
-            for name in self.names_in_upper(dir)? {
-                if matches!(self.find(dir, &name)?, Slot::Whiteout) {
-                    upper.remove((handle, &name), FileKind::CharDevice)?;
+        self.upper.keeping_times(handle, || {
+            for name in self.tree.names_in_upper(dir)? {
+                if matches!(self.tree.find(dir, &name)?, Slot::Whiteout) {
+                    self.upper.remove((handle, &name), FileKind::CharDevice)?;
                 }
             }
             Ok(())

@@ -10,13 +10,13 @@ use std::sync::{Arc, OnceLock, Weak};
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use plyfs_layer_index::host::Cached;
-use plyfs_layer_index::{Entry, FileKind, Result};
+use plyfs_layer_index::{Entry, FileKind, Result, Version};
 use rustix::io::Errno;
 
+use super::descriptors::Anchor;
 use super::places::{Name, Place, Places};
+use super::positions::Positions;
 use super::table::NodeId;
-use crate::ops::Positions;
-use crate::tree::{Anchor, Watch};
 
 pub(crate) struct Node {
     pub(crate) kind: FileKind,
@@ -262,4 +262,14 @@ impl Drop for Node {
             }
         }
     }
+}
+
+/// How changes to the live lower folders of a directory are noticed.
+#[derive(Default)]
+pub(crate) enum Watch {
+    #[default]
+    NotYet,
+    Watched,
+    /// With the versions of its folders when it was last listed.
+    Unwatched(Vec<Version>),
 }

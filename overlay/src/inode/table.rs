@@ -12,9 +12,11 @@ use parking_lot::RwLock;
 use plyfs_layer_index::Result;
 use rustix::io::Errno;
 
+use super::links::Links;
 use super::node::{Node, Storage};
 use super::numbering::Numbering;
-use super::shrinking::Tide;
+use super::shrinking::Watermark;
+use crate::sys;
 
 /// Names a file for as long as the client holds it.
 ///
@@ -46,7 +48,7 @@ struct Known {
     has_client: bool,
     /// How many of the nodes are no directories.
     files: usize,
-    tide: Tide,
+    watermark: Watermark,
 }
 
 /// A node that stays while it has a name, because it knows what no layer says: the inode number
@@ -57,17 +59,20 @@ struct Pinned {
     own: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct NodeTable {
+/// The nodes that are in use, by id, by inode number and by real file.
+pub(crate) struct Inodes {
+    pub(crate) numbering: Numbering,
+    pub(crate) links: Links,
     known: RwLock<Known>,
     hasher: RandomState,
     /// Each directory that the client was given has a clone.
     tally: Arc<()>,
 }
 
-impl NodeTable {
-    pub(crate) fn new(root: &Arc<Node>) -> Self {
-        let table = Self::default();
+impl Inodes {
+    pub(crate) fn new(root: &Arc<Node>, numbering: Numbering) -> Self {
+        let (links, known, hasher, tally) = Default::default();
+        let table = Self { numbering, links, known, hasher, tally };
         let (mut known, random) = (table.known.write(), table.hasher.hash_one(0) as u32);
         (known.first_generation, known.last_generation) = (random, random);
         table.insert(&mut known, root, NodeId::ROOT.0);
@@ -89,10 +94,12 @@ impl NodeTable {
         known.nodes.iter().chain(known.pinned.values().map(|it| &it.node)).cloned().collect()
     }
 
-    pub(crate) fn ids(&self) -> Vec<NodeId> {
+    pub(crate) fn forget_all(&self) {
         let known = self.known.read();
         let nodes = known.nodes.iter().map(|node| node.id.load(Relaxed));
-        nodes.chain(known.reserved.keys().copied()).map(NodeId).collect()
+        let ids: Vec<_> = nodes.chain(known.reserved.keys().copied()).collect();
+        drop(known);
+        ids.into_iter().for_each(|id| self.forget(NodeId(id), u64::MAX));
     }
 
     pub(crate) fn get(&self, id: NodeId) -> Result<Arc<Node>> {
@@ -101,12 +108,7 @@ impl NodeTable {
 
     /// Counts one more reference of the client's to `node`. Returns its id and generation, and
     /// changes `ino` if another file shows that number.
-    pub(crate) fn remember(
-        &self,
-        node: &Arc<Node>,
-        ino: &mut u64,
-        numbering: &Numbering,
-    ) -> (NodeId, u32) {
+    pub(crate) fn remember(&self, node: &Arc<Node>, ino: &mut u64) -> (NodeId, u32) {
         let mut known = self.known.write();
         if node.id.load(Relaxed) == 0 {
             let state = node.state();
@@ -115,7 +117,7 @@ impl NodeTable {
             *ino = state.ino;
             drop(state);
             if self.shows_elsewhere(&known, node, *ino, is_lower_link) {
-                let own = std::mem::replace(ino, numbering.spare());
+                let own = std::mem::replace(ino, self.numbering.spare());
                 node.state().ino = *ino;
                 if !node.is_removed() {
                     known.pinned.insert(*ino, Pinned { node: node.clone(), own });
@@ -124,7 +126,7 @@ impl NodeTable {
             let is_taken = |id| self.find(&known, id).is_some() || known.reserved.contains_key(&id);
             let mut id = *ino;
             while id == 0 || is_taken(id) {
-                id = numbering.spare();
+                id = self.numbering.spare();
             }
             self.insert(&mut known, node, id);
             known.has_client = true;
@@ -177,6 +179,17 @@ impl NodeTable {
         own
     }
 
+    /// Lets go of what was kept for the number of `node`, if that has just lost its last name.
+    pub(crate) fn retire_number(&self, node: &Arc<Node>) {
+        let state = node.state();
+        let (ino, is_named, hard_linked) = (state.ino, !state.places.is_empty(), state.hard_linked);
+        drop(state);
+        if !is_named {
+            let own = self.unpin(node, ino);
+            self.numbering.release(own, |file| !hard_linked && !self.links.has(file));
+        }
+    }
+
     pub(crate) fn is_pinned(&self, ino: u64) -> bool {
         self.known.read().pinned.contains_key(&ino)
     }
@@ -204,15 +217,12 @@ impl NodeTable {
         }
     }
 
-    /// Returns whether so much has been freed by now that the system should have it back.
-    #[must_use]
-    pub(crate) fn forget(&self, id: NodeId, count: u64) -> bool {
+    /// Gives memory back to the system once much has been freed.
+    pub(crate) fn forget(&self, id: NodeId, count: u64) {
         let mut known = self.known.write();
         let before = known.len();
         let node = match known.nodes.find_entry(self.hasher.hash_one(id.0), has_id(id.0)) {
-            Ok(entry) if id == NodeId::ROOT || drop_references(entry.get(), count) > 0 => {
-                return false;
-            }
+            Ok(entry) if id == NodeId::ROOT || drop_references(entry.get(), count) > 0 => return,
             Ok(entry) => Some(entry.remove().0),
             Err(_) => None,
         };
@@ -227,8 +237,8 @@ impl NodeTable {
             };
         }
         let after = known.len();
-        let has_ebbed = known.tide.falls(before, after);
-        if has_ebbed {
+        let shrinks = known.watermark.falls(before, after);
+        if shrinks {
             known.nodes.shrink_to_fit(|node| self.hash(node));
             known.reserved.shrink_to_fit();
             known.generations.shrink_to_fit();
@@ -236,7 +246,10 @@ impl NodeTable {
         // Closing a deleted file frees its blocks, which can take long.
         drop(known);
         drop(node);
-        has_ebbed
+        if shrinks {
+            self.links.shrink();
+            sys::memory::give_back();
+        }
     }
 
     fn find<'a>(&self, known: &'a Known, id: u64) -> Option<&'a Arc<Node>> {

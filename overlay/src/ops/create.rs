@@ -13,12 +13,11 @@ use plyfs_layer_index::{Device, FileKind, Metadata, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use crate::copy_up::Need;
-use crate::inode::{Node, NodeId, State, Storage};
+use crate::copy_up::{Need, Writer};
+use crate::inode::{Anchor, Node, NodeId, State, Storage};
 use crate::overlay::Overlay;
 use crate::posix::{Caller, SETGID, SETUID, acl};
-use crate::tree::{Anchor, Dir, Found, Slot};
-use crate::upper::Upper;
+use crate::tree::{Dir, Found, Slot};
 use crate::work::{Shape, Staged, make};
 
 /// A file to create.
@@ -78,35 +77,35 @@ impl Overlay {
         file: &NewFile<'_>,
         caller: &Caller,
     ) -> Result<Found> {
-        self.check_new_name(name)?;
+        self.tree.check_new_name(name)?;
         // That device is a whiteout.
         if file.kind == FileKind::CharDevice && file.rdev == Device::default() {
             return Err(Errno::PERM.into());
         }
-        let _admitted = self.gate.admit_change();
-        let parent = self.nodes.get(parent)?;
-        let (node, real) = self.change(|upper| {
-            let plan = self.plan(upper, &parent, file, caller)?;
-            let locked = self.lock([&parent])?;
+        let (_request, parent) = self.start_write(parent)?;
+        let (node, real) = self.change(|writer| {
+            let plan = writer.plan(&parent, file, caller)?;
+            let locked = self.tree.lock([&parent])?;
             let dir = locked.dir(&parent)?;
-            let (at, over_whiteout) = ((dir.writable()?, name), self.claim(dir, name)?);
-            let as_server = self.needs_nothing_stored(&plan.stat()) && !parent.state().stored_stat;
+            let (at, over_whiteout) = ((dir.writable()?, name), writer.claim(dir, name)?);
+            let as_server =
+                writer.upper.needs_nothing_stored(&plan.stat()) && !parent.state().stored_stat;
             let (handle, stored) = if as_server && !over_whiteout {
                 (make(at, file.shape(), plan.permissions())?, false)
             } else {
-                let (staged, handle, stored) = self.stage_new(upper, dir, &plan, over_whiteout)?;
+                let (staged, handle, stored) = writer.stage_new(dir, &plan, over_whiteout)?;
                 if over_whiteout {
-                    upper.replace(staged, at)?
+                    writer.upper.replace(staged, at)?
                 } else {
-                    upper.publish(staged, at)?
+                    writer.upper.publish(staged, at)?
                 }
                 (handle, stored)
             };
-            let (node, real) = self.node_for_new(upper, handle, stored, &plan)?;
+            let (node, real) = writer.node_for_new(handle, stored, &plan)?;
             parent.adopt(name, &node)?;
             Ok((node, real))
         })?;
-        self.hand_out(&node, Some(real))
+        self.tree.hand_out(&node, Some(real))
     }
 
     /// Creates a regular file without a name, as `O_TMPFILE` does. [`link`](Self::link) gives it one.
@@ -119,77 +118,77 @@ impl Overlay {
         if file.kind != FileKind::File {
             return Err(Errno::INVAL.into());
         }
-        let _admitted = self.gate.admit_change();
-        let parent = self.nodes.get(parent)?;
-        let (node, real) = self.change(|upper| {
-            let plan = self.plan(upper, &parent, file, caller)?;
+        let (_request, parent) = self.start_write(parent)?;
+        let (node, real) = self.change(|writer| {
+            let plan = writer.plan(&parent, file, caller)?;
             let (staged, handle, stored) =
-                self.reading(&parent, |dir| self.stage_new(upper, dir, &plan, false))?;
-            let (node, real) = self.node_for_new(upper, handle, stored, &plan)?;
+                self.tree.reading(&parent, |dir| writer.stage_new(dir, &plan, false))?;
+            let (node, real) = writer.node_for_new(handle, stored, &plan)?;
             node.state().set_anchor(Some(Anchor::Parked(staged)));
             Ok((node, real))
         })?;
-        self.hand_out(&node, Some(real))
+        self.tree.hand_out(&node, Some(real))
     }
 
     /// Gives the file `id` one more name.
     pub fn link(&self, id: NodeId, parent: NodeId, name: &OsStr) -> Result<Found> {
-        self.check_new_name(name)?;
-        let _admitted = self.gate.admit_change();
-        let (node, parent) = (self.nodes.get(id)?, self.nodes.get(parent)?);
+        self.tree.check_new_name(name)?;
+        let (_request, node) = self.start_write(id)?;
+        let parent = self.tree.inodes.get(parent)?;
         if node.is_dir() {
             return Err(Errno::PERM.into());
         }
         parent.directory()?;
-        self.permit_link(&node)?;
-        self.permit_write(&parent)?;
-        self.change(|upper| {
-            self.copy_up(upper, &node, Need::Attributes)?;
-            self.anchor_lower_data(upper, &node)?;
-            self.copy_up(upper, &parent, Need::Attributes)?;
-            let file = self.upper_handle(&node, Access::Inspect)?;
-            let locked = self.lock([&parent])?;
+        self.tree.permit_link(&node)?;
+        self.tree.permit_write(&parent)?;
+        self.change(|writer| {
+            writer.copy_up(&node, Need::Attributes)?;
+            writer.anchor_lower_data(&node)?;
+            writer.copy_up(&parent, Need::Attributes)?;
+            let file = self.tree.upper_handle(&node, Access::Inspect)?;
+            let locked = self.tree.lock([&parent])?;
             let dir = locked.dir(&parent)?;
-            let (at, over_whiteout) = ((dir.writable()?, name), self.claim(dir, name)?);
+            let (at, over_whiteout) = ((dir.writable()?, name), writer.claim(dir, name)?);
             if node.state().copied {
-                self.expect_copies(upper, dir)?;
+                writer.expect_copies(dir)?;
             }
-            let _no_lookups = self.identifying.write();
-            self.links.share(&file.metadata()?, node.clone());
+            let _no_lookups = self.tree.exclude_lookups();
+            self.tree.inodes.links.share(&file.metadata()?, node.clone());
             match over_whiteout {
-                true => upper.replace(upper.work().stage_link(&file)?, at)?,
-                false => upper.link(&file, at)?,
+                true => writer.upper.replace(writer.upper.work().stage_link(&file)?, at)?,
+                false => writer.upper.link(&file, at)?,
             }
             parent.adopt(name, &node).map(drop)
         })?;
-        self.hand_out(&node, None)
+        self.tree.hand_out(&node, None)
     }
+}
 
+impl Writer<'_> {
     /// Fails unless `name` is free. Returns whether a whiteout holds it.
     fn claim(&self, dir: &Dir<'_>, name: &OsStr) -> Result<bool> {
-        self.replace_whiteout_file(dir, name)?;
-        match self.find(dir, name)? {
+        self.tree.replace_whiteout_file(dir, name)?;
+        match self.tree.find(dir, name)? {
             Slot::Taken(..) => Err(Errno::EXIST.into()),
             Slot::Whiteout => Ok(true),
-            Slot::Empty => self.stamp_new(dir, name).map(|()| false),
+            Slot::Empty => self.recorder.stamp_new(self.tree, dir, name).map(|()| false),
         }
     }
 
     fn plan<'a>(
         &self,
-        upper: &Upper,
         parent: &Arc<Node>,
         file: &'a NewFile<'a>,
         caller: &Caller,
     ) -> Result<Plan<'a>> {
         parent.directory()?;
-        self.permit_write(parent)?;
-        self.copy_up(upper, parent, Need::Attributes)?;
+        self.tree.permit_write(parent)?;
+        self.copy_up(parent, Need::Attributes)?;
         let default_acl = match file.kind {
             FileKind::Symlink => None,
-            _ => self.xattr_of(parent, acl::DEFAULT.as_ref())?,
+            _ => self.tree.xattr_of(parent, acl::DEFAULT.as_ref())?,
         };
-        let ids = &self.policy.ids;
+        let ids = &self.tree.policy.ids;
         let owner = (ids.users.stored(caller.uid), ids.groups.stored(caller.gid));
         Ok(Plan { file, owner, default_acl })
     }
@@ -197,12 +196,11 @@ impl Overlay {
     /// Does by hand what the filesystem does for a file that is created in `dir` itself.
     fn stage_new(
         &self,
-        upper: &Upper,
         dir: &Dir<'_>,
         plan: &Plan<'_>,
         opaque: bool,
     ) -> Result<(Staged, Handle, bool)> {
-        let parent = self.upper_metadata(upper, dir.node, dir.writable()?)?;
+        let parent = self.upper.node_metadata(dir.node, dir.writable()?)?;
         let is_dir = plan.file.kind == FileKind::Directory;
         let inherits_group = parent.permissions & SETGID != 0;
         let inherited = plan
@@ -218,44 +216,43 @@ impl Overlay {
             ..plan.stat()
         };
 
-        let (staged, file) = self.stage(upper, &wanted, plan.file.shape())?;
+        let (staged, file) = self.upper.stage(&wanted, plan.file.shape())?;
         let object = Object::Open(&file);
         if opaque && is_dir {
-            upper.set_marker(object, OPAQUE, b"y")?;
+            self.upper.set_marker(object, OPAQUE, b"y")?;
         }
-        let stored = self.give_owner(upper, &file, &wanted)?;
+        let stored = self.upper.give_owner(&file, &wanted)?;
         if let Some(default) = plan.default_acl.as_ref().filter(|_| is_dir) {
             object.set_xattr(acl::DEFAULT.as_ref(), default, XattrFlags::empty())?;
         }
         if let Some((access, _)) = &inherited {
             object.set_xattr(acl::ACCESS.as_ref(), access, XattrFlags::empty())?;
         }
-        self.give_permissions(upper, &file, &wanted, stored)?;
+        self.upper.give_permissions(&file, &wanted, stored)?;
         Ok((staged, file, stored))
     }
 
     fn node_for_new(
         &self,
-        upper: &Upper,
         handle: Handle,
         stored: bool,
         plan: &Plan<'_>,
     ) -> Result<(Arc<Node>, Metadata)> {
-        let mut real = upper.metadata(&handle)?;
-        let mut state = State::new(self.numbering.of(&real), Storage::Upper, None);
+        let mut real = self.upper.metadata(&handle)?;
+        let mut state = State::new(self.tree.inodes.numbering.of(&real), Storage::Upper, None);
         (state.stored_stat, state.bare) = (stored, plan.default_acl.is_none());
         // Bits that the server's own umask took.
         let missing = plan.permissions() & 0o777 & !real.permissions;
         if missing != 0 && !stored && state.bare && real.kind != FileKind::Symlink {
             real.permissions |= missing;
-            upper.set_permissions(&handle, real.permissions)?;
+            self.upper.set_permissions(&handle, real.permissions)?;
         }
         if stored {
-            upper.markers(Object::Open(&handle), &mut real)?;
+            self.upper.markers(Object::Open(&handle), &mut real)?;
         }
         state.no_setid = real.permissions & (SETUID | SETGID) == 0;
         let node = Node::new(real.kind, state);
-        self.cache_upper(&node, handle);
+        self.tree.cache_upper(&node, handle);
         Ok((node, real))
     }
 }

@@ -5,18 +5,19 @@
 mod attributes;
 mod create;
 mod data;
-mod open;
+mod lookup;
+mod lowers;
 mod read_ahead;
 mod read_dir;
 mod remove;
 mod rename;
+mod statfs;
 mod sync;
 mod xattr;
 
 pub use self::create::NewFile;
 pub use self::data::Seek;
 pub use self::read_dir::DirEntry;
-pub(crate) use self::read_dir::Positions;
 pub use self::rename::RenameMode;
-pub(crate) use self::sync::Arrivals;
+pub use self::statfs::Space;
 pub use self::xattr::XattrMode;

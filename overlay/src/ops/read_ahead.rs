@@ -5,16 +5,16 @@ use crate::overlay::Overlay;
 #[doc(hidden)]
 impl Overlay {
     pub fn wants_read_ahead(&self) -> bool {
-        self.index.wants_read_ahead()
+        self.tree.index.wants_read_ahead()
     }
 
     /// Takes one step, and returns false if there was none to take.
     pub fn read_ahead(&self) -> bool {
-        let _admitted = self.gate.admit();
-        self.index.read_ahead()
+        let _request = self.tree.freezer.start_read();
+        self.tree.index.read_ahead()
     }
 
     pub fn drop_read_ahead(&self) {
-        self.index.drop_read_ahead();
+        self.tree.index.drop_read_ahead();
     }
 }

@@ -4,7 +4,7 @@
 //! where their sorted listing has it, and the other names follow in the order of their hashes. When
 //! the lower layers change, the listing that gave the first positions goes on giving them.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,17 +13,14 @@ use plyfs_layer_index::host::{Identities, Identity};
 use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 
-use crate::inode::{Node, NodeId};
+use crate::inode::{FurtherNames, Node, NodeId};
 use crate::overlay::Overlay;
-use crate::sys;
-use crate::tree::{Dir, Found, Slot};
+use crate::tree::{Dir, Found};
 
 const AFTER_DOT: u64 = 1;
 const AFTER_DOTS: u64 = 2;
 const FIRST_HASH: u64 = 1 << 33;
 const HASH_MASK: u64 = (1 << 62) - 1;
-/// About 2 MiB of them.
-const MANY_NAMES: usize = 32_768;
 
 /// One entry of a listing.
 #[derive(Debug)]
@@ -41,41 +38,6 @@ pub struct DirEntry<'a> {
     pub found: Option<Found>,
 }
 
-/// What a directory remembers of its listings.
-#[derive(Default)]
-pub(crate) struct Positions {
-    /// The lower part that it had when it was first listed, once it has another.
-    first_lower: Option<Box<Option<Entry>>>,
-    further: Option<Arc<FurtherNames>>,
-}
-
-/// The names that follow the sorted ones, by position. It may be older than the directory, but not
-/// older than any pass that reads it.
-struct FurtherNames(Vec<(u64, OsString)>);
-
-impl Node {
-    /// Before a directory gets another lower part. A listing may be under way for as long as it lives.
-    pub(crate) fn keep_positions(&self) {
-        let Ok(directory) = self.directory() else { return };
-        let lower = self.state().lower.clone();
-        let mut positions = directory.positions.lock();
-        positions.further = None;
-        if directory.was_listed.load(Relaxed) {
-            positions.first_lower.get_or_insert_with(|| lower.into());
-        }
-    }
-}
-
-impl Drop for FurtherNames {
-    /// The names can outlast all of their nodes, as in `rm -r`, so no later ebb may follow.
-    fn drop(&mut self) {
-        if self.0.len() >= MANY_NAMES {
-            self.0 = Vec::new();
-            sys::memory::give_back();
-        }
-    }
-}
-
 impl Overlay {
     /// Offers `take` the entries after `position`, which is 0 at first, until it declines one.
     /// The client holds a reference to each [`DirEntry::found`] that it takes.
@@ -85,8 +47,7 @@ impl Overlay {
         position: u64,
         mut take: impl FnMut(&DirEntry<'_>) -> bool,
     ) -> Result<()> {
-        let _admitted = self.gate.admit();
-        let node = self.nodes.get(id)?;
+        let (_request, node) = self.start_read(id)?;
         let directory = node.directory()?;
         let parent = node.parent().unwrap_or_else(|| node.clone());
         for (name, after, dir) in [(".", AFTER_DOT, &node), ("..", AFTER_DOTS, &parent)] {
@@ -97,7 +58,7 @@ impl Overlay {
                 return Ok(());
             }
         }
-        self.watch(&node);
+        self.tree.watch(&node);
         let mut unsearchable = None;
         let mut offer =
             |name: &OsStr, at| self.offer(&node, (name, at), &mut unsearchable, &mut take);
@@ -107,7 +68,7 @@ impl Overlay {
         if let (Some(lower), Ok(start)) =
             (&lower, u32::try_from(position.saturating_sub(AFTER_DOTS)))
         {
-            let names = self.index.names(lower, start)?;
+            let names = self.tree.index.names(lower, start)?;
             directory.was_listed.store(true, Relaxed);
             // A live folder may have changed while it was first listed.
             if !node.state().lower.as_ref().is_some_and(|now| now.has_listing_of(lower)) {
@@ -120,7 +81,8 @@ impl Overlay {
                 }
             }
         }
-        let names = self.reading(&node, |dir| self.further_names(dir, lower.as_ref(), position))?;
+        let names =
+            self.tree.reading(&node, |dir| self.further_names(dir, lower.as_ref(), position))?;
         directory.was_listed.store(true, Relaxed);
         let remaining = &names.0[names.0.partition_point(|(at, _)| *at <= position)..];
         if remaining.is_empty() {
@@ -142,14 +104,14 @@ impl Overlay {
         unsearchable: &mut Option<Identities>,
         take: &mut impl FnMut(&DirEntry<'_>) -> bool,
     ) -> Result<bool> {
-        let (ino, kind, found) = match self.lookup_in(dir, name) {
+        let (ino, kind, found) = match self.tree.lookup_in(dir, name) {
             Ok(None) => return Ok(true),
             Ok(Some(found)) => (found.metadata.ino, found.metadata.kind, Some(found)),
             // The name is listed all the same, and whoever uses it gets the error.
             Err(error) => {
-                let peeked = self.reading(dir, |dir| self.peek(dir, name, unsearchable))?;
+                let peeked = self.tree.reading(dir, |dir| self.peek(dir, name, unsearchable))?;
                 let Identity { filesystem, ino, kind } = peeked.ok_or(error)?;
-                (self.numbering.of_file((filesystem, ino)), kind, None)
+                (self.tree.inodes.numbering.of_file((filesystem, ino)), kind, None)
             }
         };
         let taken = take(&DirEntry { name, position, ino, kind, found });
@@ -167,16 +129,16 @@ impl Overlay {
         unsearchable: &mut Option<Identities>,
     ) -> Result<Option<Identity>> {
         if let Some(handle) = &dir.upper
-            && let Some(real) = self.upper()?.metadata_of(handle, name)?
+            && let Some(real) = self.tree.upper()?.metadata_of(handle, name)?
         {
             return Ok(Some(real.into()));
         }
         let Some(lower) = &dir.lower else { return Ok(None) };
         if unsearchable.is_none() {
-            match self.index.peek(lower, name) {
+            match self.tree.index.peek(lower, name) {
                 // Also for a mount whose server has gone, which must not hide its siblings.
-                Err(error) if error.is(Errno::ACCESS) || self.policy.crosses_mounts => {
-                    *unsearchable = Some(self.index.identities(lower)?);
+                Err(error) if error.is(Errno::ACCESS) || self.tree.policy.crosses_mounts => {
+                    *unsearchable = Some(self.tree.index.identities(lower)?);
                 }
                 peeked => return Ok(peeked?.map(Identity::from)),
             }
@@ -195,12 +157,12 @@ impl Overlay {
             return Ok(names.clone());
         }
         let candidates = match kept.first_lower {
-            Some(_) => self.all_names(dir)?,
-            None => self.names_in_upper(dir)?,
+            Some(_) => self.tree.all_names(dir)?,
+            None => self.tree.names_in_upper(dir)?,
         };
         let mut names = Vec::new();
         for name in candidates {
-            if !lower.map_or(Ok(false), |lower| self.index.lists(lower, &name))? {
+            if !lower.map_or(Ok(false), |lower| self.tree.index.lists(lower, &name))? {
                 names.push((FIRST_HASH + (self.name_hasher.hash_one(&name) & HASH_MASK), name));
             }
         }
@@ -209,32 +171,5 @@ impl Overlay {
             names[later].0 = names[later].0.max(names[later - 1].0 + 1);
         }
         Ok(kept.further.insert(Arc::new(FurtherNames(names))).clone())
-    }
-
-    /// Whiteouts included.
-    pub(crate) fn names_in_upper(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
-        dir.upper.as_ref().map_or(Ok(Vec::new()), |handle| self.upper()?.list(handle))
-    }
-
-    /// Every name that any layer has in `dir`, once. Some may be whiteouts.
-    pub(crate) fn all_names(&self, dir: &Dir<'_>) -> Result<Vec<OsString>> {
-        let mut names = self.names_in_upper(dir)?;
-        if let Some(lower) = &dir.lower {
-            names.extend(self.index.names(lower, 0)?.map(|(_, name)| name.into()));
-            names.sort_unstable();
-            names.dedup();
-        }
-        Ok(names)
-    }
-
-    pub(crate) fn require_empty(&self, dir: &Dir<'_>) -> Result<()> {
-        for name in self.all_names(dir)? {
-            match self.find(dir, &name) {
-                Ok(Slot::Empty | Slot::Whiteout) => {}
-                Err(error) if !error.is(Errno::PERM) => return Err(error),
-                _ => return Err(Errno::NOTEMPTY.into()),
-            }
-        }
-        Ok(())
     }
 }

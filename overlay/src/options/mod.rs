@@ -21,6 +21,7 @@ use plyfs_layer_index::{ImageFiles, Layers, StatOverride};
 pub use self::client_ids::ClientIds;
 pub(crate) use self::client_ids::User;
 pub use self::error::{ConfigError, Role};
+#[cfg(test)]
 pub(crate) use self::id_map::Ids;
 pub use self::id_map::{IdMap, IdRange};
 pub(crate) use self::policy::{DirRename, Policy, rules_for};

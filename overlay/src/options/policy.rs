@@ -1,6 +1,6 @@
 //! What the options ask of the engine.
 
-use plyfs_layer_index::{Namespace, Rules};
+use plyfs_layer_index::{Namespace, Result, Rules};
 
 use super::client_ids::User;
 use super::id_map::Ids;
@@ -21,10 +21,6 @@ pub(crate) struct Policy {
     pub(crate) index: bool,
     pub(crate) crosses_mounts: bool,
     pub(crate) dir_rename: DirRename,
-    /// How many removed files may each hold a descriptor.
-    pub(crate) most_pins: usize,
-    /// Who owns the files that the server creates.
-    pub(crate) identity: (u32, u32),
     pub(crate) real_root: bool,
     pub(crate) ids: Ids,
     /// Set if the client cannot name all ids.
@@ -32,7 +28,27 @@ pub(crate) struct Policy {
     pub(crate) static_nlink: bool,
     pub(crate) no_acl: bool,
     pub(crate) no_xattrs: bool,
-    pub(crate) ino_32_bits: bool,
+}
+
+impl Policy {
+    pub(crate) fn of(config: &Config) -> Result<Self> {
+        Ok(Self {
+            read_only: config.flags.read_only,
+            index: config.index,
+            crosses_mounts: config.crosses_mounts,
+            dir_rename: match config.redirect_dir {
+                None => DirRename::CopySubtree,
+                Some(RedirectDir::On) => DirRename::Redirect,
+                Some(_) => DirRename::Refuse,
+            },
+            real_root: is_real_root(),
+            ids: Ids { users: config.users.clone(), groups: config.groups.clone() },
+            user: User::of(config.client_ids)?,
+            static_nlink: config.static_nlink,
+            no_acl: config.no_acl,
+            no_xattrs: config.no_xattrs,
+        })
+    }
 }
 
 pub(crate) fn rules_for(config: &Config) -> Rules {

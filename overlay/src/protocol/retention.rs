@@ -120,7 +120,7 @@ impl Retention {
         let mut table = self.table.lock();
         let Some(held) = table.held.get_mut(&id) else { return };
         held.users = held.users.saturating_sub(1);
-        if held.users == 0 && self.overlay.nodes.get(id).is_ok_and(|node| node.is_removed()) {
+        if held.users == 0 && self.overlay.tree.inodes.get(id).is_ok_and(|node| node.is_removed()) {
             table.held.remove(&id);
             drop(table);
             self.overlay.forget(id, 1);
@@ -136,7 +136,7 @@ impl Retention {
             if held.users > 0 || held.used > recent {
                 return true;
             }
-            let Ok(node) = self.overlay.nodes.get(id) else { return false };
+            let Ok(node) = self.overlay.tree.inodes.get(id) else { return false };
             let state = node.state();
             let (places, is_sure) = (state.places.clone(), state.ino == id.0 && !state.hard_linked);
             drop(state);

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use plyfs_layer_index::host::Object;
-use plyfs_layer_index::{Entry, Metadata, Result, Timestamp};
+use plyfs_layer_index::host::{Handle, Object};
+use plyfs_layer_index::{Entry, Error, Metadata, Result, Timestamp};
 use rustix::io::Errno;
 
 use super::binding::Binding;
@@ -17,18 +17,19 @@ use super::stamp::{Base, Stamp, has_changed, hash};
 use super::{root_records, unless_full};
 use crate::inode::Node;
 use crate::options::Config;
-use crate::overlay::Overlay;
 use crate::sys;
-use crate::tree::Dir;
+use crate::tree::{Dir, Tree};
 use crate::upper::Upper;
 
 /// Past this, every file counts as read.
 const MOST_READS: usize = 200_000;
 
-#[derive(Default)]
 pub(crate) struct Recorder {
     /// The paths of the lower folders.
-    pub(crate) lowers: Vec<PathBuf>,
+    lowers: Vec<PathBuf>,
+    /// The topmost of them, outside the read-only view that the index has of it.
+    top: Option<Handle>,
+    refreshed: Mutex<Timestamp>,
     crosses_mounts: bool,
     is_on: bool,
     state: Mutex<State>,
@@ -36,7 +37,6 @@ pub(crate) struct Recorder {
     reads: Option<Mutex<HashMap<u64, Timestamp>>>,
 }
 
-#[derive(Default)]
 struct State {
     /// The view shows nothing older than the lowers had at this time.
     since: Timestamp,
@@ -45,24 +45,47 @@ struct State {
 }
 
 impl Recorder {
-    pub(crate) fn new(config: &Config) -> Self {
+    pub(crate) fn new(config: &Config) -> Result<Self> {
+        let open =
+            if config.crosses_mounts { Handle::open_root_crossing } else { Handle::open_root };
+        let top = config.lowers.first().filter(|_| config.upper.is_some() && config.work.is_some());
+        let refreshed = Timestamp::now().into();
         let is_on = !config.discards && !config.lowers.is_empty();
         let is_live = is_on && config.live_lowers;
         let since = if is_live { sys::starting_time() } else { Timestamp::now() };
-        Self {
+        Ok(Self {
             lowers: config.lowers.clone(),
+            top: top.map(|top| open(top)).transpose()?,
+            refreshed,
             crosses_mounts: config.crosses_mounts,
             is_on,
             state: Mutex::new(State { since, log: None }),
             reads: is_live.then(Mutex::default),
-        }
+        })
     }
-}
 
-impl Overlay {
+    pub(crate) fn lowers(&self) -> &[PathBuf] {
+        &self.lowers
+    }
+
+    /// The folder that an apply changes.
+    pub(crate) fn top_lower(&self) -> Result<&Handle> {
+        let why = "there is no lower folder to apply to, and an image cannot change; use commit";
+        self.top.as_ref().ok_or_else(|| Error::because(Errno::INVAL, why))
+    }
+
+    /// When the lowers were opened or last refreshed.
+    pub(crate) fn refreshed(&self) -> Timestamp {
+        *self.refreshed.lock()
+    }
+
+    pub(crate) fn note_refresh(&self, time: Timestamp) {
+        *self.refreshed.lock() = time;
+    }
+
     /// The client is about to read the data of `lower`.
     pub(crate) fn note_read(&self, lower: &Entry) -> Result<()> {
-        let Some(reads) = &self.recorder.reads else { return Ok(()) };
+        let Some(reads) = &self.reads else { return Ok(()) };
         let (key, mut reads) = (hash(lower.path()?.as_os_str().as_bytes()), reads.lock());
         if reads.len() < MOST_READS || reads.contains_key(&key) {
             reads.insert(key, Timestamp::now());
@@ -73,68 +96,75 @@ impl Overlay {
     /// `lower` is about to be covered by a copy, under every name of `node`.
     pub(crate) fn stamp_copy(
         &self,
+        tree: &Tree,
         node: &Node,
         lower: &Entry,
         now: &Metadata,
         keeps_data: bool,
     ) -> Result<()> {
         let places = node.state().places.clone();
-        if !self.recorder.is_on || places.len() < 2 {
-            return self.stamp(lower, now, keeps_data);
+        if !self.is_on || places.len() < 2 {
+            return self.stamp(tree, lower, now, keeps_data);
         }
-        let base = self.base_of(lower, now, keeps_data)?;
+        let base = self.base_of(tree, lower, now, keeps_data)?;
         for place in places.iter() {
             let Some(dir) = place.parent.state().lower.clone() else { continue };
-            self.record(&dir.path()?.join(&*place.name), base)?;
+            self.record(tree, &dir.path()?.join(&*place.name), base)?;
         }
         Ok(())
     }
 
     /// `lower` is about to be covered: by a copy that `keeps_data`, or by anything else.
-    fn stamp(&self, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<()> {
-        if !self.recorder.is_on {
+    fn stamp(&self, tree: &Tree, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<()> {
+        if !self.is_on {
             return Ok(());
         }
-        self.record(&lower.path()?, self.base_of(lower, now, keeps_data)?)
+        self.record(tree, &lower.path()?, self.base_of(tree, lower, now, keeps_data)?)
     }
 
-    fn base_of(&self, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<Base> {
+    fn base_of(
+        &self,
+        tree: &Tree,
+        lower: &Entry,
+        now: &Metadata,
+        keeps_data: bool,
+    ) -> Result<Base> {
         Ok(match !now.is_dir() && self.is_overtaken(&lower.path()?, now, keeps_data) {
             true => Base::Overtaken,
-            false => Base::Was(Stamp::of(&self.index, lower, now)?),
+            false => Base::Was(Stamp::of(&tree.index, lower, now)?),
         })
     }
 
     /// `node` is about to lose its name.
-    pub(crate) fn stamp_removal(&self, node: &Node) -> Result<()> {
-        let is_taken = self.recorder.is_on && !node.has_upper();
+    pub(crate) fn stamp_removal(&self, tree: &Tree, node: &Node) -> Result<()> {
+        let is_taken = self.is_on && !node.has_upper();
         let Some(lower) = node.state().visible_lower().filter(|_| is_taken) else { return Ok(()) };
         // A file's `ctime` vouches for a stored owner too, which saves a call to look for one.
-        let now = match node.is_dir() || self.index.rules().stat_override.is_some() {
-            true => self.index.metadata(&lower),
-            false => self.index.raw_metadata(&lower),
+        let now = match node.is_dir() || tree.index.rules().stat_override.is_some() {
+            true => tree.index.metadata(&lower),
+            false => tree.index.raw_metadata(&lower),
         };
         match now {
             Err(error) if error.is(Errno::STALE) || error.is(Errno::NOENT) => {
-                self.record(&lower.path()?, Base::Absent)
+                self.record(tree, &lower.path()?, Base::Absent)
             }
-            now => self.stamp(&lower, &now?, false),
+            now => self.stamp(tree, &lower, &now?, false),
         }
     }
 
     /// `name`, which no layer has, is about to be given out.
-    pub(crate) fn stamp_new(&self, dir: &Dir<'_>, name: &OsStr) -> Result<()> {
-        match dir.lower.as_ref().filter(|_| self.recorder.is_on) {
-            Some(lower) => self.record(&lower.path()?.join(name), Base::Absent),
+    pub(crate) fn stamp_new(&self, tree: &Tree, dir: &Dir<'_>, name: &OsStr) -> Result<()> {
+        match dir.lower.as_ref().filter(|_| self.is_on) {
+            Some(lower) => self.record(tree, &lower.path()?.join(name), Base::Absent),
             None => Ok(()),
         }
     }
 
     /// Whether what is about to cover a file may stem from an older version of it.
     fn is_overtaken(&self, path: &Path, now: &Metadata, keeps_data: bool) -> bool {
-        let since = self.recorder.state.lock().since;
-        let Some(reads) = &self.recorder.reads else {
-            return has_changed(now, since.max(*self.refreshed.lock()));
+        let since = self.state.lock().since;
+        let Some(reads) = &self.reads else {
+            return has_changed(now, since.max(self.refreshed()));
         };
         has_changed(now, since) && {
             let reads = reads.lock();
@@ -145,17 +175,17 @@ impl Overlay {
         }
     }
 
-    fn record(&self, path: &Path, base: Base) -> Result<()> {
+    fn record(&self, tree: &Tree, path: &Path, base: Base) -> Result<()> {
         let record = Record::Took(path.strip_prefix("/").unwrap_or(path), base);
-        unless_full(self.served_log().and_then(|log| log.add([record])))
+        unless_full(self.served_log(tree).and_then(|log| log.add([record])))
     }
 
-    fn served_log(&self) -> Result<Arc<Log>> {
-        let mut state = self.recorder.state.lock();
+    fn served_log(&self, tree: &Tree) -> Result<Arc<Log>> {
+        let mut state = self.state.lock();
         if let Some(log) = &state.log {
             return Ok(log.clone());
         }
-        let log = self.open_log(self.upper()?)?;
+        let log = self.open_log(tree.upper()?)?;
         log.add([Record::Served(state.since)])?;
         Ok(state.log.insert(log.into()).clone())
     }
@@ -168,19 +198,16 @@ impl Overlay {
 
     /// What would tie the upper layer to the top lower folder.
     pub(crate) fn binding(&self) -> Result<Binding> {
-        let top = self.apply_target.as_ref().zip(self.recorder.lowers.first());
-        let (lower, path) = top.ok_or(Errno::INVAL)?;
-        Binding::to(lower, path, self.recorder.crosses_mounts)
+        Binding::to(self.top_lower()?, &self.lowers[0], self.crosses_mounts)
     }
 
     /// The upper layer has just been emptied.
     pub(crate) fn restart_records(&self, upper: &Upper) -> Result<()> {
         // Entries without a record are judged by the age of the whiteout that hides them.
         upper.work().renew_whiteout();
-        *self.recorder.state.lock() = State { since: Timestamp::now(), log: None };
+        *self.state.lock() = State { since: Timestamp::now(), log: None };
         let (binding, root) = (self.binding()?, &**upper.root());
-        let lower = self.apply_target.as_ref().ok_or(Errno::INVAL)?;
-        let records = root_records(lower, root, upper.rules())?;
+        let records = root_records(self.top_lower()?, root, upper.rules())?;
         let restart =
             || Log::restart((root, upper.work_parent()), &binding, upper.rules().namespace);
         unless_full(upper.as_owner(&[Object::Open(root)], restart).and_then(|log| log.add(records)))

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::io::Errno;
 
+use super::Tree;
 use crate::inode::Node;
 use crate::options::User;
-use crate::overlay::Overlay;
 use crate::posix::{AttributeChange, EXECUTE, Named, READ, STICKY, WRITE, acl};
 
 /// A file of someone else's, with an id that the client cannot name.
@@ -34,9 +34,9 @@ impl Foreign<'_> {
     }
 }
 
-impl Overlay {
+impl Tree {
     /// Turns the true owner, group and mode in `file` into those that the client is given.
-    pub(crate) fn show_ids(&self, node: &Arc<Node>, file: &mut Metadata) -> Result<()> {
+    pub(super) fn show_ids(&self, node: &Arc<Node>, file: &mut Metadata) -> Result<()> {
         let Some(user) = self.policy.user.as_ref().filter(|user| !user.can_name_both(file)) else {
             return Ok(());
         };

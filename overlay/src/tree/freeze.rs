@@ -2,39 +2,39 @@
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-/// Each request takes one of the two locks, before any other.
+/// Each request shares one of the two locks, before it takes any other.
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(crate) struct Freezer {
     reads: RwLock<()>,
-    changes: RwLock<()>,
+    writes: RwLock<()>,
 }
 
-pub(crate) struct Shut<'a> {
+pub(crate) struct Frozen<'a> {
     _reads: Option<RwLockWriteGuard<'a, ()>>,
-    _changes: RwLockWriteGuard<'a, ()>,
+    _writes: RwLockWriteGuard<'a, ()>,
 }
 
-impl Gate {
+impl Freezer {
     /// For a request that changes nothing.
-    pub(crate) fn admit(&self) -> RwLockReadGuard<'_, ()> {
+    pub(crate) fn start_read(&self) -> RwLockReadGuard<'_, ()> {
         self.reads.read()
     }
 
-    pub(crate) fn admit_change(&self) -> RwLockReadGuard<'_, ()> {
-        self.changes.read()
+    pub(crate) fn start_write(&self) -> RwLockReadGuard<'_, ()> {
+        self.writes.read()
     }
 
-    pub(crate) fn holds_changes(&self) -> bool {
-        self.changes.is_locked_exclusive()
+    pub(crate) fn has_frozen_writes(&self) -> bool {
+        self.writes.is_locked_exclusive()
     }
 
-    pub(crate) fn hold_changes(&self) -> Shut<'_> {
-        Shut { _reads: None, _changes: self.changes.write() }
+    pub(crate) fn freeze_writes(&self) -> Frozen<'_> {
+        Frozen { _reads: None, _writes: self.writes.write() }
     }
 
-    /// Reads go on until the changes that are under way, which may be long, have ended.
-    pub(crate) fn hold_requests(&self) -> Shut<'_> {
-        let _changes = self.changes.write();
-        Shut { _reads: Some(self.reads.write()), _changes }
+    /// Reads go on until the writes that are under way, which may be long, have ended.
+    pub(super) fn freeze_all(&self) -> Frozen<'_> {
+        let _writes = self.writes.write();
+        Frozen { _reads: Some(self.reads.write()), _writes }
     }
 }

@@ -5,75 +5,17 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Cached, Contents, Descriptors, Handle, PORTABLE};
+use plyfs_layer_index::host::{Access, Cached, Contents, Handle};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
-use crate::copy_up::Need;
-use crate::inode::{Node, Place, State, Storage};
-use crate::overlay::Overlay;
+use super::Tree;
+use crate::inode::{Anchor, Node, Storage};
+use crate::sys;
 use crate::upper::Upper;
 use crate::work::Staged;
 
-/// What keeps a file without a name within reach.
-pub(crate) enum Anchor {
-    /// A descriptor that stays open.
-    Pinned { handle: Arc<Handle>, _share_of_budget: Arc<()> },
-    /// A link in the work folder, which costs no descriptor.
-    Parked(Staged),
-    /// Where a lower file was until it was replaced or deleted below. Its entry keeps it open.
-    Displaced(Place),
-}
-
-impl State {
-    fn upper_handle(&self) -> Option<Arc<Handle>> {
-        self.cached_of(false).or_else(|| match self.anchor.as_deref() {
-            Some(Anchor::Pinned { handle, .. }) => Some(handle.clone()),
-            _ => None,
-        })
-    }
-
-    pub(crate) fn lower_data(&self) -> Option<Arc<Handle>> {
-        self.cached_of(true)
-    }
-
-    fn cached_of(&self, lower: bool) -> Option<Arc<Handle>> {
-        if self.caches_lower == lower { self.cached.get() } else { None }
-    }
-
-    pub(crate) fn cache_upper(&mut self, descriptors: &Descriptors, handle: Arc<Handle>) {
-        (self.cached, self.caches_lower) = (Cached::new(descriptors, handle), false);
-    }
-
-    /// Once the upper layer has all of the file.
-    pub(crate) fn leave_lower(&mut self) {
-        (self.storage, self.lower) = (Storage::Upper, None);
-        if self.caches_lower {
-            self.cached = Cached::default();
-        }
-    }
-
-    /// After the file has lost the name by which a portable handle may know it.
-    pub(crate) fn forget_name(&mut self) {
-        if PORTABLE && !self.caches_lower {
-            self.cached = Cached::default();
-        }
-    }
-
-    /// Returns the anchor from before, to be dropped outside the node's lock.
-    pub(crate) fn set_anchor(&mut self, anchor: Option<Anchor>) -> Option<Box<Anchor>> {
-        std::mem::replace(&mut self.anchor, anchor.map(Box::new))
-    }
-
-    pub(crate) fn parked(&self) -> Option<&Staged> {
-        match self.anchor.as_deref() {
-            Some(Anchor::Parked(staged)) => Some(staged),
-            _ => None,
-        }
-    }
-}
-
-impl Overlay {
+impl Tree {
     /// The upper file of `node`, with at least `access`. No directory may be locked.
     pub(crate) fn upper_handle(&self, node: &Arc<Node>, access: Access) -> Result<Arc<Handle>> {
         let upper = self.upper()?;
@@ -201,18 +143,21 @@ impl Overlay {
         Ok(Some(Anchor::Parked(upper.work().stage_link(&handle)?)))
     }
 
-    /// Keeps a removed file within reach while its name goes from the topmost lower layer.
-    pub(crate) fn outlive_lower_name(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
-        let lower = node.state().visible_lower().filter(|_| node.kind == FileKind::File);
-        match lower.map_or(Ok(None), |lower| self.index.pin(&lower, || self.share_of_budget()))? {
-            Some(pinned) => drop(node.state().lower.replace(pinned)),
-            None => self.copy_up(upper, node, Need::Data)?,
-        }
-        Ok(())
+    /// How many descriptors are open for nodes.
+    pub(crate) fn open_descriptors(&self) -> usize {
+        self.index.descriptors().open() + Arc::strong_count(&self.pins) - 1
     }
 
     pub(crate) fn share_of_budget(&self) -> Option<Arc<()>> {
-        (Arc::strong_count(&self.pins) <= self.policy.most_pins).then(|| self.pins.clone())
+        (Arc::strong_count(&self.pins) <= self.most_pins).then(|| self.pins.clone())
+    }
+
+    /// Makes the data of `node` reach the disk before the changes of names that follow.
+    pub(crate) fn order_data(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
+        if node.kind != FileKind::File || !upper.is_durable() {
+            return Ok(());
+        }
+        Ok(sys::order_data(&*self.upper_handle(node, Access::Read)?)?)
     }
 }
 

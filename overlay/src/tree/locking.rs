@@ -1,18 +1,18 @@
 //! Holding directories still.
 //!
-//! The lock order is: the rename lock, a node's `copying`, directories' `entries`, `identifying`,
-//! then the leaves. Several directories are locked together, by address, and none is added later.
-//! Descriptors are opened before the lock is taken, because opening one locks its ancestors.
+//! The lock order is: the freezer, the rename lock, a node's `copying`, directories' `entries`,
+//! `identifying`, then the leaves. Several directories are locked together, by address, and none is
+//! added later. Descriptors are opened first, because opening one locks its ancestors.
 
 use std::sync::Arc;
 
-use parking_lot::RwLockWriteGuard;
+use parking_lot::{MutexGuard, RwLockWriteGuard};
 use plyfs_layer_index::host::{Access, Handle};
 use plyfs_layer_index::{Entry, Result};
 use rustix::io::Errno;
 
+use super::Tree;
 use crate::inode::Node;
-use crate::overlay::Overlay;
 use crate::upper::Upper;
 
 /// A directory that is locked, with what each layer has of it.
@@ -58,7 +58,18 @@ impl<'a> Locked<'a> {
     }
 }
 
-impl Overlay {
+impl Tree {
+    /// Held while a directory moves, so that ancestry can be relied on.
+    pub(crate) fn lock_renames(&self) -> MutexGuard<'_, ()> {
+        self.renaming.lock()
+    }
+
+    /// Held to link an upper file, to remove its metacopy marker or to make it opaque. An outdated
+    /// link count would give a file two nodes, and an outdated marker would bring back what is below.
+    pub(crate) fn exclude_lookups(&self) -> RwLockWriteGuard<'_, ()> {
+        self.identifying.write()
+    }
+
     pub(crate) fn reading<T>(
         &self,
         node: &Arc<Node>,

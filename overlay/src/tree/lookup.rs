@@ -10,14 +10,14 @@ use plyfs_layer_index::markers::{self, Markers, Redirect};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 use rustix::io::Errno;
 
+use super::Tree;
 use super::locking::Dir;
 use crate::inode::{Node, NodeId, State, Storage};
-use crate::overlay::Overlay;
 use crate::upper::Upper;
 
 pub(crate) const NAME_MAX: usize = 255;
 
-/// A file that the client now holds one more reference to, until [`Overlay::forget`].
+/// A file that the client now holds one more reference to, until it [forgets](crate::Overlay::forget) it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Found {
@@ -55,14 +55,11 @@ pub(crate) fn check_name(name: &OsStr) -> Result<()> {
     }
 }
 
-impl Overlay {
-    /// What the directory `parent` has under `name`.
-    pub fn lookup(&self, parent: NodeId, name: &OsStr) -> Result<Option<Found>> {
-        check_name(name)?;
-        let _admitted = self.gate.admit();
-        let parent = self.nodes.get(parent)?;
-        let is_watched = self.live.is_some() && self.check_name_unless_watched(&parent, name);
-        let Slot::Taken(node, real) = self.reading(&parent, |dir| self.find(dir, name))? else {
+impl Tree {
+    /// As [`lookup_in`](Self::lookup_in), for a client that may go on to read a live lower file.
+    pub(crate) fn lookup_checked(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Found>> {
+        let is_watched = self.live.is_some() && self.check_name_unless_watched(parent, name);
+        let Slot::Taken(node, real) = self.reading(parent, |dir| self.find(dir, name))? else {
             return Ok(None);
         };
         let real = if is_watched { self.open_if_likely_read(&node, real) } else { real };
@@ -86,7 +83,7 @@ impl Overlay {
             Some(real) => self.shown(node, real)?,
             None => self.metadata_of(node)?,
         };
-        let (id, generation) = self.nodes.remember(node, &mut metadata.ino, &self.numbering);
+        let (id, generation) = self.inodes.remember(node, &mut metadata.ino);
         Ok(Found { id, generation, metadata })
     }
 
@@ -115,15 +112,15 @@ impl Overlay {
         let Some((entry, real)) = self.find_lower(dir, name)? else {
             return Ok(Slot::Empty);
         };
-        let mut state = State::new(self.numbering.of(&real), Storage::Lower, Some(entry));
+        let mut state = State::new(self.inodes.numbering.of(&real), Storage::Lower, Some(entry));
         state.hard_linked = real.is_hard_linked();
         let shared = self.policy.index && state.hard_linked;
         let node = Node::new(real.kind, state);
-        let node = if shared { self.links.share(&real, node) } else { node };
+        let node = if shared { self.inodes.links.share(&real, node) } else { node };
         settle(dir, name, node, real)
     }
 
-    pub(crate) fn find_lower(
+    pub(super) fn find_lower(
         &self,
         dir: &Dir<'_>,
         name: &OsStr,
@@ -153,7 +150,7 @@ impl Overlay {
         if markers::is_whiteout_device(&real) {
             return Ok(Slot::Whiteout);
         }
-        if let Some(node) = self.links.get(&real) {
+        if let Some(node) = self.inodes.links.get(&real) {
             dir.node.adopt(name, &node)?;
             return Ok(Slot::Taken(node, None));
         }
@@ -164,18 +161,18 @@ impl Overlay {
         let object = opened.as_ref().map_or(Object::At(handle, name), Object::Open);
         let mut markers = upper.markers(object, &mut real)?;
         if let Some(opened) = opened.as_ref().filter(|_| !markers.opaque) {
-            markers.opaque = self.has_opaque_file(opened)?;
+            markers.opaque = upper.has_opaque_file(opened)?;
         }
         if markers.whiteout {
             return Ok(Slot::Whiteout);
         }
         let lower = self.lower_part(dir, name, &real, &markers)?;
         let kept = match &lower {
-            Some((_, lower)) if lower.is_dir() => Some(self.numbering.of(lower)),
+            Some((_, lower)) if lower.is_dir() => Some(self.inodes.numbering.of(lower)),
             _ => self.kept_number(upper, object, &real, &markers)?,
         };
         let storage = if lower.is_some() { Storage::Both } else { Storage::Upper };
-        let ino = kept.unwrap_or_else(|| self.numbering.of(&real));
+        let ino = kept.unwrap_or_else(|| self.inodes.numbering.of(&real));
         let mut state = State::new(ino, storage, lower.map(|(entry, _)| entry));
         state.copied = kept.is_some();
         state.stored_stat = markers.stored_stat.is_some();
@@ -187,7 +184,7 @@ impl Overlay {
             node.directory()?.unsynced.store(markers.impure, Relaxed);
         } else if real.is_hard_linked() || markers.metacopy {
             // A metacopy file may have got a second name since, and two nodes would each fill it.
-            node = self.links.share(&real, node);
+            node = self.inodes.links.share(&real, node);
         }
         settle(dir, name, node, real)
     }

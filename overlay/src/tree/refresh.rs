@@ -9,14 +9,12 @@ use plyfs_layer_index::host::Cached;
 use plyfs_layer_index::{Metadata, Result, Timestamp};
 use rustix::io::Errno;
 
+use super::Tree;
 use super::locking::Dir;
 use super::lookup::Slot;
+use super::stale::Stale;
 use crate::inode::Node;
-use crate::overlay::{Overlay, Stale};
 use crate::sys::catch_panic;
-
-/// File times come from a clock that may be this many seconds behind.
-const CLOCK_SLACK: i64 = 1;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Cause {
@@ -35,23 +33,10 @@ pub(crate) struct News {
     moving: Vec<Arc<Node>>,
 }
 
-impl Overlay {
-    /// Shows the changes that were made to the lower layers since they were opened or last
-    /// refreshed. Its time grows with the files that the client holds, and what has not changed
-    /// stays in the client's cache. What cannot be looked up stays as it was, and gives an error.
-    pub fn refresh(&self) -> Result<()> {
-        self.with_requests_held(|news| {
-            let (last, now) = (*self.refreshed.lock(), Timestamp::now());
-            let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
-            self.rebind(Cause::ChangedSince(since), news)?;
-            *self.refreshed.lock() = now;
-            Ok(())
-        })
-    }
-
+impl Tree {
     /// Runs `work` alone. The client is told afterwards, since it may need a request answered first.
-    pub(crate) fn with_requests_held<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
-        let (held, mut news) = (self.gate.hold_requests(), News::default());
+    pub(crate) fn while_frozen<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
+        let (held, mut news) = (self.freezer.freeze_all(), News::default());
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut news)));
         // Files may have moved, and their nodes must not go on writing to them.
         if outcome.is_err()
@@ -74,7 +59,7 @@ impl Overlay {
     /// only the upper layer can say of them, their numbers and their links, then lives on in the nodes.
     pub(crate) fn hold_upper_files(&self, news: &mut News) -> Result<()> {
         // A mount has an observer even before its first lookup.
-        let is_in_use = self.nodes.has_client() || self.observer.get().is_some();
+        let is_in_use = self.inodes.has_client() || self.observer.get().is_some();
         let mut pending = Vec::from_iter(is_in_use.then(|| self.root.clone()));
         while let Some(dir) = pending.pop() {
             for name in self.reading(&dir, |dir| self.names_in_upper(dir))? {
@@ -89,8 +74,8 @@ impl Overlay {
     /// No request may be running.
     pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
         self.index.refresh();
-        self.nodes.expect_reuse();
-        let linked = self.links.keep_only_removed();
+        self.inodes.expect_reuse();
+        let linked = self.inodes.links.keep_only_removed();
         self.root.keep_positions();
         self.root.state().lower = Some(self.index.root());
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
@@ -118,10 +103,10 @@ impl Overlay {
         for (real, node) in
             shared.into_iter().filter(|(_, node)| self.policy.index || node.has_upper())
         {
-            self.links.share(&real, node);
+            self.inodes.links.share(&real, node);
         }
         if outcome.is_err() {
-            self.links.restore(linked);
+            self.inodes.links.restore(linked);
             self.close_named_files();
         }
         outcome
@@ -129,7 +114,7 @@ impl Overlay {
 
     /// The descriptor of a node that was not bound anew may be that of a file in a lower layer by now.
     fn close_named_files(&self) {
-        for node in self.nodes.all() {
+        for node in self.inodes.all() {
             let mut state = node.state();
             if !state.places.is_empty() && !state.caches_lower {
                 state.cached = Cached::default();
@@ -147,7 +132,7 @@ impl Overlay {
         news: &mut News,
     ) -> Result<Option<Metadata>> {
         let ino = node.state().ino;
-        let old_ino = self.nodes.own_number(node, ino).unwrap_or(ino);
+        let old_ino = self.inodes.own_number(node, ino).unwrap_or(ino);
         let had_upper = node.has_upper();
         dir.node.forget_child(name, &**node);
         let found = match self.find(dir, name) {
@@ -164,7 +149,7 @@ impl Overlay {
         });
         let Some((fresh, real)) = found else {
             dir.node.disown(name, node, None);
-            self.retire_number(node);
+            self.inodes.retire_number(node);
             // A lower entry is reached by its name, which is now another file's or nobody's.
             if node.is_removed() && !node.is_dir() && !had_upper {
                 node.state().lower = None;
@@ -191,22 +176,6 @@ impl Overlay {
         Ok(Some(real))
     }
 
-    /// Lets `node`, which has just been bound anew, show `ino` as before.
-    fn keep_identity(&self, node: &Arc<Node>, ino: u64, old_ino: u64) {
-        let mut state = node.state();
-        let own = std::mem::replace(&mut state.ino, ino);
-        let joins_names = !self.policy.index && state.hard_linked && state.places.len() > 1;
-        drop(state);
-        if own != old_ino {
-            self.numbering.release(old_ino, |_| true);
-        }
-        if own != ino || joins_names {
-            self.nodes.pin(node, ino, own);
-        } else {
-            self.nodes.unpin(node, ino);
-        }
-    }
-
     /// The client may remember that any of these was missing.
     fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, news: &mut News) -> Result<()> {
         let (Cause::ChangedSince(_), Some(lower)) = (cause, &dir.lower) else { return Ok(()) };
@@ -216,5 +185,21 @@ impl Overlay {
         };
         news.names.extend(names.map(|(_, name)| (dir.node.clone(), name.into())));
         Ok(())
+    }
+
+    /// Lets `node`, which has just been bound anew, show `ino` as before.
+    fn keep_identity(&self, node: &Arc<Node>, ino: u64, old_ino: u64) {
+        let mut state = node.state();
+        let own = std::mem::replace(&mut state.ino, ino);
+        let joins_names = !self.policy.index && state.hard_linked && state.places.len() > 1;
+        drop(state);
+        if own != old_ino {
+            self.inodes.numbering.release(old_ino, |_| true);
+        }
+        if own != ino || joins_names {
+            self.inodes.pin(node, ino, own);
+        } else {
+            self.inodes.unpin(node, ino);
+        }
     }
 }

@@ -2,16 +2,15 @@
 
 use std::ffi::OsStr;
 
-use plyfs_layer_index::host::Handle;
-use plyfs_layer_index::oci_markers::{OPAQUE_FILE, is_marker, whiteout_of};
+use plyfs_layer_index::oci_markers::{is_marker, whiteout_of};
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
+use super::Tree;
 use super::locking::Dir;
 use super::lookup::check_name;
-use crate::overlay::Overlay;
 
-impl Overlay {
+impl Tree {
     pub(crate) fn is_marker_file(&self, name: &OsStr) -> bool {
         self.index.rules().oci_whiteouts && is_marker(name)
     }
@@ -26,12 +25,7 @@ impl Overlay {
         }
     }
 
-    pub(crate) fn has_opaque_file(&self, dir: &Handle) -> Result<bool> {
-        Ok(self.index.rules().oci_whiteouts
-            && self.upper()?.metadata_of(dir, OPAQUE_FILE.as_ref())?.is_some())
-    }
-
-    pub(crate) fn has_whiteout_file(&self, dir: &Dir<'_>, name: &OsStr) -> Result<bool> {
+    pub(super) fn has_whiteout_file(&self, dir: &Dir<'_>, name: &OsStr) -> Result<bool> {
         match dir.upper.as_ref().filter(|_| self.index.rules().oci_whiteouts) {
             Some(handle) => Ok(self.upper()?.metadata_of(handle, &whiteout_of(name))?.is_some()),
             None => Ok(false),

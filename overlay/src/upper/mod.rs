@@ -1,5 +1,6 @@
 //! The upper layer on disk: its single steps. The rules for combining them live with each operation.
 
+mod arrivals;
 mod copy_data;
 mod error;
 mod ownership;
@@ -18,10 +19,12 @@ use std::sync::Arc;
 
 use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::{Markers, OPAQUE};
+use plyfs_layer_index::oci_markers::OPAQUE_FILE;
 use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};
 use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
+use self::arrivals::Arrivals;
 pub(crate) use self::copy_data::copy_data;
 pub use self::error::OpenError;
 pub(crate) use self::portable_format::check_layers;
@@ -39,6 +42,9 @@ pub(crate) struct Upper {
     work_parent: Handle,
     access: Arc<OwnerAccess>,
     rules: Rules,
+    /// Who owns the files that the server creates.
+    identity: (u32, u32),
+    arrivals: Arrivals,
     durable: bool,
     /// Its filesystem holds no whiteout devices. The portable format says so in its own way.
     has_whiteout_files: bool,
@@ -57,6 +63,14 @@ impl Upper {
 
     pub(crate) fn work_parent(&self) -> &Handle {
         &self.work_parent
+    }
+
+    pub(crate) fn arrivals(&self) -> &Arrivals {
+        &self.arrivals
+    }
+
+    pub(crate) fn identity(&self) -> (u32, u32) {
+        self.identity
     }
 
     pub(crate) fn rules(&self) -> &Rules {
@@ -171,6 +185,11 @@ impl Upper {
             }
         }
         Ok(())
+    }
+
+    /// Whether `dir` is opaque by a `.wh.` file.
+    pub(crate) fn has_opaque_file(&self, dir: &Handle) -> Result<bool> {
+        Ok(self.rules.oci_whiteouts && self.metadata_of(dir, OPAQUE_FILE.as_ref())?.is_some())
     }
 
     pub(crate) fn link(&self, file: &Handle, to: At<'_>) -> Result<()> {

@@ -7,42 +7,35 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
 
 use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::OWNER;
 use plyfs_layer_index::stored_stat::StoredStat;
-use plyfs_layer_index::{Device, FileKind, Result, StatOverride};
+use plyfs_layer_index::{Device, FileKind, Metadata, Result, StatOverride};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use super::Upper;
-use crate::inode::{Node, Place};
-use crate::overlay::Overlay;
+use crate::inode::Node;
 use crate::sys;
 use crate::work::{Shape, Staged};
 
-impl Overlay {
+impl Upper {
     /// Stages an empty file that is to become `wanted`, or a stand-in for it.
-    pub(crate) fn stage(
-        &self,
-        upper: &Upper,
-        wanted: &StoredStat,
-        shape: Shape<'_>,
-    ) -> Result<(Staged, Handle)> {
+    pub(crate) fn stage(&self, wanted: &StoredStat, shape: Shape<'_>) -> Result<(Staged, Handle)> {
         if self.needs_stand_in(wanted) {
-            return stage_stand_in(upper, shape.target);
+            return stage_stand_in(self, shape.target);
         }
         if !self.overrides() || holds_attributes(shape.kind) {
-            return upper.work().stage(shape);
+            return self.work().stage(shape);
         }
-        let real = upper.work().stage(shape).and_then(|(staged, file)| {
+        let real = self.work().stage(shape).and_then(|(staged, file)| {
             file.set_owner(Some(wanted.uid), Some(wanted.gid))?;
             Ok((staged, file))
         });
         match real {
             Err(error) if error.is(Errno::PERM) || error.is(Errno::INVAL) => {
-                stage_stand_in(upper, shape.target)
+                stage_stand_in(self, shape.target)
             }
             other => other,
         }
@@ -52,34 +45,29 @@ impl Overlay {
     /// `xattr_permissions`, fuse-overlayfs 1.10 cannot read a file that lacks the attribute.
     pub(crate) fn needs_nothing_stored(&self, wanted: &StoredStat) -> bool {
         let is_device = matches!(wanted.kind, Some(FileKind::CharDevice | FileKind::BlockDevice));
-        (wanted.uid, wanted.gid) == self.policy.identity
+        (wanted.uid, wanted.gid) == self.identity
             && !(self.overrides() && (is_device || wanted.kind.is_some_and(holds_attributes)))
             && !self.needs_stand_in(wanted)
     }
 
     /// macOS makes a socket only by binding one, to a short path.
     fn needs_stand_in(&self, wanted: &StoredStat) -> bool {
-        PORTABLE && wanted.kind == Some(FileKind::Socket) && self.index.rules().stored_owners
+        PORTABLE && wanted.kind == Some(FileKind::Socket) && self.rules.stored_owners
     }
 
     /// Gives a staged file its owner. Returns whether that had to be stored in an attribute.
-    pub(crate) fn give_owner(
-        &self,
-        upper: &Upper,
-        file: &Handle,
-        wanted: &StoredStat,
-    ) -> Result<bool> {
+    pub(crate) fn give_owner(&self, file: &Handle, wanted: &StoredStat) -> Result<bool> {
         // Only a regular file or a directory is opened for more than its attributes.
         let can_store =
             wanted.kind.is_some_and(holds_attributes) || file.access() > Access::Inspect;
         let stands_in = can_store && !wanted.kind.is_some_and(holds_attributes);
         if stands_in || self.overrides() && can_store && !self.needs_nothing_stored(wanted) {
-            return self.store(upper, file, wanted).map(|()| true);
+            return self.store(file, wanted).map(|()| true);
         }
         match file.set_owner(Some(wanted.uid), Some(wanted.gid)) {
             Ok(()) => Ok(false),
-            Err(Errno::PERM | Errno::INVAL) if can_store && self.index.rules().stored_owners => {
-                self.store(upper, file, wanted).map(|()| true)
+            Err(Errno::PERM | Errno::INVAL) if can_store && self.rules.stored_owners => {
+                self.store(file, wanted).map(|()| true)
             }
             Err(errno) => Err(errno.into()),
         }
@@ -88,7 +76,6 @@ impl Overlay {
     /// Gives a staged file its mode, after its owner and data, which clear setuid bits.
     pub(crate) fn give_permissions(
         &self,
-        upper: &Upper,
         file: &Handle,
         wanted: &StoredStat,
         stored: bool,
@@ -97,16 +84,15 @@ impl Overlay {
         let harmless = wanted.permissions & 0o1777;
         match wanted.kind {
             Some(FileKind::Symlink) => Ok(()),
-            _ if !stored => upper.set_permissions(file, wanted.permissions),
-            _ if self.overrides() => upper.set_permissions(file, harmless | owner_needs(wanted)),
-            _ => upper.set_permissions(file, harmless),
+            _ if !stored => self.set_permissions(file, wanted.permissions),
+            _ if self.overrides() => self.set_permissions(file, harmless | owner_needs(wanted)),
+            _ => self.set_permissions(file, harmless),
         }
     }
 
     /// Stores a `change` of owner or mode, or has it `really` made.
     pub(crate) fn set_stat(
         &self,
-        upper: &Upper,
         node: &Node,
         file: &Handle,
         change: impl FnOnce(&mut StoredStat),
@@ -117,23 +103,26 @@ impl Overlay {
         if !stored && !may_begin_storing {
             return really();
         }
-        let mut new = StoredStat::of(&self.upper_metadata(upper, node, file)?);
+        let mut new = StoredStat::of(&self.node_metadata(node, file)?);
         change(&mut new);
-        self.store(upper, file, &new)?;
+        self.store(file, &new)?;
         node.state().stored_stat = true;
-        self.give_permissions(upper, file, &new, true)
+        self.give_permissions(file, &new, true)
     }
 
-    pub(crate) fn set_permissions(
-        &self,
-        upper: &Upper,
-        node: &Node,
-        file: &Handle,
-        permissions: u32,
-    ) -> Result<()> {
+    pub(crate) fn change_mode(&self, node: &Node, file: &Handle, permissions: u32) -> Result<()> {
         node.state().no_setid = false;
-        let really = || upper.set_permissions(file, permissions);
-        self.set_stat(upper, node, file, |stat| stat.permissions = permissions, really)
+        let really = || self.set_permissions(file, permissions);
+        self.set_stat(node, file, |stat| stat.permissions = permissions, really)
+    }
+
+    /// The attributes of the upper `file` of `node`, with any stored owner.
+    pub(crate) fn node_metadata(&self, node: &Node, file: &Handle) -> Result<Metadata> {
+        let mut real = self.metadata(file)?;
+        if node.state().stored_stat {
+            self.markers(Object::Open(file), &mut real)?;
+        }
+        Ok(real)
     }
 
     /// Whether a refused change of owner could be stored once `node` is a stand-in.
@@ -141,53 +130,34 @@ impl Overlay {
         self.overrides() && !holds_attributes(node.kind) && !node.state().stored_stat
     }
 
-    /// Replaces an upper symlink or special file by its stand-in. No lock may be held.
-    pub(crate) fn replace_by_stand_in(&self, upper: &Upper, node: &Arc<Node>) -> Result<()> {
-        let _copying = node.copying.lock();
-        if !self.could_stand_in(node) {
-            return Ok(());
-        }
-        let old = self.upper_handle(node, Access::Inspect)?;
-        let Place { parent, name } = node.place().ok_or(Errno::PERM)?;
-        let locked = self.lock([&parent])?;
-        let real = old.metadata()?;
-        // Several names cannot be replaced in one step.
-        if real.is_hard_linked() || !node.is_at(&parent, &name) {
-            return Err(Errno::PERM.into());
-        }
-        let target = (node.kind == FileKind::Symlink).then(|| old.link_target()).transpose()?;
-        let (staged, file) = stage_stand_in(upper, &target.unwrap_or_default())?;
-        let wanted = StoredStat::of(&real);
-        self.store(upper, &file, &wanted)?;
-        self.give_permissions(upper, &file, &wanted, true)?;
-        sys::restore_times(&file, &real)?;
-        let ino = node.state().ino;
-        self.nodes.pin(node, ino, ino);
-        let dir = locked.dir(&parent)?.writable()?;
-        upper.keeping_times(dir, || {
-            upper.replace(staged, (dir, &name))?;
-            let mut state = node.state();
-            state.cache_upper(self.index.descriptors(), Arc::new(file));
-            state.stored_stat = true;
-            Ok(())
-        })
+    /// Stages what stands for the symlink or special file `old`, whose attributes are `real`.
+    pub(crate) fn stage_stand_in_for(
+        &self,
+        old: &Handle,
+        real: &Metadata,
+    ) -> Result<(Staged, Handle)> {
+        let target = (real.kind == FileKind::Symlink).then(|| old.link_target()).transpose()?;
+        let (staged, file) = stage_stand_in(self, &target.unwrap_or_default())?;
+        let wanted = StoredStat::of(real);
+        self.store(&file, &wanted)?;
+        self.give_permissions(&file, &wanted, true)?;
+        sys::restore_times(&file, real)?;
+        Ok((staged, file))
     }
 
     fn overrides(&self) -> bool {
-        self.index.rules().stat_override.is_some()
+        self.rules.stat_override.is_some()
     }
 
-    fn store(&self, upper: &Upper, file: &Handle, stat: &StoredStat) -> Result<()> {
-        match self.index.rules().stat_override {
-            None => upper.set_marker(Object::Open(file), OWNER, stat.to_string().as_bytes()),
-            Some(kind) => upper.override_stat(file, kind, stat),
+    pub(crate) fn store(&self, file: &Handle, stat: &StoredStat) -> Result<()> {
+        match self.rules.stat_override {
+            None => self.set_marker(Object::Open(file), OWNER, stat.to_string().as_bytes()),
+            Some(kind) => self.override_stat(file, kind, stat),
         }
     }
-}
 
-impl Upper {
     /// The attribute on a layer's root tells later mounts, fuse-overlayfs's too, to read the others.
-    pub(crate) fn announce_overrides(&self, kind: StatOverride) -> Result<()> {
+    pub(super) fn announce_overrides(&self, kind: StatOverride) -> Result<()> {
         let root = Object::Open(self.root());
         if root.xattr_names()?.iter().any(|key| key == kind.key()) {
             return Ok(());

@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 
 use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::OPAQUE;
-use plyfs_layer_index::{Error, FileKind, Result, Rules};
+use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::fs::{self, FlockOperation};
 use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
 
 use super::Upper;
+use super::arrivals::Arrivals;
 use super::error::OpenError;
 use super::walk::Walk;
-use crate::options::{INCOMPATIBLE, VOLATILE, WORK, feature_marker};
+use crate::options::{Config, INCOMPATIBLE, VOLATILE, WORK, feature_marker, rules_for};
 use crate::posix::acl;
 use crate::work::{LINKING, OwnerAccess, Shape, Work, make};
 
@@ -26,10 +28,9 @@ impl Upper {
     pub(crate) fn prepare(
         path: &Path,
         work_path: &Path,
-        rules: Rules,
-        durable: bool,
+        config: &Config,
     ) -> std::result::Result<Self, OpenError> {
-        let root = Arc::new(open_locked(path)?);
+        let (root, rules) = (Arc::new(open_locked(path)?), rules_for(config));
         let work_parent = open_locked(work_path)?;
         let unusable = |error| OpenError::Unusable { path: work_path.into(), error };
         let work = open_work(&work_parent).map_err(unusable)?;
@@ -42,7 +43,9 @@ impl Upper {
             work_parent,
             access,
             rules,
-            durable,
+            identity: (geteuid().as_raw(), getegid().as_raw()),
+            arrivals: Arrivals::default(),
+            durable: !config.volatile && !config.no_sync,
             has_whiteout_files: false,
             has_plain_renames: false,
         };

@@ -7,17 +7,15 @@ use plyfs_layer_index::{Entry, Error, FileKind, Metadata, Result, Version};
 use rustix::io::Errno;
 
 use super::Live;
-use crate::copy_up::{Need, StagedCopy};
-use crate::inode::{Node, NodeId, Place, State, Storage};
-use crate::overlay::{Overlay, Stale};
-use crate::tree::handles::Anchor;
+use crate::inode::{Anchor, Node, Place, Storage};
+use crate::tree::Tree;
 use crate::tree::lookup::Slot;
+use crate::tree::stale::Stale;
 
 /// A larger file is read in several requests, between which its descriptor must stay open.
 const READ_AT_ONCE: u64 = 128 << 10;
 /// After so many lookups of files without a read, the client is taken to be scanning.
 const MOST_UNREAD: usize = 32;
-const COPY_ATTEMPTS: u32 = 8;
 
 /// Keeps a file under its name while it is copied up.
 pub(crate) struct Copying<'a>(&'a Live, &'a Arc<Node>);
@@ -30,39 +28,7 @@ impl Drop for Copying<'_> {
     }
 }
 
-impl State {
-    /// The lower entry, reached through the descriptor that its data comes from if that is open.
-    pub(crate) fn open_lower(&self) -> Option<Entry> {
-        let lower = self.lower.as_ref()?;
-        let open = self.lower_data().filter(|_| !lower.is_pinned());
-        Some(open.map_or_else(|| lower.clone(), |file| lower.through(file, None)))
-    }
-}
-
-impl Overlay {
-    /// Whether `id` is a file of a live lower, so that its size may not be what the client was told.
-    pub fn may_change_unseen(&self, id: NodeId) -> bool {
-        self.live.is_some() && self.nodes.get(id).is_ok_and(|node| !node.has_upper())
-    }
-
-    /// Where to write what the client appends at `offset`, which it takes for the end of the file.
-    pub fn true_end(&self, id: NodeId, offset: u64) -> Result<u64> {
-        if self.live.is_none() {
-            return Ok(offset);
-        }
-        let _admitted = self.gate.admit_change();
-        let node = self.nodes.get(id)?;
-        if node.has_upper() && !node.size_was_stale.load(Relaxed) {
-            return Ok(offset);
-        }
-        let end = self.change(|upper| self.writable(upper, &node))?.metadata()?.size;
-        if end != offset {
-            node.size_was_stale.store(true, Relaxed);
-            self.report(&node, Stale::Data);
-        }
-        Ok(end)
-    }
-
+impl Tree {
     /// The attributes of the lower entry of `node`.
     pub(crate) fn lower_metadata(&self, node: &Node, lower: &Entry) -> Result<Metadata> {
         let real = self.index.metadata(lower).map_err(|error| self.as_missing(error))?;
@@ -112,13 +78,13 @@ impl Overlay {
         let now = self.index.version_now(&lower)?;
         self.note_version(node, &lower, now);
         // The other half of the budget is for files that have lost their names.
-        if now.size > READ_AT_ONCE && Arc::strong_count(&self.pins) <= self.policy.most_pins / 2 {
+        if now.size > READ_AT_ONCE && Arc::strong_count(&self.pins) <= self.most_pins / 2 {
             self.without_name(node);
         }
         Ok(())
     }
 
-    fn note_version(&self, node: &Node, lower: &Entry, now: Version) {
+    pub(crate) fn note_version(&self, node: &Node, lower: &Entry, now: Version) {
         if self.live.is_none() || lower.version().is_none_or(|seen| seen == now) {
             return;
         }
@@ -170,33 +136,5 @@ impl Overlay {
         self.report(&parent, Stale::Listing);
         self.report(node, Stale::Attributes);
         Ok(copying)
-    }
-
-    /// Has `stage` copy `source` until that did not change meanwhile.
-    pub(crate) fn stage_one_version(
-        &self,
-        node: &Arc<Node>,
-        source: &Entry,
-        need: Need,
-        stage: impl Fn(&Entry) -> Result<StagedCopy>,
-    ) -> Result<StagedCopy> {
-        if self.live.is_none() || node.kind != FileKind::File || source.version().is_none() {
-            return stage(source).map_err(|error| self.as_missing(error));
-        }
-        self.expect_reader(node);
-        let source = &self.lower_only(node).unwrap_or_else(|| source.clone());
-        for attempt in 1..=COPY_ATTEMPTS {
-            let before = self.index.version_now(source)?;
-            let staged = stage(source).map_err(|error| self.as_missing(error));
-            let after = self.index.version_now(source)?;
-            // A log never rests, but its beginning is a version that it had.
-            let has_grown = attempt > COPY_ATTEMPTS / 2 && after.size > before.size;
-            if before == after || staged.is_ok() && (has_grown || need == Need::DataUpTo(0)) {
-                self.note_version(node, source, after);
-                return staged;
-            }
-        }
-        let cause = format!("{:?} changed each time that it was copied up; try again", node.path());
-        Err(Error::because(Errno::BUSY, cause))
     }
 }

@@ -13,7 +13,6 @@ use std::sync::atomic::AtomicUsize;
 use parking_lot::Mutex;
 use plyfs_layer_index::Timestamp;
 
-pub(crate) use self::watch::Watch;
 use self::watch::Watches;
 use crate::inode::Node;
 

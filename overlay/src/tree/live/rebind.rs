@@ -11,11 +11,10 @@ use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{Entry, Metadata, Result};
 use rustix::io::Errno;
 
-use super::watch::Watch;
-use crate::inode::{Node, Place, Storage};
-use crate::overlay::{Overlay, Stale};
-use crate::tree::handles::Anchor;
+use crate::inode::{Anchor, Node, Place, Storage, Watch};
+use crate::tree::Tree;
 use crate::tree::locking::Dir;
+use crate::tree::stale::Stale;
 
 /// What is known of a name, beyond what comparing versions shows. Times are coarse, and inode
 /// numbers are used again.
@@ -35,7 +34,7 @@ impl Evidence {
     }
 }
 
-impl Overlay {
+impl Tree {
     pub(super) fn list_again(&self, dir: &Node) {
         dir.keep_positions();
         let mut state = dir.state();
@@ -134,7 +133,7 @@ impl Overlay {
         state.lower = fresh;
         drop(state);
         *node.directory()?.watch.lock() = Watch::NotYet;
-        self.nodes.expect_reuse();
+        self.inodes.expect_reuse();
         Ok(true)
     }
 
@@ -192,8 +191,8 @@ impl Overlay {
     ) {
         let place = Place { parent: parent.clone(), name: name.into() };
         parent.disown(name, node, kept.is_some().then_some(Anchor::Displaced(place)));
-        self.retire_number(node);
-        self.nodes.expect_reuse();
+        self.inodes.retire_number(node);
+        self.inodes.expect_reuse();
         if node.is_removed() && !node.is_dir() {
             node.state().lower = kept;
         }

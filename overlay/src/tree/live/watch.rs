@@ -14,9 +14,10 @@ use plyfs_layer_index::{Entry, Result, Version};
 use smallvec::SmallVec;
 
 use super::rebind::Evidence;
-use crate::inode::{Node, NodeId};
-use crate::overlay::{Overlay, Stale};
+use crate::inode::{Node, NodeId, Watch};
 use crate::sys::{Event, Watcher, catch_panic};
+use crate::tree::Tree;
+use crate::tree::stale::Stale;
 
 const UNWATCHED_TIMEOUT: Duration = Duration::from_secs(1);
 /// An answer that is on its way to the client is out of reach of an invalidation, so each change is
@@ -27,15 +28,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// After so many rounds between two second looks, events are gathered for a moment.
 const BUSY_ROUNDS: u32 = 16;
 const REST: Duration = Duration::from_millis(2);
-
-#[derive(Default)]
-pub(crate) enum Watch {
-    #[default]
-    NotYet,
-    Watched,
-    /// With the versions of its folders when it was last listed.
-    Unwatched(Vec<Version>),
-}
 
 /// By directory, the names in it and what is known of each.
 type Changes = HashMap<i32, HashMap<OsString, Evidence>>;
@@ -73,10 +65,8 @@ fn is_unwatched(node: &Node) -> bool {
     node.directory().is_ok_and(|dir| matches!(*dir.watch.lock(), Watch::Unwatched(_)))
 }
 
-impl Overlay {
-    /// Acts on the changes to [live lowers](crate::Config::live_lowers) as they happen, until
-    /// [`stop_following`](Self::stop_following). Where nothing can be watched it returns at once.
-    pub fn follow_lowers(&self) -> Result<()> {
+impl Tree {
+    pub(crate) fn follow_lowers(&self) -> Result<()> {
         let Some((watches, watcher)) = self.watcher() else { return Ok(()) };
         let (mut waiting, mut due, mut rounds) = (Changes::default(), None::<Instant>, 0);
         while !watches.is_stopped.load(Relaxed) {
@@ -85,7 +75,7 @@ impl Overlay {
             catch_panic(|| self.drain(watches, watcher, &mut recent))?;
             if due.is_none_or(|due| due <= Instant::now()) {
                 let ripe = std::mem::replace(&mut waiting, std::mem::take(&mut *recent));
-                let _admitted = self.gate.admit();
+                let _request = self.freezer.start_read();
                 self.act_on(watches, watcher, &ripe, Evidence::on_second_look);
                 (due, rounds) = ((!waiting.is_empty()).then(|| Instant::now() + SECOND_LOOK), 0);
             }
@@ -98,16 +88,14 @@ impl Overlay {
         Ok(())
     }
 
-    /// Makes [`follow_lowers`](Self::follow_lowers) return.
-    pub fn stop_following(&self) {
+    pub(crate) fn stop_following(&self) {
         if let Some((watches, watcher)) = self.watcher() {
             watches.is_stopped.store(true, Relaxed);
             watcher.wake();
         }
     }
 
-    /// Acts on the changes to live lowers that are known by now, so that the next answer has them.
-    pub fn catch_up(&self) -> Result<()> {
+    pub(crate) fn catch_up(&self) -> Result<()> {
         let Some((watches, watcher)) = self.watcher() else { return Ok(()) };
         let Some(mut recent) = watches.recent.try_lock_for(PATIENCE) else { return Ok(()) };
         let was_idle = recent.is_empty();
@@ -118,11 +106,9 @@ impl Overlay {
         Ok(())
     }
 
-    /// How long the client may keep what it is told of `id` and of the names in it, if it will not
-    /// hear of their changes.
-    pub fn cache_limit(&self, id: NodeId) -> Option<Duration> {
+    pub(crate) fn cache_limit(&self, id: NodeId) -> Option<Duration> {
         self.live.as_ref().filter(|live| live.watches.any_unwatched.load(Relaxed))?;
-        let node = self.nodes.get(id).ok()?;
+        let node = self.inodes.get(id).ok()?;
         node.lineage().take(2).any(|node| is_unwatched(&node)).then_some(UNWATCHED_TIMEOUT)
     }
 
@@ -146,7 +132,7 @@ impl Overlay {
         if changes.is_empty() && !has_lost_some {
             return Ok(());
         }
-        let _admitted = self.gate.admit();
+        let _request = self.freezer.start_read();
         if has_lost_some {
             let all = watches.dirs.lock().values().flatten().filter_map(Weak::upgrade).collect();
             self.recheck_all_in(all);
