@@ -11,6 +11,7 @@ mod output;
 
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::CommandFactory;
 
 use cli::{Cli, Command};
@@ -37,20 +38,21 @@ fn main() -> ExitCode {
         Command::Run(_) => run::OWN_FAILURE.into(),
         _ => ExitCode::FAILURE,
     };
+    let done = |outcome: Result<()>| outcome.map(|()| ExitCode::SUCCESS);
     let outcome = match command {
-        Command::Mount(args) => mount::mount(&args).map(|()| ExitCode::SUCCESS),
-        Command::Unmount(args) => unmount::unmount(&args).map(|()| ExitCode::SUCCESS),
+        Command::Mount(args) => done(mount::mount(&args)),
+        Command::Unmount(args) => done(unmount::unmount(&args)),
         Command::Run(args) => run::run(&args),
-        Command::Diff(args) => changes::diff(&args).map(|()| ExitCode::SUCCESS),
-        Command::Apply(args) => changes::apply(&args).map(|()| ExitCode::SUCCESS),
-        Command::Refresh(args) => changes::refresh(&args).map(|()| ExitCode::SUCCESS),
-        Command::Virtiofs(args) => virtiofs::virtiofs(&args).map(|()| ExitCode::SUCCESS),
+        Command::Diff(args) => done(changes::diff(&args)),
+        Command::Apply(args) => done(changes::apply(&args)),
+        Command::Refresh(args) => done(changes::refresh(&args)),
+        Command::Virtiofs(args) => done(virtiofs::virtiofs(&args)),
         Command::Check(args) => check::check(&args),
-        Command::Commit(args) => commit::commit(&args).map(|()| ExitCode::SUCCESS),
+        Command::Commit(args) => done(commit::commit(&args)),
         Command::Image(args) => image::image(&args),
-        Command::VmDisk(args) => vm_disk::vm_disk(&args).map(|()| ExitCode::SUCCESS),
-        Command::Status(args) => status::status(&args).map(|()| ExitCode::SUCCESS),
-        Command::Manual(args) => manual::manual(&args, Cli::command()).map(|()| ExitCode::SUCCESS),
+        Command::VmDisk(args) => done(vm_disk::vm_disk(&args)),
+        Command::Status(args) => done(status::status(&args)),
+        Command::Manual(args) => done(manual::manual(&args, Cli::command())),
         Command::Doctor(format) => doctor::doctor(format),
     };
     outcome.unwrap_or_else(|error| {

@@ -12,7 +12,7 @@ use plyfs_server::Backend;
 
 use crate::args::OPTIONS_HELP;
 use crate::cli::Cli;
-use crate::commands::mount;
+use crate::commands::mount::{self, Place};
 use crate::log;
 use crate::output::{self, Format};
 
@@ -99,6 +99,6 @@ pub(crate) fn mount(args: &ProgramArgs) -> Result<()> {
         config.no_sync |= std::mem::take(&mut config.volatile);
     }
     log::start(debug);
-    let foreground = args.foreground || debug;
-    mount::start(&config, &[Backend::Fuse], target, foreground, Format { json: false })
+    let place = if args.foreground || debug { Place::Foreground } else { Place::Background };
+    mount::start(&config, &[Backend::Fuse], target, place, Format { json: false })
 }

@@ -10,9 +10,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::location::{Location, split_tag};
-use crate::oci::config::Config;
-use crate::oci::digest::Digest;
 use crate::oci::manifest::{self, Blobs, Descriptor};
+use crate::oci::{Config, Digest};
 use crate::store::catalog::{canonical, read_image};
 use crate::{Platform, Store, Transfer, source};
 

@@ -22,8 +22,9 @@ mod store;
 mod transfer;
 mod vm;
 
-pub use oci::config::Process;
-pub use oci::platform::Platform;
+pub use layer::unpack::Owners;
+pub use oci::Platform;
+pub use oci::Process;
 pub use store::Store;
 pub use store::catalog::{Image, Summary};
 pub use store::commit::Commit;

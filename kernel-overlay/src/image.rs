@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{fs, io};
 
-use plyfs_layer_index::erofs::Image;
+use plyfs_erofs::Image;
 use plyfs_overlay::ImageFiles;
 use rustix::fs::{CWD, FlockOperation, flock};
 use rustix::io::{Errno, retry_on_intr};

@@ -5,7 +5,6 @@ use std::path::Path;
 use plyfs_overlay::Config;
 use rustix::io::Errno;
 use rustix::mount::{FsOpenFlags, UnmountFlags, fsopen, unmount};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::{Claim, Error, attach, options, verify};
 
@@ -15,7 +14,7 @@ pub fn probe() -> Result<(), Error> {
         Ok(_) => Ok(()),
         Err(Errno::NODEV) => Err(Error::NoDriver),
         // An old kernel or a seccomp filter may still allow mount(2).
-        Err(_) if is_admin() => Ok(()),
+        Err(_) if plyfs_host::sys::may_mount() => Ok(()),
         Err(_) => Err(Error::NotPermitted),
     }
 }
@@ -34,8 +33,4 @@ pub fn mount(config: &Config, mountpoint: &Path) -> Result<Claim, Error> {
         return Err(error);
     }
     Ok(claim)
-}
-
-fn is_admin() -> bool {
-    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }

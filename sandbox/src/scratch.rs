@@ -11,8 +11,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_fusefs::IfBusy;
-use plyfs_host::mount_table;
-use plyfs_layer_index::host::remove_tree;
+use plyfs_host::{Device, FileKind, mount_table, remove_tree};
 use plyfs_overlay::Config;
 use rustix::fs::{Mode, OFlags, XattrFlags, setxattr};
 
@@ -94,7 +93,9 @@ impl Scratch {
         setxattr(&self.path, "user.plyfs", b"y", XattrFlags::empty())?;
         match backend {
             Backend::Fuse(_) => Ok(()),
-            Backend::Kernel(_) => sys::make_whiteout(&self.path.join("whiteout")),
+            Backend::Kernel(_) => {
+                sys::make_node(&self.path.join("whiteout"), FileKind::CharDevice, Device::default())
+            }
         }
     }
 

@@ -143,15 +143,7 @@ impl Service for Live {
     }
 
     fn status(&self) -> Option<Report> {
-        let counters = self.overlay.upgrade()?.counters();
-        let requests = self.requests.snapshot().into_iter();
-        let activity = Activity {
-            requests: Some(requests.map(|(kind, n)| (kind.into(), n)).collect()),
-            copy_ups: Some(counters.copy_ups),
-            copied_bytes: Some(counters.copied_bytes),
-            nodes: Some(counters.nodes),
-            descriptors: Some(counters.descriptors),
-        };
+        let activity = Activity::of(&*self.overlay.upgrade()?, self.requests.snapshot());
         Some(Report { activity, ..self.report.clone() })
     }
 

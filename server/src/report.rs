@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use plyfs_overlay::Config;
+use plyfs_overlay::{Config, Overlay};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Backend;
@@ -44,6 +44,19 @@ pub struct Activity {
     pub copied_bytes: Option<u64>,
     pub nodes: Option<u64>,
     pub descriptors: Option<u64>,
+}
+
+impl Activity {
+    pub fn of(overlay: &Overlay, requests: BTreeMap<&str, u64>) -> Self {
+        let counters = overlay.counters();
+        Self {
+            requests: Some(requests.into_iter().map(|(kind, n)| (kind.into(), n)).collect()),
+            copy_ups: Some(counters.copy_ups),
+            copied_bytes: Some(counters.copied_bytes),
+            nodes: Some(counters.nodes),
+            descriptors: Some(counters.descriptors),
+        }
+    }
 }
 
 impl Report {

@@ -167,7 +167,7 @@ fn kernel_layers(entry: &MountEntry) -> Result<Config> {
 
 /// Has the kernel send the server what programs wrote through mappings.
 fn flush(mountpoint: &Path) -> Result<()> {
-    match plyfs_host::sys::flush_mount(mountpoint) {
+    match plyfs_host::sys::sync_filesystem(mountpoint) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             terminal::note("cannot enter the mount, so writes to mapped files may not count yet");
             Ok(())

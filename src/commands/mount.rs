@@ -29,9 +29,17 @@ pub(crate) struct MountArgs {
     pub mountpoint: PathBuf,
 }
 
+/// Where the server runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    Foreground,
+    Background,
+}
+
 pub(crate) fn mount(args: &MountArgs) -> Result<()> {
     let config = args.overlay.config()?;
-    start(&config, &args.overlay.backend, &args.mountpoint, args.foreground, args.format)
+    let place = if args.foreground { Place::Foreground } else { Place::Background };
+    start(&config, &args.overlay.backend, &args.mountpoint, place, args.format)
 }
 
 /// Checks and mounts `config`. A detached server returns from here too, once it has ended.
@@ -39,9 +47,10 @@ pub(crate) fn start(
     config: &Config,
     backends: &[Backend],
     mountpoint: &Path,
-    foreground: bool,
+    place: Place,
     format: Format,
 ) -> Result<()> {
+    let foreground = place == Place::Foreground;
     if PORTABLE && !foreground && !relaunch::is_second() {
         return relaunch::start_second();
     }

@@ -70,6 +70,19 @@ impl Contents {
         Ok(filled)
     }
 
+    /// Writes the first `size` bytes to `out`.
+    pub fn copy_to(&self, out: &mut dyn io::Write, size: u64) -> io::Result<()> {
+        const CHUNK: u64 = 1 << 18;
+        let mut buffer = vec![0; size.min(CHUNK) as usize];
+        (0..size).step_by(CHUNK as usize).try_for_each(|offset| {
+            let chunk = &mut buffer[..(size - offset).min(CHUNK) as usize];
+            match self.read_at(chunk, offset)? < chunk.len() {
+                true => Err(io::Error::other("it shrank while it was read")),
+                false => out.write_all(chunk),
+            }
+        })
+    }
+
     /// The first data at or after `offset`, or `ENXIO`.
     pub fn next_data(&self, offset: u64) -> Result<u64> {
         match (self.seek(offset, SeekFrom::Data)?, &self.stretch) {

@@ -44,6 +44,13 @@ impl From<Metadata> for Identity {
     }
 }
 
+/// Whether a listing may move the offset of a directory's descriptor. Only one listing ever may.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Offset {
+    Own,
+    Shared,
+}
+
 /// What a rename does about the new name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rename {
@@ -71,7 +78,7 @@ pub fn is_plain_name(name: &OsStr) -> bool {
 impl Handle {
     /// Calls `visit` with each name in this directory.
     pub fn list(&self, mut visit: impl FnMut(&OsStr)) -> Result<()> {
-        self.list_typed(false, |name, _| visit(name))
+        self.list_typed(Offset::Shared, |name, _| visit(name))
     }
 
     /// The names in this directory.

@@ -19,7 +19,7 @@ mod xattr;
 
 pub use contents::Contents;
 pub use descriptors::{Cached, Descriptors};
-pub use handle::{Access, At, ESCAPED, Identities, Identity, Rename, is_plain_name};
+pub use handle::{Access, At, ESCAPED, Identities, Identity, Offset, Rename, is_plain_name};
 pub use platform::{Handle, NO_XATTR, PORTABLE};
 pub use removal::remove_tree;
 pub use xattr::Object;

@@ -16,8 +16,11 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{
     DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
 };
+use rustix::thread::{
+    CapabilitySet, capabilities, configure_capability_in_ambient_set, set_capabilities,
+};
 
-use crate::Metadata;
+use crate::{Device, FileKind};
 
 /// Closes what the caller passed beyond stderr, so that a daemon keeps no pipe or lock of theirs.
 ///
@@ -38,9 +41,9 @@ pub fn take_inherited(fd: RawFd) -> io::Result<OwnedFd> {
     }
 }
 
-/// Has the kernel write back what it holds for the mount.
-pub fn flush_mount(mountpoint: &Path) -> io::Result<()> {
-    Ok(rustix::fs::syncfs(File::open(mountpoint)?)?)
+/// Waits until all that was written to the filesystem of `path` has left the kernel.
+pub fn sync_filesystem(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(path)?)?)
 }
 
 /// The user at the other end.
@@ -66,9 +69,6 @@ pub fn connect_abstract(name: &str) -> io::Result<UnixStream> {
 
 /// Lets the programs that this process starts override file modes, if it may itself.
 pub fn hand_on_mode_override() -> io::Result<()> {
-    use rustix::thread::{
-        CapabilitySet, capabilities, configure_capability_in_ambient_set, set_capabilities,
-    };
     let (mut sets, wanted) = (capabilities(None)?, CapabilitySet::DAC_OVERRIDE);
     if sets.permitted.contains(wanted) && !rustix::process::geteuid().is_root() {
         sets.inheritable.insert(wanted);
@@ -109,19 +109,13 @@ pub fn change_tmpfs(folder: &Path, options: &str) -> io::Result<()> {
     Ok(mount_remount(folder, MountFlags::empty(), options)?)
 }
 
-/// Makes the device 0:0.
-pub fn make_whiteout(path: &Path) -> io::Result<()> {
-    Ok(mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?)
+/// Makes a device, a pipe or a socket.
+pub fn make_node(path: &Path, kind: FileKind, rdev: Device) -> io::Result<()> {
+    let kind = FileType::from_raw_mode(kind.mode_bits());
+    Ok(mknodat(CWD, path, kind, Mode::RUSR, makedev(rdev.major, rdev.minor))?)
 }
 
-/// Waits until all that was written to the filesystem of `any` is on its disk.
-pub fn sync_filesystem(any: &File) -> io::Result<()> {
-    Ok(rustix::fs::syncfs(any)?)
-}
-
-/// Makes a device, pipe or socket of the type in `metadata`.
-pub fn make_special(path: &Path, metadata: &Metadata) -> io::Result<()> {
-    let device = makedev(metadata.rdev.major, metadata.rdev.minor);
-    let kind = FileType::from_raw_mode(metadata.kind.mode_bits());
-    Ok(mknodat(CWD, path, kind, Mode::RUSR, device)?)
+/// Whether this process has the capability to mount.
+pub fn may_mount() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }

@@ -2,27 +2,17 @@
 #![expect(missing_docs, reason = "`linux` has them")]
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::Metadata;
+use crate::{Device, FileKind};
 
 unsafe extern "C" {
     fn sync_volume_np(path: *const c_char, flags: c_int) -> c_int;
-}
-
-fn on_path(path: &Path, call: impl FnOnce(*const c_char) -> c_int) -> rustix::io::Result<()> {
-    let path = CString::new(path.as_os_str().as_bytes()).map_err(|_| Errno::INVAL)?;
-    match call(path.as_ptr()) {
-        0 => Ok(()),
-        _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-    }
 }
 
 /// Closes what the caller passed beyond stderr. The process must not have opened anything yet.
@@ -35,10 +25,14 @@ pub fn close_inherited_descriptors() {
     }
 }
 
-pub fn flush_mount(mountpoint: &Path) -> io::Result<()> {
+pub fn sync_filesystem(path: &Path) -> io::Result<()> {
     const SYNC_VOLUME_WAIT: c_int = 2;
+    let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string.
-    Ok(on_path(mountpoint, |path| unsafe { sync_volume_np(path, SYNC_VOLUME_WAIT) })?)
+    match unsafe { sync_volume_np(path.as_ptr(), SYNC_VOLUME_WAIT) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 pub fn peer_uid(stream: &UnixStream) -> io::Result<u32> {
@@ -62,14 +56,6 @@ pub fn change_tmpfs(_folder: &Path, _options: &str) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn make_whiteout(_path: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-pub fn sync_filesystem(_: &File) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-pub fn make_special(_: &Path, _: &Metadata) -> io::Result<()> {
+pub fn make_node(_: &Path, _: FileKind, _: Device) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

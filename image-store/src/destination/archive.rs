@@ -14,9 +14,8 @@ use super::{Destination, LAYOUT_MARK, index_with};
 use crate::disk::{private_folder_in, replace, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::split_tag;
-use crate::oci::config::Config;
-use crate::oci::digest::Digest;
 use crate::oci::manifest::{Descriptor, MANIFEST, NAME};
+use crate::oci::{Config, Digest};
 
 pub(crate) struct Archive<'a> {
     tar: Mutex<tar::Builder<File>>,

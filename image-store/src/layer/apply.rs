@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::erofs::{Body, Inode, InodeId, Tree};
-use plyfs_layer_index::host::is_plain_name;
+use plyfs_erofs::{Body, Inode, InodeId, Tree};
+use plyfs_host::is_plain_name;
 use plyfs_layer_index::oci_markers::{OPAQUE_FILE, hidden_by};
 use plyfs_layer_index::{Device, Namespace, markers};
 
@@ -44,6 +44,12 @@ pub(super) struct Applier<'a> {
     name_bytes: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfMissing {
+    Create,
+    Stop,
+}
+
 #[derive(Clone, Copy)]
 enum Unseen {
     /// AUFS keeps a file with several names in a folder of its own.
@@ -54,8 +60,8 @@ enum Unseen {
 
 impl<'a> Applier<'a> {
     pub(super) fn new(tree: &'a mut Tree, onto: Onto, device: u16) -> Self {
-        let (first_own, (entered, linked, cleared, unseen)) = (tree.next_id(), Default::default());
-        let (entries, name_bytes) = (0, 0);
+        let first_own = tree.next_id();
+        let (entered, linked, cleared, unseen, entries, name_bytes) = Default::default();
         Self {
             tree,
             onto,
@@ -144,7 +150,7 @@ impl<'a> Applier<'a> {
         Ok(match (self.unseen.get(&owned(names)), names.split_last()) {
             (Some(&Unseen::File(file)), _) => Some(file),
             (_, Some((name, ancestors))) => {
-                self.walk(ancestors, false)?.and_then(|dir| self.child(dir, name))
+                self.walk(ancestors, IfMissing::Stop)?.and_then(|dir| self.child(dir, name))
             }
             (_, None) => Some(Tree::ROOT),
         })
@@ -184,7 +190,7 @@ impl<'a> Applier<'a> {
         if self.onto == Onto::Nothing {
             return self.mark_deleted(ancestors, name);
         }
-        let Some(dir) = self.walk(ancestors, false)? else { return Ok(()) };
+        let Some(dir) = self.walk(ancestors, IfMissing::Stop)? else { return Ok(()) };
         let mut pending = match name.map(|name| (name, self.child(dir, name))) {
             None => vec![dir],
             Some((name, Some(id))) if self.is_own(dir, name, id) => vec![id],
@@ -229,11 +235,11 @@ impl<'a> Applier<'a> {
 
     /// The directory at `names`, made if it is missing.
     fn enter(&mut self, names: &[&OsStr]) -> io::Result<InodeId> {
-        self.walk(names, true)?.ok_or_else(|| refuse("its directory cannot be made"))
+        self.walk(names, IfMissing::Create)?.ok_or_else(|| refuse("its directory cannot be made"))
     }
 
     /// Follows symlinks as a process would whose root is the tree's, so none leads out of it.
-    fn walk(&mut self, names: &[&OsStr], create: bool) -> io::Result<Option<InodeId>> {
+    fn walk(&mut self, names: &[&OsStr], if_missing: IfMissing) -> io::Result<Option<InodeId>> {
         let mut ahead: Vec<OsString> = names.iter().rev().map(Into::into).collect();
         let (mut way, mut symlinks) = (Vec::new(), 0);
         while let Some(name) = ahead.pop() {
@@ -251,20 +257,17 @@ impl<'a> Applier<'a> {
                     }
                     ahead.extend(split(target.as_bytes()).rev().map(Into::into));
                 }
-                _ if !create => return Ok(None),
+                _ if if_missing == IfMissing::Stop => return Ok(None),
                 _ if name.len() > NAME_MAX => return Err(too_long()),
                 _ => {
                     self.count(name.len())?;
-                    way.push(self.add(
-                        dir,
-                        &name,
-                        Inode::new(Body::Directory(BTreeMap::new()), 0o755),
-                    )?);
+                    let made = Inode::new(Body::Directory(BTreeMap::new()), 0o755);
+                    way.push(self.add(dir, &name, made)?);
                 }
             }
             limits::DEPTH.check(way.len() as u64)?;
         }
-        if create {
+        if if_missing == IfMissing::Create {
             self.entered.extend(way.iter().filter(|&&id| id < self.first_own));
         }
         Ok(Some(way.last().copied().unwrap_or(Tree::ROOT)))

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 
-use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Tree};
+use plyfs_erofs::{self as erofs, BLOCK_SIZE, Tree};
 
 use super::apply::{Applier, Onto};
 use super::sparse::Layout;
 use super::tar_reader::{Source, TarReader, cut_short};
 use super::{limits, recipe};
-use crate::oci::digest::{Digest, Hashing};
+use crate::oci::{Digest, Hashing};
 
 const CHUNK: usize = 1 << 18;
 

@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, MOST_BLOBS, Tree};
+use plyfs_erofs::{self as erofs, BLOCK_SIZE, Blob, MOST_BLOBS, Tree};
 use rustix::io::Errno;
 
 use crate::error::{Context, refuse};
 use crate::layer;
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 
 #[derive(Default)]
 pub(crate) struct Merge {

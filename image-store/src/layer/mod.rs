@@ -20,8 +20,11 @@ pub(crate) mod unpack;
 
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::erofs::Tree;
+use plyfs_erofs::Tree;
+use plyfs_layer_index::{Entry, Error, Index, Metadata};
 
 use self::apply::{Applier, Onto};
 pub(crate) use self::header::{BLOCK, is_tar_header};
@@ -37,6 +40,28 @@ pub(crate) fn apply(tree: &mut Tree, recipe: &File, device: u16) -> io::Result<(
         Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut source));
     // Damage comes first, as it can look like any fault of the layer.
     source.finish().and(applied)
+}
+
+/// Visits every entry by its relative path: a directory, and then its entries in order.
+fn walk(
+    index: &Index,
+    mut visit: impl FnMut(&Path, &Entry, Metadata) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut pending = vec![(PathBuf::new(), index.root(), index.metadata(&index.root())?)];
+    while let Some((path, entry, metadata)) = pending.pop() {
+        visit(&path, &entry, metadata)?;
+        if !metadata.is_dir() {
+            continue;
+        }
+        let blame = |error: Error| in_entry(path.as_os_str().as_bytes(), error.into());
+        let start = pending.len();
+        for (_, name) in index.names(&entry, 0).map_err(blame)? {
+            let child = index.lookup(&entry, name).map_err(blame)?;
+            pending.extend(child.map(|(child, metadata)| (path.join(name), child, metadata)));
+        }
+        pending[start..].reverse();
+    }
+    Ok(())
 }
 
 /// Names the entry that `error` is about.

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::{Entry, Index, Metadata, StatOverride};
 use rustix::process::{getegid, geteuid};
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use plyfs_layer_index::oci_markers::{is_marker, whiteout_of};
 use plyfs_layer_index::{
@@ -12,7 +12,7 @@ use plyfs_layer_index::{
 use tar::{EntryType, Header};
 
 use super::header::BLOCK;
-use super::{in_entry, pax};
+use super::{in_entry, pax, walk};
 use crate::error::refuse;
 use crate::layer::owners::{with_image_owner, xattrs_of};
 
@@ -34,21 +34,7 @@ pub(crate) fn pack_folder(folder: &Path, out: &mut dyn Write) -> io::Result<()> 
     rules.stat_override = StatOverride::announced_by(folder)?;
     let index = Index::open(&layers, rules, DESCRIPTORS)?;
     let mut packer = Packer::new(&index, out, None);
-    let mut pending = vec![(PathBuf::new(), index.root(), index.metadata(&index.root())?)];
-    while let Some((path, entry, metadata)) = pending.pop() {
-        packer.add(&path, &entry, &with_image_owner(&index, &entry, metadata)?)?;
-        if !metadata.is_dir() {
-            continue;
-        }
-        let blame =
-            |error: plyfs_layer_index::Error| in_entry(path.as_os_str().as_bytes(), error.into());
-        let start = pending.len();
-        for (_, name) in index.names(&entry, 0).map_err(blame)? {
-            let child = index.lookup(&entry, name).map_err(blame)?;
-            pending.extend(child.map(|(child, metadata)| (path.join(name), child, metadata)));
-        }
-        pending[start..].reverse();
-    }
+    walk(&index, |path, entry, metadata| packer.add(path, entry, metadata))?;
     packer.finish()
 }
 
@@ -58,12 +44,8 @@ impl<'a> Packer<'a> {
     }
 
     /// Adds `entry` without what it holds. `path` is relative, and empty for the root.
-    pub(crate) fn add(
-        &mut self,
-        path: &Path,
-        entry: &Entry,
-        metadata: &Metadata,
-    ) -> io::Result<()> {
+    pub(crate) fn add(&mut self, path: &Path, entry: &Entry, metadata: Metadata) -> io::Result<()> {
+        let metadata = &with_image_owner(self.index, entry, metadata)?;
         let mut name = path.as_os_str().as_bytes().to_vec();
         if metadata.is_dir() {
             name.extend(if name.is_empty() { &b"./"[..] } else { b"/" });
@@ -129,7 +111,10 @@ impl<'a> Packer<'a> {
         header.set_device_major(metadata.rdev.major)?;
         header.set_device_minor(metadata.rdev.minor)?;
         self.write_header(header, records, name, &link)?;
-        if size > 0 { self.write_data(entry, size) } else { Ok(()) }
+        if size > 0 {
+            self.index.open_data(entry)?.copy_to(self.out, size)?;
+        }
+        self.out.write_all(&[0; BLOCK][..(size.wrapping_neg() % BLOCK as u64) as usize])
     }
 
     fn xattr_records(&self, entry: &Entry) -> io::Result<Vec<u8>> {
@@ -170,20 +155,6 @@ impl<'a> Packer<'a> {
         }
         header.set_cksum();
         self.out.write_all(header.as_bytes())
-    }
-
-    fn write_data(&mut self, entry: &Entry, size: u64) -> io::Result<()> {
-        const CHUNK: u64 = 1 << 18;
-        let (contents, mut buffer) =
-            (self.index.open_data(entry)?, vec![0; size.min(CHUNK) as usize]);
-        for offset in (0..size).step_by(CHUNK as usize) {
-            let chunk = &mut buffer[..(size - offset).min(CHUNK) as usize];
-            if contents.read_at(chunk, offset)? < chunk.len() {
-                return Err(refuse("it shrank while it was read"));
-            }
-            self.out.write_all(chunk)?;
-        }
-        self.out.write_all(&[0; BLOCK][..(size.wrapping_neg() % BLOCK as u64) as usize])
     }
 }
 

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
-use plyfs_layer_index::erofs::BLOCK_SIZE;
+use plyfs_erofs::BLOCK_SIZE;
 
 use super::limits;
 use super::sparse::Layout;

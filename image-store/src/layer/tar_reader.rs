@@ -6,7 +6,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use plyfs_layer_index::erofs::{Body, Extent, Inode, can_hold_xattr};
+use plyfs_erofs::{Body, Extent, Inode, can_hold_xattr};
 use plyfs_layer_index::{Device, FileKind, Namespace, Rules, Timestamp};
 
 use super::header::{self, BLOCK, Header, until_nul};

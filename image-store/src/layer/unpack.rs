@@ -13,22 +13,24 @@ use rustix::io::Errno;
 
 use crate::error::Context;
 
-pub(crate) fn write_tree(index: &Index, root: &Path, real_owners: bool) -> io::Result<()> {
-    let mut writer = Writer { index, real_owners, links: HashMap::new(), buffer: vec![0; 1 << 20] };
-    fs::create_dir(root)?;
-    let metadata = index.metadata(&index.root())?;
-    let (mut pending, mut folders) = (vec![(root.to_owned(), index.root(), metadata)], Vec::new());
-    while let Some((path, dir, metadata)) = pending.pop() {
-        for (_, name) in index.names(&dir, 0)? {
-            let Some((entry, metadata)) = index.lookup(&dir, name)? else {
-                continue;
-            };
-            let path = path.join(name);
-            writer.create(&path, &entry, &metadata).at(&path)?;
-            pending.extend(metadata.is_dir().then_some((path, entry, metadata)));
-        }
-        folders.push((path, dir, metadata));
-    }
+/// Whose the files of an unpacked image are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owners {
+    /// The image's users', which takes real root.
+    Real,
+    /// The caller's. Devices, and the attributes that need privileges, are left out.
+    Squashed,
+}
+
+pub(crate) fn write_tree(index: &Index, root: &Path, owners: Owners) -> io::Result<()> {
+    let mut writer = Writer { index, owners, links: HashMap::new(), buffer: vec![0; 1 << 20] };
+    let mut folders = Vec::new();
+    super::walk(index, |path, entry, metadata| {
+        let path = root.join(path);
+        writer.create(&path, entry, &metadata).at(&path)?;
+        folders.extend(metadata.is_dir().then(|| (path, entry.clone(), metadata)));
+        Ok(())
+    })?;
     // Last and from the leaves, since modes, default ACLs and times all meet the writing of entries.
     folders
         .iter()
@@ -38,7 +40,7 @@ pub(crate) fn write_tree(index: &Index, root: &Path, real_owners: bool) -> io::R
 
 struct Writer<'a> {
     index: &'a Index,
-    real_owners: bool,
+    owners: Owners,
     /// The first name of each hard-linked file, by inode number.
     links: HashMap<u64, PathBuf>,
     buffer: Vec<u8>,
@@ -52,11 +54,11 @@ impl Writer<'_> {
         match metadata.kind {
             FileKind::Directory => return fs::create_dir(path),
             FileKind::File => self.copy_data(entry, &File::create_new(path)?, metadata.size)?,
-            FileKind::Symlink => {
-                symlink(self.index.read_link(entry)?, path)?;
+            FileKind::Symlink => symlink(self.index.read_link(entry)?, path)?,
+            FileKind::CharDevice | FileKind::BlockDevice if self.owners == Owners::Squashed => {
+                return Ok(());
             }
-            FileKind::CharDevice | FileKind::BlockDevice if !self.real_owners => return Ok(()),
-            _ => sys::make_special(path, metadata)?,
+            _ => sys::make_node(path, metadata.kind, metadata.rdev)?,
         }
         if metadata.is_hard_linked() {
             self.links.insert(metadata.ino, path.into());
@@ -83,14 +85,14 @@ impl Writer<'_> {
 
     /// The owner comes first, because changing it clears setuid bits and capabilities.
     fn describe(&self, path: &Path, entry: &Entry, metadata: &Metadata) -> io::Result<()> {
-        if self.real_owners {
+        if self.owners == Owners::Real {
             lchown(path, Some(metadata.uid), Some(metadata.gid))?;
         }
         for key in self.index.xattr_names(entry)? {
             let value = self.index.xattr(entry, &key)?;
             match rustix::fs::lsetxattr(path, &key, &value.unwrap_or_default(), XattrFlags::empty())
             {
-                Err(Errno::PERM | Errno::INVAL) if !self.real_owners => {}
+                Err(Errno::PERM | Errno::INVAL) if self.owners == Owners::Squashed => {}
                 set => set?,
             }
         }

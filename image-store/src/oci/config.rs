@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Platform;
 use crate::error::{Context, refuse};
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::oci::go_json::{self, Keys, or_empty};
 
 #[rustfmt::skip]

@@ -8,9 +8,8 @@ use serde_json::json;
 
 use crate::Platform;
 use crate::error::{Context, refuse};
-use crate::oci::config::Config;
-use crate::oci::digest::{Digest, Verified};
 use crate::oci::go_json::{self, Keys, or_empty};
+use crate::oci::{Config, Digest, Verified};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";

@@ -33,7 +33,7 @@ use self::sign_in::Scopes;
 use crate::Transfer;
 use crate::destination::Destination;
 use crate::error::{Context, refuse};
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::oci::manifest::{self, Blobs, Descriptor, Document, LARGEST_DOCUMENT, read_document};
 
 const ACCEPTED: [&str; 4] = [

@@ -12,7 +12,7 @@ use super::compression::{Compression, decompress};
 use crate::disk::{exists, find, paths_in};
 use crate::error::{Context, refuse};
 use crate::layer::{BLOCK, limits};
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::oci::manifest::{Blobs, Descriptor, LARGEST_DOCUMENT, read_document};
 
 pub(crate) enum Files {

@@ -17,10 +17,9 @@ use crate::Transfer;
 use crate::disk::{exists, is_folder};
 use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
-use crate::oci::config::Config;
-use crate::oci::digest::Digest;
 use crate::oci::go_json::{self, or_empty};
 use crate::oci::manifest::{self, Blobs, Descriptor, Document};
+use crate::oci::{Config, Digest};
 
 pub(crate) enum Source {
     Image(Box<Config>, Layers),

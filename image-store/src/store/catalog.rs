@@ -13,8 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::{disk_space, replace_with, sync_folder};
 use crate::error::{Context, refuse};
-use crate::oci::config::Config;
-use crate::oci::digest::Digest;
+use crate::oci::{Config, Digest};
 use crate::store::{IMAGES, LAYERS, SCRATCH};
 use crate::{Process, Store};
 

@@ -1,20 +1,21 @@
 //! Storing an overlay's changes as one more layer of its image.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
-use plyfs_layer_index::{ImageFiles, Index, Timestamp};
+use plyfs_layer_index::{ImageFiles, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
 use serde_json::json;
 
 use crate::error::{Context, refuse};
 use crate::layer::Packer;
-use crate::layer::owners::with_image_owner;
-use crate::oci::config::Config;
-use crate::oci::date::{LAST_SECOND, rfc_3339};
-use crate::oci::digest::Digest;
+use crate::oci::{Config, Digest};
 use crate::store::catalog;
 use crate::{Imported, Platform, Store};
+
+/// The end of the year 9999, after which an image cannot state a time.
+const LAST_SECOND: i64 = 253_402_300_799;
 
 /// What to record with a new layer.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -84,7 +85,14 @@ impl Store {
         if let Some(seconds) = commit.source_date_epoch.or(times.max()) {
             history["created"] = rfc_3339(seconds).into();
         }
-        staging.add_layer(&parent, history, |out| pack(tree, steps, latest, out))
+        staging.add_layer(&parent, history, |out| {
+            let mut packer = Packer::new(tree, out, latest);
+            steps.into_iter().try_for_each(|step| match step {
+                Step::Put(path, entry, metadata) => packer.add(&path, &entry, metadata),
+                Step::Delete(path) => packer.delete(&path),
+            })?;
+            packer.finish()
+        })
     }
 
     /// The name of `base` may have moved on since it was mounted, most often to a commit on it.
@@ -106,20 +114,12 @@ impl Store {
     }
 }
 
-fn pack(
-    tree: &Index,
-    steps: Vec<Step>,
-    latest: Option<Timestamp>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let mut packer = Packer::new(tree, out, latest);
-    for step in steps {
-        match step {
-            Step::Put(path, entry, metadata) => {
-                packer.add(&path, &entry, &with_image_owner(tree, &entry, metadata)?)?;
-            }
-            Step::Delete(path) => packer.delete(&path)?,
-        }
-    }
-    packer.finish()
+fn rfc_3339(seconds: i64) -> String {
+    let since = Duration::from_secs(seconds.clamp(0, LAST_SECOND) as u64);
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since).to_string()
+}
+
+#[test]
+fn dates_stay_within_what_an_image_can_state() {
+    assert_eq!([-1, i64::MAX].map(rfc_3339), ["1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z"]);
 }

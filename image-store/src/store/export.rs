@@ -13,9 +13,8 @@ use crate::destination::{Archive, Destination, Layout};
 use crate::disk::{holding, temporary_in};
 use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
-use crate::oci::config::Config;
-use crate::oci::digest::{Digest, Hashing};
 use crate::oci::manifest::{self, Descriptor};
+use crate::oci::{Config, Digest, Hashing};
 use crate::parallel::{Turn, in_parallel};
 use crate::{Store, Transfer, layer};
 

@@ -11,8 +11,7 @@ use serde_json::json;
 
 use crate::error::{Context, refuse};
 use crate::location::Location;
-use crate::oci::config::Config;
-use crate::oci::digest::{Digest, Verified};
+use crate::oci::{Config, Digest, Verified};
 use crate::parallel::in_parallel;
 use crate::source::{self, Layer, Layers, Source, decompress};
 use crate::store::staging::{StagedLayer, Staging};

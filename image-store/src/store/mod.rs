@@ -24,7 +24,7 @@ use crate::disk::{
 };
 use crate::error::{Context, refuse};
 use crate::lock::try_lock;
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::disk::replace_with;
 use crate::error::{Context, refuse};
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::store::{PINS, SCRATCH};
 use crate::{Image, Store};
 

@@ -5,14 +5,14 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::erofs;
+use plyfs_erofs as erofs;
 use serde::Serialize;
 
 use crate::Store;
 use crate::disk::{disk_space, sync_folder};
 use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::store::{INDEXES, LAYERS};
 
 /// What [`Store::prune`] did.

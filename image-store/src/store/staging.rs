@@ -5,17 +5,15 @@ use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::path::Path;
 use std::{panic, thread};
 
-use plyfs_layer_index::erofs;
+use plyfs_erofs as erofs;
 use serde_json::Value;
 use tempfile::{TempDir, TempPath};
 
 use crate::disk::{exists, sync_folder, temporary_in};
 use crate::error::Context;
 use crate::layer::merge::{Merge, if_sound};
-use crate::oci::config::Config;
-use crate::oci::digest::Digest;
-use crate::store::catalog;
-use crate::store::{INDEXES, LAYERS, SCRATCH};
+use crate::oci::{Config, Digest};
+use crate::store::{INDEXES, LAYERS, SCRATCH, catalog};
 use crate::{Imported, Store, layer};
 
 pub(crate) struct Staging<'a> {

@@ -4,20 +4,19 @@
 //! so it goes when that has gone.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use plyfs_host::sys;
-use plyfs_layer_index::host::remove_tree;
+use plyfs_host::{remove_tree, sys};
 use plyfs_layer_index::{ImageFiles, Index, Layers, Rules};
 use rustix::io::Errno;
 
 use crate::Store;
 use crate::disk::{exists, paths_in};
 use crate::error::Context;
-use crate::layer::unpack::write_tree;
+use crate::layer::unpack::{Owners, write_tree};
 use crate::lock::FolderLock;
 use crate::store::{INDEXES, UNPACKED};
 
@@ -35,15 +34,14 @@ pub struct Unpacked {
 }
 
 impl Unpacked {
-    /// Finds the tree of `image`, or calls `announce` and writes it. Without `real_owners` all its
-    /// files are the caller's, and it lacks devices and the attributes that need privileges.
-    pub fn of(image: &ImageFiles, real_owners: bool, announce: impl FnOnce()) -> io::Result<Self> {
+    /// Finds the tree of `image`, or calls `announce` and writes it.
+    pub fn of(image: &ImageFiles, owners: Owners, announce: impl FnOnce()) -> io::Result<Self> {
         let mut layers = Layers::default();
         layers.image = Some(image.clone());
         let index = Index::open(&layers, Rules::default(), DESCRIPTORS)?;
         let store = image.blobs.parent().ok_or(ErrorKind::InvalidInput)?;
         let home = store.join(UNPACKED).join(image.index.file_name().unwrap_or_default());
-        let root = home.join(if real_owners { OWNED } else { SQUASHED });
+        let root = home.join(if owners == Owners::Real { OWNED } else { SQUASHED });
         if !exists(&root)? {
             fs::create_dir_all(&home)?;
             // It holds setuid files and devices.
@@ -53,8 +51,8 @@ impl Unpacked {
                 announce();
                 let partial = home.join(PARTIAL);
                 remove_tree(&partial)?;
-                let written = write_tree(&index, &partial, real_owners)
-                    .and_then(|()| sys::sync_filesystem(&File::open(&home)?))
+                let written = write_tree(&index, &partial, owners)
+                    .and_then(|()| sys::sync_filesystem(&home))
                     .and_then(|()| fs::rename(&partial, &root));
                 written.or_else(|error| remove_tree(&partial).and(Err(error)))?;
             }

@@ -10,7 +10,7 @@ use crate::Store;
 use crate::disk::{private_file_in, replace, temporary_in};
 use crate::error::Context;
 use crate::layer::merge::Merge;
-use crate::oci::digest::Digest;
+use crate::oci::Digest;
 use crate::store::catalog::read_image;
 use crate::store::{IMAGES, SCRATCH};
 

@@ -5,9 +5,9 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use plyfs_erofs::{BLOCK_SIZE, Image};
+use plyfs_host::{Contents, Handle};
 use plyfs_layer_index::ImageFiles;
-use plyfs_layer_index::erofs::{BLOCK_SIZE, Image};
-use plyfs_layer_index::host::{Contents, Handle};
 
 use super::data_ranges;
 use crate::error::{Context, refuse};

@@ -9,8 +9,8 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::erofs;
-use plyfs_layer_index::host::Contents;
+use plyfs_erofs as erofs;
+use plyfs_host::Contents;
 use plyfs_overlay::ChangeSet;
 
 use crate::disk::{private_file_in, replace, sync_folder, sync_parent};

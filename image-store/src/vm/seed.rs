@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use mkext4::{FsBuilder, InodeHandle, Meta, ROOT, SparseSeg, SpecialKind};
-use plyfs_layer_index::erofs::Image;
-use plyfs_layer_index::host::Contents;
+use plyfs_erofs::Image;
+use plyfs_host::Contents;
 use plyfs_layer_index::{Device, Entry, FileKind, Index, Metadata, Namespace, Rules};
 use plyfs_overlay::{ChangeSet, Side, Step};
 

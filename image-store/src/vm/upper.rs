@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 
 use mkext4::{FsBuilder, InodeCount, Layout, Meta, Options, ROOT, RegionSink};
+use plyfs_erofs::{BLOCK_SIZE, Image};
 use plyfs_layer_index::Timestamp;
-use plyfs_layer_index::erofs::{BLOCK_SIZE, Image};
 
 use super::DiskOptions;
 use super::seed::{Data, Seeder};

@@ -45,8 +45,8 @@ impl Index {
     #[doc(hidden)]
     pub fn raw_metadata(&self, entry: &Entry) -> Result<Metadata> {
         match entry.place() {
-            (folder, Some(name)) if !folder.is_indexed() && entry.pinned().is_none() => {
-                Ok(folder.handle(&self.descriptors)?.metadata_of(name)?.ok_or(Errno::STALE)?)
+            (folder, Some(name)) if !folder.is_in_image() && entry.pinned().is_none() => {
+                Ok(folder.metadata_of(name, &self.descriptors)?.ok_or(Errno::STALE)?)
             }
             _ => self.metadata(entry),
         }
@@ -103,11 +103,8 @@ impl Index {
     /// A metacopy file takes the space of its data.
     pub(crate) fn count_data_blocks(&self, data: &Data, metadata: &mut Metadata) -> Result<()> {
         if let Data::Below(folder, name) = data {
-            let data = match folder.in_image(Some(name))? {
-                Some((_, record)) => Some(record.metadata()),
-                None => folder.handle(&self.descriptors)?.metadata_of(name)?,
-            };
-            metadata.blocks = data.ok_or(Errno::STALE)?.blocks;
+            metadata.blocks =
+                folder.metadata_of(name, &self.descriptors)?.ok_or(Errno::STALE)?.blocks;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use plyfs_host::{Access, Contents, Handle, Object};
 use rustix::io::Errno;
 
 use super::Index;
-use crate::tree::{Data, Entry, Located, Source, Version};
+use crate::tree::{Data, Entry, Form, Located, Version};
 use crate::{Error, FileKind, Result};
 
 impl Index {
@@ -22,19 +22,13 @@ impl Index {
         let (folder, Some(name)) = entry.place() else {
             return Err(Errno::ISDIR.into());
         };
-        let (folder, name) = match entry.data() {
-            Data::Here => (folder, name),
-            Data::Below(folder, name) => (folder, &**name),
+        match entry.data() {
+            Data::Here => folder.contents_of(name, &self.descriptors),
+            Data::Below(folder, name) => folder.contents_of(name, &self.descriptors),
             Data::Missing => {
-                return Err(folder
-                    .blame(name, Error::because(Errno::NOENT, "no data-only layer has its data")));
+                let missing = Error::because(Errno::NOENT, "no data-only layer has its data");
+                Err(folder.blame(name, missing))
             }
-        };
-        match folder.in_image(Some(name))? {
-            Some((layer, record)) => layer.contents(&record, &self.descriptors),
-            None => Ok(Contents::whole(
-                folder.handle(&self.descriptors)?.open(name, Access::Read)?.into(),
-            )),
         }
     }
 
@@ -47,12 +41,12 @@ impl Index {
         share: impl FnOnce() -> Option<Arc<()>>,
     ) -> Result<Option<Entry>> {
         let (folder, name) = entry.place();
-        if folder.layer > 0 || folder.is_indexed() || entry.pinned().is_some() {
+        if folder.layer > 0 || folder.is_in_image() || entry.pinned().is_some() {
             return Ok(Some(entry.clone()));
         }
         let parent = match &entry.0 {
-            Source::Listed { parent, .. } => parent,
-            Source::Located(file) if matches!(file.data, Data::Here) => &file.parent,
+            Form::Listed { parent, .. } => parent,
+            Form::Located(file) if matches!(file.data, Data::Here) => &file.parent,
             _ => return Ok(None),
         };
         let dir = folder.handle(&self.descriptors)?;
@@ -72,7 +66,7 @@ impl Index {
             is_bare: false,
             pinned: Some((file.into(), Some(share))),
         };
-        Ok(Some(Entry(Source::Located(located.into()))))
+        Ok(Some(Entry(Form::Located(located.into()))))
     }
 
     /// The version that a file of a folder has now.
@@ -89,8 +83,8 @@ impl Index {
     /// The host's folders that merge into `dir`.
     #[doc(hidden)]
     pub fn folders_of(&self, dir: &Entry) -> Result<Vec<Arc<Handle>>> {
-        let Source::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
-        let folders = dir.parts.iter().filter(|it| !it.is_indexed() && it.covered().is_none());
+        let Form::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
+        let folders = dir.parts.iter().filter(|it| !it.is_in_image() && it.covered().is_none());
         folders.map(|folder| folder.handle(self.descriptors())).collect()
     }
 }

@@ -15,24 +15,35 @@ use plyfs_host::{Descriptors, Handle};
 use rustix::io::Errno;
 
 use crate::markers::{Rules, oci};
-use crate::source::{Folder, Found, Layers};
-use crate::tree::{Dir, Entry, Source};
+use crate::source::{Found, LayerDir, Layers};
+use crate::tree::{Dir, Entry, Form};
 use crate::{Error, Metadata, Result};
 use read_ahead::Ahead;
 
 const MOST_LAYERS: usize = u16::MAX as usize;
 
+/// Topmost first.
+type Roots = Vec<Arc<LayerDir>>;
+
 /// A stack of layers as one read-only tree.
 pub struct Index {
-    roots: Vec<Arc<Folder>>,
+    roots: Roots,
     root: RwLock<Arc<Dir>>,
-    data_roots: Vec<Arc<Folder>>,
+    data_roots: Roots,
     rules: Rules,
     descriptors: Descriptors,
-    /// Ask each layer for a name, rather than list its directory. That suits few lookups.
-    probing: bool,
-    pub(crate) is_live: bool,
-    pub(crate) ahead: Ahead,
+    usage: Usage,
+    ahead: Ahead,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Usage {
+    /// Each directory is listed and merged on first use.
+    Merging,
+    /// The same, but the folders change meanwhile.
+    Live,
+    /// Each layer is asked for a name, rather than listed. That suits few lookups.
+    Probing,
 }
 
 impl Index {
@@ -47,12 +58,12 @@ impl Index {
             let roots = paths
                 .iter()
                 .zip(first..)
-                .map(|(path, layer)| Folder::open_layer(path, layer, layers));
+                .map(|(path, layer)| LayerDir::open_layer(path, layer, layers));
             roots.collect::<Result<Vec<_>>>()
         };
         let (mut roots, data_roots) = (open(&layers.folders, 0)?, open(&layers.data, count)?);
         if let Some(image) = &layers.image {
-            roots.push(Folder::open_image(image, roots.len())?);
+            roots.push(LayerDir::open_image(image, roots.len())?);
         }
         for path in &layers.hidden {
             match Handle::open_root(path).and_then(|dir| dir.metadata()) {
@@ -70,18 +81,20 @@ impl Index {
                 }
             }
         }
+        let usage = if layers.live { Usage::Live } else { Usage::Merging };
+        Ok(Self::of(roots, data_roots, rules, descriptors, usage))
+    }
+
+    fn of(
+        roots: Roots,
+        data_roots: Roots,
+        rules: Rules,
+        descriptors: Descriptors,
+        usage: Usage,
+    ) -> Self {
         let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
         let ahead = Ahead::new(&descriptors);
-        Ok(Self {
-            roots,
-            root,
-            data_roots,
-            rules,
-            descriptors,
-            probing: false,
-            is_live: layers.live,
-            ahead,
-        })
+        Self { roots, root, data_roots, rules, descriptors, usage, ahead }
     }
 
     /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
@@ -90,35 +103,27 @@ impl Index {
     pub fn restacked(&self, top: Option<Arc<Handle>>, skipped: usize) -> Result<Self> {
         const DESCRIPTORS: usize = 16;
         let descriptors = Descriptors::new(DESCRIPTORS.max(self.descriptors.capacity() / 4));
-        let mut roots: Vec<_> = top.into_iter().map(Folder::upper_layer).collect();
-        let hides_all = |top: &Arc<Folder>| top.has(oci::OPAQUE_FILE.as_ref(), &descriptors);
+        let mut roots: Vec<_> = top.into_iter().map(LayerDir::upper_layer).collect();
+        let hides_all = |top: &Arc<LayerDir>| top.has(oci::OPAQUE_FILE.as_ref(), &descriptors);
         if !(self.rules.oci_whiteouts && roots.first().map_or(Ok(false), hides_all)?) {
             for root in self.roots.iter().skip(skipped) {
                 roots.push(root.as_layer(roots.len())?);
             }
         }
-        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
-        let (data_roots, rules) = (self.data_roots.clone(), self.rules.clone());
-        let ahead = Ahead::new(&descriptors);
-        Ok(Self {
+        Ok(Self::of(
             roots,
-            root,
-            data_roots,
-            rules,
+            self.data_roots.clone(),
+            self.rules.clone(),
             descriptors,
-            probing: true,
-            is_live: false,
-            ahead,
-        })
+            Usage::Probing,
+        ))
     }
 
     /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
     /// layers as they are now.
     pub fn refresh(&self) {
-        let old = std::mem::replace(
-            &mut *self.root.write(),
-            Dir::new(None, OsStr::new(""), self.roots.clone()),
-        );
+        let new = Dir::new(None, OsStr::new(""), self.roots.clone());
+        let old = std::mem::replace(&mut *self.root.write(), new);
         drop(old);
         self.drop_read_ahead();
     }
@@ -126,12 +131,12 @@ impl Index {
     /// How many of the layers are folders.
     #[doc(hidden)]
     pub fn folders(&self) -> usize {
-        self.roots.iter().filter(|root| !root.is_indexed()).count()
+        self.roots.iter().filter(|root| !root.is_in_image()).count()
     }
 
     /// The root directory.
     pub fn root(&self) -> Entry {
-        Entry(Source::Dir(self.root.read().clone()))
+        Entry(Form::Dir(self.root.read().clone()))
     }
 
     /// How the layers are read.
@@ -147,11 +152,7 @@ impl Index {
     /// The attributes of each layer's root, topmost first.
     #[doc(hidden)]
     pub fn layer_metadata(&self) -> Result<Vec<Metadata>> {
-        let metadata = |root: &Arc<Folder>| match root.in_image(None)? {
-            Some((_, record)) => Ok(record.metadata()),
-            None => Ok(root.handle(&self.descriptors)?.metadata()?),
-        };
-        self.layer_roots().iter().map(metadata).collect()
+        self.roots.iter().map(|root| root.metadata(&self.descriptors)).collect()
     }
 
     /// Runs `action` on a descriptor from the filesystem of the topmost layer.
@@ -164,15 +165,7 @@ impl Index {
         }
     }
 
-    pub(crate) fn layer_roots(&self) -> &[Arc<Folder>] {
-        &self.roots
-    }
-
-    pub(crate) fn data_roots(&self) -> &[Arc<Folder>] {
-        &self.data_roots
-    }
-
-    pub(crate) fn find_in(&self, folder: &Arc<Folder>, name: &OsStr) -> Result<Found> {
+    pub(crate) fn find_in(&self, folder: &Arc<LayerDir>, name: &OsStr) -> Result<Found> {
         folder.find(name, &self.rules, &self.descriptors)
     }
 }

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use plyfs_host::{Identities, is_plain_name};
 use rustix::io::Errno;
 
-use super::Index;
 use super::search::Search;
+use super::{Index, Usage};
 use crate::markers::oci;
-use crate::tree::{Dir, Entry, Listing, Source, Unsorted};
+use crate::tree::{Dir, Entry, Form, Listing, Unsorted};
 use crate::{Metadata, Result};
 
 impl Index {
@@ -24,14 +24,14 @@ impl Index {
         if self.rules.oci_whiteouts && oci::is_marker(name) {
             return Ok(None);
         }
-        if self.is_live {
+        if self.usage == Usage::Live {
             return Search::new(self, dir, name).run();
         }
         if let Some(found) = self.ahead.take(dir, name) {
             return Ok(Some(found));
         }
         let found = Search::new(self, dir, name).run()?;
-        if let Some((Entry(Source::Dir(child)), metadata)) = &found {
+        if let Some((Entry(Form::Dir(child)), metadata)) = &found {
             self.ahead.note_miss(dir, child, metadata);
         }
         Ok(found)
@@ -85,16 +85,10 @@ impl Index {
     /// The topmost layer's own attributes for `name`, even where [`lookup`](Self::lookup) refuses it.
     #[doc(hidden)]
     pub fn peek(&self, dir: &Entry, name: &OsStr) -> Result<Option<Metadata>> {
-        for part in as_dir(dir)?.parts.iter().filter(|part| part.covered().is_none()) {
-            let found = match part.image_span() {
-                Some((layer, dir)) => layer.image.locate(dir, name)?.map(|it| it.0.metadata()),
-                None => part.handle(&self.descriptors)?.metadata_of(name)?,
-            };
-            if found.is_some() {
-                return Ok(found);
-            }
-        }
-        Ok(None)
+        let parts = as_dir(dir)?.parts.iter().filter(|part| part.covered().is_none());
+        let mut found =
+            parts.filter_map(|part| part.metadata_of(name, &self.descriptors).transpose());
+        found.next().transpose()
     }
 
     /// Whether `name` in `dir` shows something that is mounted there.
@@ -112,26 +106,17 @@ impl Index {
     pub fn identities(&self, dir: &Entry) -> Result<Identities> {
         let mut all = Identities::new();
         for part in as_dir(dir)?.parts.iter().rev().filter(|part| part.covered().is_none()) {
-            match part.image_span() {
-                Some((layer, dir)) => {
-                    let mut names = Vec::new();
-                    layer.image.list(dir, |name, _| names.push(name.to_owned()))?;
-                    for name in names {
-                        let found = layer.image.locate(dir, &name)?;
-                        all.insert(name, found.map(|(record, _)| record.metadata().into()));
-                    }
-                }
-                None => all.extend(part.handle(&self.descriptors)?.identities()?),
-            }
+            all.extend(part.identities(&self.descriptors)?);
         }
         Ok(all)
     }
 
     pub(crate) fn prefers_probing(&self, dir: &Dir) -> bool {
         // A live folder may be huge, and its listing is soon out of date.
-        self.is_live && dir.parts.len() == 1
+        self.usage == Usage::Live && dir.parts.len() == 1
             || dir.listing.get().is_none()
-                && (self.probing || matches!(&*dir.parts, [only] if only.is_indexed()))
+                && (self.usage == Usage::Probing
+                    || matches!(&*dir.parts, [only] if only.is_in_image()))
     }
 
     /// Merges `dir` on first use. `None` if one of its parts may not be listed.
@@ -154,7 +139,7 @@ impl Index {
 
 fn as_dir(entry: &Entry) -> Result<&Arc<Dir>> {
     match &entry.0 {
-        Source::Dir(dir) => Ok(dir),
+        Form::Dir(dir) => Ok(dir),
         _ => Err(Errno::NOTDIR.into()),
     }
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use plyfs_host::Descriptors;
 
 use crate::index::search::Search;
-use crate::tree::{Dir, Entry, Source};
+use crate::tree::{Dir, Entry, Form};
 use crate::{Index, Metadata};
 
 const WIDEST_WINDOW: usize = 512;
@@ -110,7 +110,7 @@ impl Ahead {
         })?;
         let (dir, metadata) = state.remove(at)?;
         self.widen(&mut state, &dir);
-        Some((Entry(Source::Dir(dir)), metadata))
+        Some((Entry(Form::Dir(dir)), metadata))
     }
 
     /// The client has merged `child` itself, so the guess goes on from there.
@@ -164,7 +164,7 @@ impl Index {
     fn find_ahead(&self, parent: &Arc<Dir>, at: u32) {
         let found =
             parent.merged().map(|listing| Search::new(self, parent, listing.name(at)).run());
-        let Some(Ok(Some((Entry(Source::Dir(dir)), metadata)))) = found else { return };
+        let Some(Ok(Some((Entry(Form::Dir(dir)), metadata)))) = found else { return };
         let mut state = self.ahead.state.lock();
         if state.current.take().is_some() {
             if metadata.size <= LARGEST_GUESS {

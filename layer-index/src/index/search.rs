@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use super::Usage;
 use crate::markers::oci::whiteout_of;
 use crate::markers::{self, Markers, Redirect};
-use crate::source::{Folder, Found};
+use crate::source::{Found, LayerDir};
 use crate::tree::Listing;
-use crate::tree::{Data, Dir, Entry, Located, Source};
+use crate::tree::{Data, Dir, Entry, Form, Located};
 use crate::{Error, FileKind, Index, Metadata, Result};
 
 /// Redirects can rewrite a path once per layer and name; this keeps a crafted layer from growing it.
@@ -24,7 +25,7 @@ pub(crate) struct Search<'a> {
     /// No layer further down can contribute.
     done: bool,
     metadata: Option<Metadata>,
-    parts: Vec<Arc<Folder>>,
+    parts: Vec<Arc<LayerDir>>,
     file: Option<File>,
 }
 
@@ -34,7 +35,7 @@ enum Position {
 }
 
 struct File {
-    folder: Arc<Folder>,
+    folder: Arc<LayerDir>,
     position: Option<Position>,
     is_bare: bool,
     /// `None` while a metacopy file's data is being looked for.
@@ -116,7 +117,7 @@ impl<'a> Search<'a> {
 
     fn try_path(&mut self, path: &[OsString], layer: usize) -> Result<Option<usize>> {
         let (Some(root), Some((name, ancestors))) =
-            (self.index.layer_roots().get(layer), path.split_last())
+            (self.index.roots.get(layer), path.split_last())
         else {
             return Ok(None);
         };
@@ -139,7 +140,7 @@ impl<'a> Search<'a> {
         Ok(Some(layer))
     }
 
-    fn heed_whiteout_file(&mut self, folder: &Folder, name: &OsStr) -> Result<()> {
+    fn heed_whiteout_file(&mut self, folder: &LayerDir, name: &OsStr) -> Result<()> {
         self.done |= self.index.rules().oci_whiteouts
             && folder.has(&whiteout_of(name), self.index.descriptors())?;
         Ok(())
@@ -147,7 +148,7 @@ impl<'a> Search<'a> {
 
     fn try_name(
         &mut self,
-        folder: &Arc<Folder>,
+        folder: &Arc<LayerDir>,
         name: &OsStr,
         position: Option<u32>,
     ) -> Result<()> {
@@ -178,7 +179,7 @@ impl<'a> Search<'a> {
 
     fn take_file(
         &mut self,
-        folder: &Arc<Folder>,
+        folder: &Arc<LayerDir>,
         name: &OsStr,
         position: Option<Position>,
         metadata: Metadata,
@@ -204,7 +205,7 @@ impl<'a> Search<'a> {
             return redirect.map_or(Ok(()), |redirect| self.follow(redirect, 0));
         }
         // Naming data-only layers is consent enough to follow a path into them, but nowhere else.
-        if !matches!(redirect, Some(Redirect::Absolute(_))) || self.index.data_roots().is_empty() {
+        if !matches!(redirect, Some(Redirect::Absolute(_))) || self.index.data_roots.is_empty() {
             return Err(folder.blame(name, markers::metacopy_refused()));
         }
         (self.redirect, self.done) = (redirect, true);
@@ -214,13 +215,13 @@ impl<'a> Search<'a> {
     /// Acts on the markers of a directory that is `height` names above the one searched for.
     fn heed(
         &mut self,
-        folder: &Folder,
+        folder: &LayerDir,
         name: &OsStr,
         markers: &Markers,
         height: usize,
     ) -> Result<()> {
         let follow = self.index.rules().follow_redirects;
-        let searched = if follow { self.index.layer_roots() } else { &self.parent.parts[..] };
+        let searched = if follow { &self.index.roots[..] } else { &self.parent.parts[..] };
         if searched.last().is_some_and(|last| last.layer == folder.layer) {
             return Ok(());
         }
@@ -264,7 +265,7 @@ impl<'a> Search<'a> {
         let parent = self.parent.clone();
         let Some(File { folder, position, is_bare, data }) = self.file.take() else {
             let dir = Dir::new(Some(parent), self.name, self.parts);
-            return Ok(Some((Entry(Source::Dir(dir)), metadata)));
+            return Ok(Some((Entry(Form::Dir(dir)), metadata)));
         };
         let data = match data {
             Some(data) => data,
@@ -274,13 +275,13 @@ impl<'a> Search<'a> {
         };
         self.index.count_data_blocks(&data, &mut metadata)?;
         let source = match (position, &data) {
-            (Some(Position::Listed(position)), Data::Here) if !self.index.is_live => {
-                Source::Listed { parent, position, is_bare }
+            (Some(Position::Listed(position)), Data::Here) if self.index.usage != Usage::Live => {
+                Form::Listed { parent, position, is_bare }
             }
-            (Some(Position::InImage(position)), Data::Here) => Source::InImage { parent, position },
+            (Some(Position::InImage(position)), Data::Here) => Form::InImage { parent, position },
             _ => {
                 let (name, version, pinned) = (self.name.into(), (&metadata).into(), None);
-                Source::Located(
+                Form::Located(
                     Located { parent, folder, name, data, version, is_bare, pinned }.into(),
                 )
             }
@@ -293,11 +294,11 @@ impl<'a> Search<'a> {
         let Some(Redirect::Absolute(path)) = &self.redirect else {
             return Ok(None);
         };
-        let (Some((name, ancestors)), [_, ..]) = (path.split_last(), self.index.data_roots())
+        let (Some((name, ancestors)), [_, ..]) = (path.split_last(), &*self.index.data_roots)
         else {
             return Ok(None);
         };
-        'layers: for root in self.index.data_roots() {
+        'layers: for root in &self.index.data_roots {
             let mut folder = root.clone();
             for ancestor in ancestors {
                 match self.index.find_in(&folder, ancestor)? {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use plyfs_erofs::{Record, Span};
-use plyfs_host::{Cached, Descriptors, Handle, Object};
+use plyfs_host::{Access, Cached, Contents, Descriptors, Handle, Identities, Object, Offset};
 use rustix::io::Errno;
 
 use crate::markers::oci::OPAQUE_FILE;
@@ -15,7 +15,7 @@ use crate::markers::{Markers, is_whiteout_device};
 use crate::source::{ImageFiles, ImageLayer};
 use crate::{Device, Error, Layers, Metadata, Result, Rules};
 
-pub(crate) struct Folder {
+pub(crate) struct LayerDir {
     /// The layer's place in the stack; 0 is the top.
     pub(crate) layer: usize,
     pub(crate) crosses_mounts: bool,
@@ -30,7 +30,7 @@ enum Place {
     Root(Arc<Handle>, PathBuf),
     Below {
         /// `None` only while it is being dropped.
-        parent: Option<Arc<Folder>>,
+        parent: Option<Arc<LayerDir>>,
         name: Box<OsStr>,
         handle: Mutex<Cached>,
         was_listed: AtomicBool,
@@ -44,12 +44,12 @@ enum Place {
 pub(crate) enum Found {
     Nothing,
     Whiteout,
-    Dir(Arc<Folder>, Metadata, Markers),
+    Dir(Arc<LayerDir>, Metadata, Markers),
     /// In an image, with its position in the directory.
     Other(Metadata, Markers, Option<u32>),
 }
 
-impl Folder {
+impl LayerDir {
     fn new(layer: usize, crosses_mounts: bool, place: Place) -> Arc<Self> {
         Arc::new(Self { layer, crosses_mounts, is_mount_root: false, file: None, place })
     }
@@ -117,8 +117,8 @@ impl Folder {
         Some((layer, dir))
     }
 
-    /// Whether a name is found as fast without a listing.
-    pub(crate) fn is_indexed(&self) -> bool {
+    /// There a name is found as fast without a listing.
+    pub(crate) fn is_in_image(&self) -> bool {
         matches!(self.place, Place::InImage(..))
     }
 
@@ -130,11 +130,46 @@ impl Folder {
         match &self.place {
             Place::Covered(_) => Ok(()),
             Place::InImage(layer, dir) => layer.image.list(dir, |name, _| visit(name, false)),
-            Place::Root(handle, _) => Ok(handle.list_typed(false, visit)?),
+            Place::Root(handle, _) => Ok(handle.list_typed(Offset::Shared, visit)?),
             Place::Below { was_listed, .. } => {
-                Ok(self.handle(descriptors)?.list_typed(!was_listed.swap(true, Relaxed), visit)?)
+                let offset =
+                    if was_listed.swap(true, Relaxed) { Offset::Shared } else { Offset::Own };
+                Ok(self.handle(descriptors)?.list_typed(offset, visit)?)
             }
         }
+    }
+
+    pub(crate) fn metadata(&self, descriptors: &Descriptors) -> Result<Metadata> {
+        match self.image_span() {
+            Some((layer, dir)) => Ok(layer.image.owner_of(dir)?.metadata()),
+            None => Ok(self.handle(descriptors)?.metadata()?),
+        }
+    }
+
+    pub(crate) fn metadata_of(&self, name: &OsStr, open: &Descriptors) -> Result<Option<Metadata>> {
+        match self.image_span() {
+            Some((layer, dir)) => Ok(layer.image.locate(dir, name)?.map(|it| it.0.metadata())),
+            None => Ok(self.handle(open)?.metadata_of(name)?),
+        }
+    }
+
+    pub(crate) fn contents_of(&self, name: &OsStr, open: &Descriptors) -> Result<Contents> {
+        match self.in_image(Some(name))? {
+            Some((layer, record)) => layer.contents(&record, open),
+            None => Ok(Contents::whole(self.handle(open)?.open(name, Access::Read)?.into())),
+        }
+    }
+
+    pub(crate) fn identities(&self, open: &Descriptors) -> Result<Identities> {
+        if !self.is_in_image() {
+            return Ok(self.handle(open)?.identities()?);
+        }
+        let mut names = Vec::new();
+        self.list(open, |name, _| names.push(name.to_owned()))?;
+        names
+            .iter()
+            .map(|it| Ok((it.clone(), self.metadata_of(it, open)?.map(Into::into))))
+            .collect()
     }
 
     /// Opens the folder, from its nearest ancestor that is still open.
@@ -179,7 +214,7 @@ impl Folder {
 
     /// Whether there is a marker file of this name, as far as the folder may be searched.
     pub(crate) fn has(&self, name: &OsStr, descriptors: &Descriptors) -> Result<bool> {
-        if self.covered().is_some() || self.is_indexed() {
+        if self.covered().is_some() || self.is_in_image() {
             return Ok(false);
         }
         match self.handle(descriptors)?.metadata_of(name) {
@@ -302,7 +337,7 @@ impl Folder {
     }
 }
 
-impl Drop for Folder {
+impl Drop for LayerDir {
     // In a loop, because a tree can be deeper than the stack.
     fn drop(&mut self) {
         let mut next = self.take_parent();

@@ -6,7 +6,7 @@ mod image;
 
 use std::path::PathBuf;
 
-pub(crate) use dir::{Folder, Found};
+pub(crate) use dir::{Found, LayerDir};
 pub use image::ImageFiles;
 pub(crate) use image::ImageLayer;
 

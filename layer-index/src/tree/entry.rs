@@ -10,18 +10,18 @@ use plyfs_host::Handle;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
-use crate::source::Folder;
 use crate::source::ImageLayer;
+use crate::source::LayerDir;
 use crate::tree::Listing;
 use crate::{Result, Version};
 
 /// A file or directory of the merged tree. It is cheap to clone and holds no descriptor open for
 /// good. A directory's merged names are kept for as long as it or an entry in it is held.
 #[derive(Clone)]
-pub struct Entry(pub(crate) Source);
+pub struct Entry(pub(crate) Form);
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum Form {
     Dir(Arc<Dir>),
     /// The usual file, in 16 bytes: its directory's listing knows its name and its layer.
     Listed {
@@ -41,7 +41,7 @@ pub(crate) struct Dir {
     pub(crate) parent: Option<Arc<Dir>>,
     pub(crate) name: Box<OsStr>,
     /// The directories that merge into this one, topmost first. Only a root may have none.
-    pub(crate) parts: SmallVec<[Arc<Folder>; 1]>,
+    pub(crate) parts: SmallVec<[Arc<LayerDir>; 1]>,
     /// `None` inside if a part may be searched but not listed.
     pub(crate) listing: OnceLock<Option<Listing>>,
     /// The position in the listing from which subdirectories may be read ahead.
@@ -53,7 +53,7 @@ pub(crate) struct Dir {
 #[derive(Clone)]
 pub(crate) struct Located {
     pub(crate) parent: Arc<Dir>,
-    pub(crate) folder: Arc<Folder>,
+    pub(crate) folder: Arc<LayerDir>,
     pub(crate) name: Box<OsStr>,
     pub(crate) data: Data,
     pub(crate) version: Version,
@@ -66,7 +66,7 @@ pub(crate) struct Located {
 #[derive(Clone)]
 pub(crate) enum Data {
     Here,
-    Below(Arc<Folder>, Box<OsStr>),
+    Below(Arc<LayerDir>, Box<OsStr>),
     /// Promised by a data-only layer that lacks it. As in the kernel, only reading it fails.
     Missing,
 }
@@ -74,20 +74,20 @@ pub(crate) enum Data {
 impl Entry {
     /// Whether this is a directory.
     pub fn is_dir(&self) -> bool {
-        matches!(self.0, Source::Dir(_))
+        matches!(self.0, Form::Dir(_))
     }
 
     /// Whether this is a directory that several layers contribute to.
     pub fn is_merged(&self) -> bool {
-        matches!(&self.0, Source::Dir(dir) if dir.parts.len() > 1)
+        matches!(&self.0, Form::Dir(dir) if dir.parts.len() > 1)
     }
 
     /// Whether it is known to have no extended attribute that programs see.
     #[doc(hidden)]
     pub fn is_bare(&self) -> bool {
         match &self.0 {
-            Source::Listed { is_bare, .. } => *is_bare,
-            Source::Located(file) => file.is_bare,
+            Form::Listed { is_bare, .. } => *is_bare,
+            Form::Located(file) => file.is_bare,
             _ => false,
         }
     }
@@ -101,24 +101,23 @@ impl Entry {
     /// What the layers after the first `layers` contribute to this directory.
     #[doc(hidden)]
     pub fn beneath(&self, layers: usize) -> Option<Self> {
-        let Source::Dir(dir) = &self.0 else { return None };
+        let Form::Dir(dir) = &self.0 else { return None };
         let parts: Vec<_> = dir.parts.iter().filter(|part| part.layer >= layers).cloned().collect();
-        (!parts.is_empty())
-            .then(|| Self(Source::Dir(Dir::new(dir.parent.clone(), &dir.name, parts))))
+        (!parts.is_empty()).then(|| Self(Form::Dir(Dir::new(dir.parent.clone(), &dir.name, parts))))
     }
 
     /// Where this entry is in the merged tree, starting with `/`.
     pub fn path(&self) -> Result<PathBuf> {
         let name_in_image;
         let (mut names, mut dir) = match &self.0 {
-            Source::Dir(dir) => (Vec::new(), dir),
-            Source::Listed { parent, position, .. } => (vec![parent.listed(*position).1], parent),
-            Source::InImage { parent, position } => {
+            Form::Dir(dir) => (Vec::new(), dir),
+            Form::Listed { parent, position, .. } => (vec![parent.listed(*position).1], parent),
+            Form::InImage { parent, position } => {
                 let (layer, dir) = self.place().0.image_span().ok_or(Errno::STALE)?;
                 name_in_image = layer.image.at(dir, *position, |name, _| name.to_owned())?;
                 (vec![&*name_in_image], parent)
             }
-            Source::Located(file) => (vec![&*file.name], &file.parent),
+            Form::Located(file) => (vec![&*file.name], &file.parent),
         };
         while let Some(parent) = &dir.parent {
             names.push(&dir.name);
@@ -130,15 +129,15 @@ impl Entry {
 
     /// The topmost layer's directory, with the name in it unless that is the entry itself or
     /// [`in_image`](Self::in_image) needs none.
-    pub(crate) fn place(&self) -> (&Arc<Folder>, Option<&OsStr>) {
+    pub(crate) fn place(&self) -> (&Arc<LayerDir>, Option<&OsStr>) {
         match &self.0 {
-            Source::Dir(dir) => (&dir.parts[0], None),
-            Source::Listed { parent, position, .. } => {
+            Form::Dir(dir) => (&dir.parts[0], None),
+            Form::Listed { parent, position, .. } => {
                 let (folder, name) = parent.listed(*position);
                 (folder, Some(name))
             }
-            Source::InImage { parent, .. } => (&parent.parts[parent.parts.len() - 1], None),
-            Source::Located(file) => (&file.folder, Some(&file.name)),
+            Form::InImage { parent, .. } => (&parent.parts[parent.parts.len() - 1], None),
+            Form::Located(file) => (&file.folder, Some(&file.name)),
         }
     }
 
@@ -146,7 +145,7 @@ impl Entry {
     pub(crate) fn in_image(&self) -> Result<Option<(&ImageLayer, Record)>> {
         let (folder, name) = self.place();
         match (&self.0, folder.image_span()) {
-            (Source::InImage { position, .. }, Some((layer, dir))) => {
+            (Form::InImage { position, .. }, Some((layer, dir))) => {
                 layer.image.at(dir, *position, |_, record| Some((layer, record)))
             }
             _ => folder.in_image(name),
@@ -155,14 +154,14 @@ impl Entry {
 
     pub(crate) fn pinned(&self) -> Option<&Handle> {
         match &self.0 {
-            Source::Located(file) => file.pinned.as_ref().map(|(handle, _)| &**handle),
+            Form::Located(file) => file.pinned.as_ref().map(|(handle, _)| &**handle),
             _ => None,
         }
     }
 
     pub(crate) fn data(&self) -> &Data {
         match &self.0 {
-            Source::Located(file) => &file.data,
+            Form::Located(file) => &file.data,
             _ => &Data::Here,
         }
     }
@@ -178,7 +177,7 @@ impl Dir {
     pub(crate) fn new(
         parent: Option<Arc<Dir>>,
         name: &OsStr,
-        parts: Vec<Arc<Folder>>,
+        parts: Vec<Arc<LayerDir>>,
     ) -> Arc<Self> {
         let (name, mut parts, listing) = (name.into(), SmallVec::from_vec(parts), OnceLock::new());
         parts.shrink_to_fit();
@@ -191,7 +190,7 @@ impl Dir {
         self.listing.get()?.as_ref()
     }
 
-    fn listed(&self, position: u32) -> (&Arc<Folder>, &OsStr) {
+    fn listed(&self, position: u32) -> (&Arc<LayerDir>, &OsStr) {
         let listing = self.merged().expect("positions come from the listing, which never changes");
         (&self.parts[listing.part(position)], listing.name(position))
     }

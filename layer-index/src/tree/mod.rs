@@ -5,6 +5,6 @@ mod listing;
 mod version;
 
 pub use entry::Entry;
-pub(crate) use entry::{Data, Dir, Located, Source};
+pub(crate) use entry::{Data, Dir, Form, Located};
 pub(crate) use listing::{Listing, Unsorted};
 pub use version::Version;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use plyfs_host::Handle;
 
-use crate::tree::{Data, Entry, Located, Source};
+use crate::tree::{Data, Entry, Form, Located};
 use crate::{Device, Metadata, Timestamp};
 
 /// What differs after any change to a file, or once another file has its name.
@@ -52,7 +52,7 @@ impl Entry {
 
     /// Whether both are directories that the same folders merge into.
     pub fn has_parts_of(&self, other: &Self) -> bool {
-        let (Source::Dir(ours), Source::Dir(theirs)) = (&self.0, &other.0) else { return false };
+        let (Form::Dir(ours), Form::Dir(theirs)) = (&self.0, &other.0) else { return false };
         let [ours, theirs] =
             [ours, theirs].map(|dir| dir.parts.iter().map(|part| (part.layer, part.file)));
         ours.eq(theirs)
@@ -60,17 +60,17 @@ impl Entry {
 
     /// Whether both are directories with one listing.
     pub fn has_listing_of(&self, other: &Self) -> bool {
-        matches!((&self.0, &other.0), (Source::Dir(a), Source::Dir(b)) if Arc::ptr_eq(a, b))
+        matches!((&self.0, &other.0), (Form::Dir(a), Form::Dir(b)) if Arc::ptr_eq(a, b))
     }
 
     fn located(&self) -> Option<&Located> {
-        let Source::Located(file) = &self.0 else { return None };
+        let Form::Located(file) = &self.0 else { return None };
         Some(file)
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Located)) -> Self {
         let Some(mut file) = self.located().cloned() else { return self.clone() };
         edit(&mut file);
-        Self(Source::Located(file.into()))
+        Self(Form::Located(file.into()))
     }
 }

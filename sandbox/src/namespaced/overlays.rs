@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use plyfs_layer_index::host::remove_tree;
+use plyfs_host::remove_tree;
 use plyfs_overlay::{Config, RedirectDir};
 
 use super::plan::{Lower, Part, Source};

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::libc;
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::thread::{CapabilitySet, UnshareFlags, capabilities};
+use rustix::thread::UnshareFlags;
 
 /// Ends a forked child after `work`. It never returns or unwinds to where the parent's values
 /// would be dropped.
@@ -27,10 +27,6 @@ pub(crate) fn exit_after(work: impl FnOnce() -> anyhow::Result<()>) -> ! {
 pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsafe.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
-}
-
-pub(crate) fn may_mount() -> bool {
-    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
 /// Sets `flags` on every mount of `tree`.

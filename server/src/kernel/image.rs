@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use plyfs_host::terminal;
-use plyfs_image_store::Unpacked;
+use plyfs_image_store::{Owners, Unpacked};
 use plyfs_kernel_overlay::{self as kernel, Claim, ImageLower};
 use plyfs_overlay::{Config, ImageFiles, is_real_root};
 use plyfs_workspace::layers::image::only_id;
@@ -35,7 +35,8 @@ pub(super) fn mount_kernel(
         None => "only root may mount its EROFS files; its files will all be yours".into(),
     };
     let announce = || terminal::note(format_args!("unpacking {:?} once, as {reason}", image.name));
-    let unpacked = Unpacked::of(image, is_real_root(), announce)
+    let owners = if is_real_root() { Owners::Real } else { Owners::Squashed };
+    let unpacked = Unpacked::of(image, owners, announce)
         .with_context(|| format!("cannot unpack the image {:?}", image.name))?;
     config.lowers.push(unpacked.root.clone());
     Ok(kernel::mount(&config, mountpoint)?)

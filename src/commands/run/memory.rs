@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::io;
 use std::path::Path;
+use std::process::ExitStatus;
 
 use clap::Args;
 use plyfs_sandbox::{Medium, Scratch};
@@ -39,7 +40,7 @@ impl Memory {
     }
 
     /// Says which bound the finished command met, if any.
-    pub(super) fn explain(self, upper: &Path, failed: bool) {
+    pub(super) fn explain(self, upper: &Path, status: ExitStatus) {
         let (Some(bytes), Ok(space)) = (self.memory, rustix::fs::statvfs(upper)) else { return };
         if space.f_bavail == 0 {
             output::note(format_args!(
@@ -50,7 +51,7 @@ impl Memory {
             output::note(format_args!(
                 "the changes ran out of inodes; raise --inodes above {inodes}"
             ));
-        } else if failed {
+        } else if !status.success() {
             // What did not fit may have been deleted again.
             output::note(
                 "if it found no space left, raise --memory for bytes or --inodes for files",

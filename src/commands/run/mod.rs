@@ -22,7 +22,7 @@ use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply, image_root};
 use plyfs_workspace::{as_owner, enter_namespace};
 
 use crate::args::OverlayArgs;
-use crate::output;
+use crate::output::{self, Format};
 use memory::Memory;
 use step::Step;
 use summary::Fate;
@@ -87,17 +87,17 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     args.memory.bound_inodes(&layout.scratch, layout.folder()).context("cannot set --inodes")?;
     let ending = run_and_record(view, &layout)?;
     ending.remark.iter().for_each(output::note);
-    let status = ending.status();
-    args.memory.explain(layout.scratch.path(), !status.success());
+    let (status, format) = (ending.status(), Format { json: args.json });
+    args.memory.explain(layout.scratch.path(), status);
 
     if args.apply && status.success() {
-        summary::print(&apply(&mut layout)?, Fate::Applied, args.json);
+        summary::print(&apply(&mut layout)?, Fate::Applied, format);
     } else if let Some(step) = step {
-        step.finish(status, &layout, args.json)?;
+        step.finish(status, &layout, format)?;
     } else {
         let fate = request.config.upper.as_deref().map_or(Fate::Discarded, Fate::Kept);
         match layout.held().list() {
-            Ok(changes) => summary::print(&changes, fate, args.json),
+            Ok(changes) => summary::print(&changes, fate, format),
             // The command's status matters more than the list.
             Err(error) => output::note(format_args!("cannot list the changes: {error:#}")),
         }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::RunArgs;
 use super::summary::{self, Fate};
-use crate::output;
+use crate::output::{self, Format};
 
 pub(super) struct Step {
     order: CommitRequest,
@@ -47,7 +47,7 @@ impl Step {
         Ok(Some(Self { order, lowers: config.lowers.len() }))
     }
 
-    pub(super) fn finish(self, status: ExitStatus, layout: &Layout, as_json: bool) -> Result<()> {
+    pub(super) fn finish(self, status: ExitStatus, layout: &Layout, format: Format) -> Result<()> {
         let mut config = layout.config.clone();
         config.lowers.truncate(self.lowers);
         let commit = || self.order.carry_out(ChangeSet::open(&config)?, &config);
@@ -56,12 +56,12 @@ impl Step {
             Shape::Split(rest) => Held { layers: vec![rest.clone()], ..layout.held() }.list()?,
             _ => Listing::default(),
         };
-        if !as_json && !outside.is_empty() {
+        if !format.json && !outside.is_empty() {
             let kept = config.upper.as_deref().filter(|_| !layout.is_temporary);
-            summary::print(&outside, kept.map_or(Fate::Discarded, Fate::Kept), false);
+            summary::print(&outside, kept.map_or(Fate::Discarded, Fate::Kept), format);
         }
         match image {
-            _ if as_json => {
+            _ if format.json => {
                 let report = json!({"image": image, "outside": outside.outside_json()});
                 output::to_stderr(&format!("{report}\n"));
             }

@@ -6,7 +6,7 @@ use std::path::Path;
 use plyfs_workspace::Listing;
 use serde_json::json;
 
-use crate::output::{self, inert, lossy};
+use crate::output::{self, Format, inert, lossy};
 
 /// What became of the changes.
 #[derive(Clone, Copy)]
@@ -16,8 +16,8 @@ pub(super) enum Fate<'a> {
     Applied,
 }
 
-pub(super) fn print(changes: &Listing, fate: Fate<'_>, as_json: bool) {
-    if as_json {
+pub(super) fn print(changes: &Listing, fate: Fate<'_>, format: Format) {
+    if format.json {
         let mut report =
             json!({"changes": changes.json(), "outside": changes.outside_json(), "upper": null});
         match fate {

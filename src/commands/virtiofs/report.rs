@@ -1,13 +1,11 @@
 //! What the server has done for its guest so far.
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
 use plyfs_overlay::Overlay;
+use plyfs_server::Activity;
 use plyfs_virtiofs::Requests;
-use serde::Serialize;
 
 use crate::output::{self, Format};
 
@@ -18,32 +16,12 @@ pub(super) struct Reporter {
     pub format: Format,
 }
 
-#[derive(Serialize)]
-struct Served {
-    requests: BTreeMap<&'static str, u64>,
-    copy_ups: u64,
-    copied_bytes: u64,
-    nodes: u64,
-    descriptors: u64,
-}
-
 impl Reporter {
     pub(super) fn print(&self) -> Result<()> {
-        let counters = self.overlay.counters();
-        let served = Served {
-            requests: self.requests.snapshot(),
-            copy_ups: counters.copy_ups,
-            copied_bytes: counters.copied_bytes,
-            nodes: counters.nodes,
-            descriptors: counters.descriptors,
-        };
-        output::print(self.format, &served, &served)
-    }
-}
-
-impl fmt::Display for Served {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let requests: u64 = self.requests.values().sum();
-        writeln!(f, "requests: {requests}, copy-ups: {}, nodes: {}", self.copy_ups, self.nodes)
+        let served = Activity::of(&self.overlay, self.requests.snapshot());
+        let requests: u64 = served.requests.iter().flat_map(|counts| counts.values()).sum();
+        let [copy_ups, nodes] = [served.copy_ups, served.nodes].map(Option::unwrap_or_default);
+        let text = format!("requests: {requests}, copy-ups: {copy_ups}, nodes: {nodes}\n");
+        output::print(self.format, &served, text)
     }
 }

@@ -129,21 +129,12 @@ fn blob<'a>(set: &'a ChangeSet<'a>, side: Side, path: &'a Path) -> Result<Option
 
 impl Blob<'_> {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        const CHUNK: usize = 1 << 18;
         if let Some(text) = &self.text {
             return out.write_all(text);
         }
         let tree = self.set.tree(self.side);
         let (entry, _) = tree.resolve(self.path)?.ok_or(io::ErrorKind::NotFound)?;
-        let (contents, mut buffer) = (tree.open_data(&entry)?, vec![0; CHUNK]);
-        for offset in (0..self.size).step_by(CHUNK) {
-            let chunk = &mut buffer[..(self.size - offset).min(CHUNK as u64) as usize];
-            if contents.read_at(chunk, offset)? < chunk.len() {
-                return Err(io::Error::other("it shrank meanwhile"));
-            }
-            out.write_all(chunk)?;
-        }
-        Ok(())
+        tree.open_data(&entry)?.copy_to(out, self.size)
     }
 }
 

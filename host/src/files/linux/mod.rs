@@ -11,7 +11,7 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Timestamps, Ui
 use rustix::io::{Errno, Result};
 
 pub use self::sys::NO_XATTR;
-use super::{Access, At, Identities, Identity, Object, Rename};
+use super::{Access, At, Identities, Identity, Object, Offset, Rename};
 use crate::{Device, FileKind, Metadata};
 
 /// Whether handles keep to the calls that macOS has too.
@@ -143,9 +143,8 @@ impl Handle {
     }
 
     /// Calls `visit` with each name in this directory, and whether it seems to be a directory's.
-    /// Only one caller may ever say `is_first`, which lets it move this descriptor's offset.
-    pub fn list_typed(&self, is_first: bool, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
-        if is_first && self.access == Access::Read {
+    pub fn list_typed(&self, offset: Offset, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
+        if offset == Offset::Own && self.access == Access::Read {
             return sys::list(self.as_fd(), &mut visit);
         }
         let own =

@@ -20,7 +20,7 @@ use rustix::io::{Errno, Result};
 use self::places::{Directory, Known};
 pub use self::sys::NO_XATTR;
 use super::escaped::unescape;
-use super::{Access, is_plain_name};
+use super::{Access, Offset, is_plain_name};
 use crate::{FileKind, Metadata};
 
 /// Whether handles keep to the calls that macOS has too.
@@ -139,7 +139,7 @@ impl Handle {
     }
 
     /// Calls `visit` with each name in this directory.
-    pub fn list_typed(&self, _: bool, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
+    pub fn list_typed(&self, _: Offset, mut visit: impl FnMut(&OsStr, bool)) -> Result<()> {
         sys::list(self.directory()?.fd.as_fd(), &mut |stored| {
             if is_plain_name(stored) {
                 visit(unescape(stored).as_deref().unwrap_or(stored), false);

@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 
+use plyfs_erofs::{self as erofs, Blob, Image, Tree};
 use plyfs_fuzz::Fuzzer;
-use plyfs_layer_index::erofs::{self, Blob, Image, Tree};
 use plyfs_layer_index::{FileKind, Index, Layers, Rules};
 
 use super::super::{acl_text, apply, pax, rebuild};

@@ -12,8 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use plyfs_erofs::{self as erofs, BLOCK_SIZE, Blob, Body, Image, Inode, InodeId, Tree};
 use plyfs_layer_index::ImageFiles;
-use plyfs_layer_index::erofs::{self, BLOCK_SIZE, Blob, Body, Image, Inode, InodeId, Tree};
 use tar::{EntryType, Header};
 use tempfile::TempDir;
 

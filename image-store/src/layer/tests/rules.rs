@@ -1,6 +1,6 @@
 //! The rules of the OCI image specification's "Image Layer Filesystem Changeset".
 
-use plyfs_layer_index::erofs::{Body, Image};
+use plyfs_erofs::{Body, Image};
 use plyfs_layer_index::{Device, Timestamp};
 use tar::EntryType;
 

@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
+use plyfs_erofs::Body;
 use plyfs_layer_index::Timestamp;
-use plyfs_layer_index::erofs::Body;
 use tar::EntryType;
 use tempfile::TempDir;
 
