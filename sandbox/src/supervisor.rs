@@ -8,7 +8,6 @@ use nix::libc::{SI_KERNEL, signalfd_siginfo};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{getpgrp, getpid, getsid, tcgetpgrp, tcsetpgrp};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -65,10 +64,7 @@ impl Child {
         self.channel.send(&Order::Start)?;
         meanwhile();
         let report = loop {
-            let mut sources =
-                [PollFd::new(&self.channel, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
-            retry_on_intr(|| poll(&mut sources, None))?;
-            if !sources[0].revents().is_empty() {
+            if sys::wait_for_input(&self.channel, &signals)? {
                 break self.channel.receive()?;
             }
             if let Some(signal) = signals.read_signal()?.as_ref().and_then(to_pass_on) {

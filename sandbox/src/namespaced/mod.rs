@@ -23,7 +23,7 @@ mod stage;
 mod stand_ins;
 
 use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{WaitOptions, waitpid};
 use rustix::thread::UnshareFlags;
 
 use crate::channel::Channel;
@@ -88,8 +88,7 @@ fn enter(network: Network) -> Result<()> {
         sys::raise_loopback().context("cannot set up the loopback interface")?;
     }
     // Each part of the view waits in a descriptor.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+    Ok(sys::raise_descriptor_limit()?)
 }
 
 /// Mounts the overlays here, so that requests name processes as the server knows them.

@@ -18,8 +18,6 @@ use plyfs_server::Backend;
 use plyfs_virtiofs::Adapter;
 use plyfs_virtiofs::device::{self, Socket};
 use plyfs_workspace::layers::{self, Created};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
 
 use args::Sandbox;
 pub(crate) use args::VirtiofsArgs;
@@ -73,7 +71,7 @@ fn serve(
     let reporter = Reporter { overlay, requests: adapter.requests(), format: args.format };
 
     let pending = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
-    while !has_caller(&socket, &pending)? {
+    while sys::wait_for_input(&pending, socket.listener())? {
         reporter.print()?;
         if signals.wait()? != Signal::SIGUSR1 {
             return Ok(());
@@ -105,14 +103,6 @@ fn bind(args: &VirtiofsArgs) -> Result<Socket> {
 
 fn adopt(fd: i32) -> Result<Socket> {
     sys::take_inherited(fd).and_then(Socket::adopt).with_context(|| format!("cannot use --fd {fd}"))
-}
-
-/// Waits for a VMM or a signal.
-fn has_caller(socket: &Socket, signals: &SignalFd) -> Result<bool> {
-    let mut events =
-        [PollFd::new(socket.listener(), PollFlags::IN), PollFd::new(signals, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut events, None))?;
-    Ok(events[1].revents().is_empty())
 }
 
 /// Makes a plain user the root of a user namespace. What the guest's root creates is then right as

@@ -13,7 +13,7 @@ use plyfs_overlay::{ChangeSet, Config, FileKind, Side};
 use plyfs_sandbox::{Command, KERNEL_FOLDERS, NETWORK_FILES, Scratch};
 use rustix::io::Errno;
 
-use crate::layers::image as image_layer;
+use crate::layers;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -38,7 +38,7 @@ pub(super) fn prepare(
     scratch: &Scratch,
     config: &mut Config,
 ) -> Result<()> {
-    image_layer::keep_owners(config);
+    layers::image::keep_owners(config);
     let layer = scratch.folder("mount-points")?;
     add_mount_points(&layer, image, allowed, config)
         .context("cannot add mount points to the image")?;
@@ -70,7 +70,7 @@ fn add_mount_points(
     allowed: &[PathBuf],
     config: &Config,
 ) -> Result<()> {
-    image_layer::disinherit(layer)?;
+    layers::image::disinherit(layer)?;
     let mut lowers = config.clone();
     lowers.upper = None;
     let view = ChangeSet::open(&lowers)?;
@@ -99,12 +99,12 @@ fn add_mount_points(
                 tracing::warn!("{folder:?} shows without its attribute {key:?}: {error}");
             }
         }
-        image_layer::resemble(&path, &model, config)?;
+        layers::image::resemble(&path, &model, config)?;
         let time = Duration::new(mtime.seconds.try_into().unwrap_or(0), mtime.nanoseconds);
         let time = UNIX_EPOCH.checked_add(time).unwrap_or(UNIX_EPOCH);
         File::open(path)?.set_times(FileTimes::new().set_accessed(time).set_modified(time))?;
     }
-    image_layer::resemble(layer, &tree.metadata(&tree.root())?, config)
+    layers::image::resemble(layer, &tree.metadata(&tree.root())?, config)
 }
 
 /// Makes `path` in `layer` unless `view` has it, and returns the parents that it has there. It goes
