@@ -10,13 +10,13 @@ use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
 use crate::copy_up::{Need, Writer};
-use crate::inode::{Node, Storage};
+use crate::inode::Node;
 use crate::upper::Upper;
 
 impl Writer<'_> {
     /// Leaves no redirect, no metacopy file and no `.wh.` file.
     pub(super) fn detach_upper(&self) -> Result<()> {
-        if self.tree.root().storage() == Storage::Upper {
+        if self.tree.root().is_all_upper() {
             return Err(Error::because(
                 Errno::INVAL,
                 "the upper layer hides all lower ones; mount it as a lower instead",
@@ -58,7 +58,7 @@ impl Writer<'_> {
             self.copy_up_subtree(dir)?;
         }
         // However it came to hide the lower directory of its name, it says so in one way from here on.
-        let hides = dir.storage() == Storage::Upper
+        let hides = dir.is_all_upper()
             && self.tree.index.rules().oci_whiteouts
             && self.tree.reading(parent, |parent| Ok(parent.lower.is_some()))?;
         if was_moved || hides {
@@ -86,11 +86,11 @@ impl Writer<'_> {
 
     /// Keeps a removed file within reach while its name goes from the topmost lower layer.
     fn outlive_lower_name(&self, node: &Arc<Node>) -> Result<()> {
-        let lower = node.state().visible_lower().filter(|_| node.kind == FileKind::File);
+        let lower = node.visible_lower().filter(|_| node.kind == FileKind::File);
         match lower
             .map_or(Ok(None), |lower| self.tree.index.pin(&lower, || self.tree.share_of_budget()))?
         {
-            Some(pinned) => drop(node.state().lower.replace(pinned)),
+            Some(pinned) => node.state().set_lower(Some(pinned)),
             None => self.copy_up(node, Need::Data)?,
         }
         Ok(())
@@ -99,22 +99,11 @@ impl Writer<'_> {
 
 /// Whether any upper entry is a redirect or a metacopy file.
 fn borrows_from_lowers(upper: &Upper) -> Result<bool> {
-    let mut open = vec![(upper.root().reopen(Access::Inspect)?, upper.list(upper.root())?)];
-    while let Some((dir, names)) = open.last_mut() {
-        let Some(name) = names.pop() else {
-            open.pop();
-            continue;
-        };
-        let Some(mut real) = upper.metadata_of(dir, &name)? else { continue };
-        let markers = upper.markers(Object::At(dir, &name), &mut real)?;
-        if markers.metacopy || markers.has_redirect() {
-            return Ok(true);
-        }
-        if real.is_dir() {
-            let below = upper.open(dir, &name, FileKind::Directory, Access::Inspect)?;
-            let names = upper.list(&below)?;
-            open.push((below, names));
-        }
-    }
-    Ok(false)
+    let mut borrows = false;
+    upper.walk("read", |(dir, name), _, real| {
+        let markers = upper.markers(Object::At(dir, name), &mut real.clone())?;
+        borrows |= markers.metacopy || markers.has_redirect();
+        Ok(())
+    })?;
+    Ok(borrows)
 }

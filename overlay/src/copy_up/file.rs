@@ -6,14 +6,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
+use plyfs_layer_index::host::{Access, Cached, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 
 use super::Writer;
-use crate::inode::{Anchor, Node, Place, Storage};
+use crate::inode::{Anchor, Backing, Layer, Node, Place, UpperFile};
+use crate::records::Cover;
 use crate::sys;
 use crate::tree::{Dir, Stale};
 use crate::upper::copy_data;
@@ -32,13 +33,13 @@ pub(crate) enum Need {
 
 /// What a node takes over when its copy is shown.
 pub(crate) struct Copy {
-    storage: Storage,
+    file: UpperFile,
+    /// It leaves its data or its entries below.
+    needs_lower: bool,
     ino: u64,
-    keeps_number: bool,
     /// Whether a lookup would give it `ino` too.
     is_found_again: bool,
-    stored_stat: bool,
-    bare: bool,
+
     /// How much data came along.
     pub(crate) size: u64,
 }
@@ -59,9 +60,9 @@ impl Writer<'_> {
         need: Need,
         ready: Option<StagedCopy>,
     ) -> Result<()> {
-        match node.storage() {
-            Storage::Upper => return Ok(()),
-            Storage::Both if node.is_dir() || need == Need::Attributes => return Ok(()),
+        match node.state().backing() {
+            Backing::Upper { .. } | Backing::Merged { .. } => return Ok(()),
+            Backing::Metacopy { .. } if need == Need::Attributes => return Ok(()),
             _ => {}
         }
         let _keeps_name = self.tree.keep_name_for_copy(node)?;
@@ -82,13 +83,13 @@ impl Writer<'_> {
     fn copy_up_alone(&self, node: &Arc<Node>, need: Need, ready: Option<StagedCopy>) -> Result<()> {
         let _copying = node.copying.lock();
         let state = node.state();
-        let (storage, source) = (state.storage, state.visible_lower());
+        let (has_upper, source) = (state.has_upper(), state.visible_lower());
         drop(state);
-        match (storage, source) {
-            (Storage::Lower, Some(source)) => {
+        match source {
+            Some(source) if !has_upper => {
                 let is_synced = ready.is_some();
                 let staged = ready.map_or_else(|| self.stage_copy(node, &source, need), Ok)?;
-                let Copy { keeps_number, size, .. } = staged.2;
+                let (keeps_number, size) = (staged.2.file.copied, staged.2.size);
                 if size > 0 && !is_synced {
                     self.upper.sync(&staged.1)?;
                 }
@@ -106,7 +107,7 @@ impl Writer<'_> {
                     self.tree.report(&parent, Stale::Listing);
                 }
             }
-            (Storage::Both, Some(source)) if !node.is_dir() && need != Need::Attributes => {
+            Some(source) if !node.is_dir() && need != Need::Attributes => {
                 self.fill_in_data(node, &source, need)?;
             }
             _ => {}
@@ -148,7 +149,8 @@ impl Writer<'_> {
             _ => lower.size,
         };
         if !node.is_removed() {
-            self.recorder.stamp_copy(self.tree, node, source, &lower, length == lower.size)?;
+            let cover = if length < lower.size { Cover::Other } else { Cover::WholeCopy };
+            self.recorder.stamp_copy(self.tree, node, source, &lower, cover)?;
         }
         let has_data = is_file && !defer_data && length > 0;
 
@@ -174,7 +176,7 @@ impl Writer<'_> {
 
         // After the data and in this order, because a write or a new owner clears setuid bits and
         // capabilities.
-        let stored_stat = self.upper.give_owner(&file, &wanted)?;
+        let stat = self.upper.give_owner(&file, &wanted)?;
         let bare = self.copy_xattrs(source, &file)?;
         let (shown, own) = (node.state().ino, self.tree.inodes.numbering.of(&real));
         // A copy of just one name of a hard-linked file is another file, and must not share its number.
@@ -192,18 +194,14 @@ impl Writer<'_> {
         if ino != own {
             self.tree.inodes.numbering.release(own, |_| true);
         }
-        self.upper.give_permissions(&file, &wanted, stored_stat)?;
+        self.upper.give_permissions(&file, &wanted, stat)?;
         // A copy that was cut short is the truncated file already, and must not look untouched.
         if length == lower.size {
             sys::restore_times(&file, &lower)?;
         }
-        let storage = if defer_data || node.is_dir() { Storage::Both } else { Storage::Upper };
-        let (handle, size) = (Arc::new(file), if has_data { length } else { 0 });
-        Ok((
-            staged,
-            handle,
-            Copy { storage, ino, keeps_number, is_found_again, stored_stat, bare, size },
-        ))
+        let (needs_lower, size) = (defer_data || node.is_dir(), if has_data { length } else { 0 });
+        let known = UpperFile { copied: keeps_number, stat, bare, no_setid: false };
+        Ok((staged, Arc::new(file), Copy { file: known, needs_lower, ino, is_found_again, size }))
     }
 
     pub(crate) fn publish(&self, node: &Arc<Node>, (staged, file, copy): StagedCopy) -> Result<()> {
@@ -251,14 +249,11 @@ impl Writer<'_> {
             self.tree.inodes.pin(node, copy.ino, copy.ino);
         }
         let mut state = node.state();
-        state.cache_upper(self.tree.index.descriptors(), file);
+        let lower = state.visible_lower().filter(|_| copy.needs_lower);
+        state.set_backing(copy.file.over(lower));
+        state.cache(Layer::Upper, Cached::new(self.tree.index.descriptors(), file));
         state.set_anchor(anchor);
-        (state.ino, state.copied, state.hard_linked) = (copy.ino, copy.keeps_number, false);
-        (state.storage, state.stored_stat, state.bare) =
-            (copy.storage, copy.stored_stat, copy.bare);
-        if copy.storage == Storage::Upper {
-            state.leave_lower();
-        }
+        state.ino = copy.ino;
     }
 
     /// Gives a metacopy file its data. It stays one until its marker goes, which is the last step.

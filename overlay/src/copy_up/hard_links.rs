@@ -20,7 +20,7 @@ impl Writer<'_> {
     pub(crate) fn shares_names(&self, node: &Node) -> bool {
         // Without an index, only a file that was applied while in use has one node for several names.
         let state = node.state();
-        state.hard_linked && (self.tree.policy.index || state.places.len() > 1)
+        state.is_lower_link() && (self.tree.policy.index || state.places.len() > 1)
     }
 
     /// Makes every name of the lower file `node` known. No layer says where they are, so this

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::Writer;
 use super::file::Need;
-use crate::inode::{Node, Storage};
+use crate::inode::Node;
 use crate::sys;
 use crate::sys::unless_killed;
 use crate::tree::{Dir, Slot, Stale};
@@ -61,7 +61,7 @@ impl Writer<'_> {
             }
             for name in self.tree.reading(&node, |dir| self.tree.all_names(dir))? {
                 let Some(child) = self.tree.child(&node, &name)? else { continue };
-                let lower = child.state().visible_lower();
+                let lower = child.visible_lower();
                 let Some(lower) = lower.filter(|_| seen.insert(Arc::as_ptr(&child))) else {
                     continue;
                 };
@@ -82,7 +82,7 @@ impl Writer<'_> {
         let mut open: Vec<(Arc<Node>, Vec<OsString>)> = Vec::new();
         let mut next = Some(top.clone());
         loop {
-            if let Some(node) = next.take().filter(|node| node.storage() != Storage::Upper) {
+            if let Some(node) = next.take().filter(|node| !node.is_all_upper()) {
                 unless_removed(&node, self.copy_up(&node, Need::Data))?;
                 if node.is_dir() {
                     let names = self.tree.reading(&node, |dir| self.tree.all_names(dir))?;
@@ -121,7 +121,7 @@ impl Writer<'_> {
             }
             let no_lookups = self.tree.exclude_lookups();
             self.upper.set_marker(object, OPAQUE, b"y")?;
-            dir.node.state().storage = Storage::Upper;
+            dir.node.state().leave_lower();
             drop(no_lookups);
             self.tree.report(dir.node, Stale::Attributes);
             self.upper.remove_marker(object, REDIRECT)?;

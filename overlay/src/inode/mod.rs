@@ -3,19 +3,19 @@
 //! There is at most one node for each file, and no two files show one number. All of it is in
 //! memory, and no lock is taken while one of these is held, except a node's under a table's.
 
-mod descriptors;
 mod links;
 mod node;
 mod numbering;
 mod places;
 mod positions;
 mod shrinking;
+mod state;
 mod table;
 
-pub(crate) use self::descriptors::Anchor;
-pub(crate) use self::node::{Node, State, Storage, Watch};
+pub(crate) use self::node::{Node, Watch};
 pub(crate) use self::numbering::Numbering;
 pub(crate) use self::places::{Name, Place};
 pub(crate) use self::positions::FurtherNames;
+pub(crate) use self::state::{Anchor, Backing, Layer, Stat, UpperFile};
 pub(crate) use self::table::Inodes;
 pub use self::table::NodeId;

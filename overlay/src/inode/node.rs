@@ -9,13 +9,14 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use plyfs_layer_index::host::Cached;
+use plyfs_layer_index::host::PORTABLE;
+use plyfs_layer_index::markers::Markers;
 use plyfs_layer_index::{Entry, FileKind, Result, Version};
 use rustix::io::Errno;
 
-use super::descriptors::Anchor;
-use super::places::{Name, Place, Places};
+use super::places::{Name, Place};
 use super::positions::Positions;
+use super::state::{Anchor, Backing, Layer, Stat, State, UpperFile};
 use super::table::NodeId;
 
 pub(crate) struct Node {
@@ -35,37 +36,6 @@ pub(crate) struct Node {
 // With its counts and malloc's header, that is 128 bytes. One more word would cost 16.
 const _: () = assert!(size_of::<Node>() <= 104);
 
-pub(crate) struct State {
-    pub(crate) ino: u64,
-    pub(crate) storage: Storage,
-    /// Kept after a copy-up only where it still matters: for a directory, and for lower data.
-    pub(crate) lower: Option<Entry>,
-    /// The descriptor that was last needed: that of the upper file, or that of the lower data.
-    pub(crate) cached: Cached,
-    pub(crate) caches_lower: bool,
-    pub(crate) anchor: Option<Box<Anchor>>,
-    /// The names that are known. There are none once the last was removed.
-    pub(crate) places: Places,
-    /// A lower file that has further names.
-    pub(crate) hard_linked: bool,
-    /// The inode number comes from a lower entry.
-    pub(crate) copied: bool,
-    /// The owner and mode are in an attribute of the upper file.
-    pub(crate) stored_stat: bool,
-    /// Known to have no ACL and no capability, which the kernel asks about all the time.
-    pub(crate) bare: bool,
-    /// Known to be neither setuid nor setgid, which each write must know. Set under `copying`.
-    pub(crate) no_setid: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Storage {
-    Lower,
-    /// The upper layer has the attributes, and the lower ones the file's data or further entries.
-    Both,
-    Upper,
-}
-
 #[derive(Default)]
 pub(crate) struct Directory {
     /// Shared to look at the entries or the times, exclusive to change them. See `locking`.
@@ -81,39 +51,23 @@ pub(crate) struct Directory {
     pub(crate) unsynced: AtomicBool,
 }
 
-impl State {
-    pub(crate) fn new(ino: u64, storage: Storage, lower: Option<Entry>) -> Self {
-        Self {
-            ino,
-            storage,
-            lower,
-            cached: Cached::default(),
-            caches_lower: false,
-            anchor: None,
-            places: Places::default(),
-            hard_linked: false,
-            copied: false,
-            stored_stat: false,
-            bare: false,
-            no_setid: false,
-        }
-    }
-
-    /// The lower entry, while it contributes to this node.
-    pub(crate) fn visible_lower(&self) -> Option<Entry> {
-        self.lower.clone().filter(|_| self.storage != Storage::Upper)
+impl Directory {
+    /// Takes over what the markers of its upper part say.
+    pub(crate) fn mark(&self, markers: &Markers) {
+        self.impure.store(markers.impure, Relaxed);
+        self.unsynced.store(markers.impure, Relaxed);
     }
 }
 
 impl Node {
-    pub(crate) fn new(kind: FileKind, state: State) -> Arc<Self> {
+    pub(crate) fn new(kind: FileKind, ino: u64, backing: Backing) -> Arc<Self> {
         Arc::new(Self {
             kind,
             id: AtomicU64::new(0),
             references: AtomicU32::new(0),
             copying: Mutex::new(()),
             size_was_stale: AtomicBool::new(false),
-            state: Mutex::new(state),
+            state: Mutex::new(State::new(ino, backing)),
             directory: (kind == FileKind::Directory).then(Box::default),
         })
     }
@@ -122,12 +76,30 @@ impl Node {
         self.state.lock()
     }
 
-    pub(crate) fn storage(&self) -> Storage {
-        self.state().storage
+    /// Whether no lower layer contributes to it.
+    pub(crate) fn is_all_upper(&self) -> bool {
+        matches!(self.state().backing(), Backing::Upper { .. })
+    }
+
+    /// Of a lower file nothing is known.
+    pub(crate) fn upper_file(&self) -> UpperFile {
+        self.state().upper_file().copied().unwrap_or_default()
+    }
+
+    pub(crate) fn edit_upper_file(&self, edit: impl FnOnce(&mut UpperFile)) {
+        self.state().upper_file().map(edit);
+    }
+
+    pub(crate) fn has_stored_stat(&self) -> bool {
+        self.upper_file().stat == Stat::Stored
+    }
+
+    pub(crate) fn visible_lower(&self) -> Option<Entry> {
+        self.state().visible_lower()
     }
 
     pub(crate) fn has_upper(&self) -> bool {
-        self.storage() != Storage::Lower
+        self.state().has_upper()
     }
 
     /// Whether it has lost its last name. For a directory that is final.
@@ -199,8 +171,9 @@ impl Node {
         state.places.remove(self, name);
         if state.places.is_empty() {
             state.set_anchor(anchor);
-        } else {
-            state.forget_name();
+        } else if PORTABLE {
+            // A portable handle may know the file by that name.
+            state.close(Layer::Upper);
         }
     }
 

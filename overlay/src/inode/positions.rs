@@ -26,7 +26,7 @@ impl Node {
     /// Before a directory gets another lower part. A listing may be under way for as long as it lives.
     pub(crate) fn keep_positions(&self) {
         let Ok(directory) = self.directory() else { return };
-        let lower = self.state().lower.clone();
+        let lower = self.state().lower().cloned();
         let mut positions = directory.positions.lock();
         positions.further = None;
         if directory.was_listed.load(Relaxed) {

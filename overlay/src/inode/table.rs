@@ -13,7 +13,7 @@ use plyfs_layer_index::Result;
 use rustix::io::Errno;
 
 use super::links::Links;
-use super::node::{Node, Storage};
+use super::node::Node;
 use super::numbering::Numbering;
 use super::shrinking::Watermark;
 use crate::sys;
@@ -111,12 +111,12 @@ impl Inodes {
     pub(crate) fn remember(&self, node: &Arc<Node>, ino: &mut u64) -> (NodeId, u32) {
         let mut known = self.known.write();
         if node.id.load(Relaxed) == 0 {
-            let state = node.state();
-            let is_lower_link = state.storage == Storage::Lower && state.hard_linked;
-            let may_be_reused = is_lower_link || state.storage != Storage::Lower && !state.copied;
+            let mut state = node.state();
+            let may_be_reused =
+                state.is_lower_link() || state.upper_file().is_some_and(|it| !it.copied);
             *ino = state.ino;
             drop(state);
-            if self.shows_elsewhere(&known, node, *ino, is_lower_link) {
+            if self.shows_elsewhere(&known, node, *ino) {
                 let own = std::mem::replace(ino, self.numbering.spare());
                 node.state().ino = *ino;
                 if !node.is_removed() {
@@ -146,19 +146,14 @@ impl Inodes {
 
     /// Whether a file other than `node` shows `ino`. A freed inode's number can live on in a pinned
     /// node, and layers that were edited by hand can show one lower entry in two places.
-    fn shows_elsewhere(
-        &self,
-        known: &Known,
-        node: &Arc<Node>,
-        ino: u64,
-        is_lower_link: bool,
-    ) -> bool {
+    fn shows_elsewhere(&self, known: &Known, node: &Arc<Node>, ino: u64) -> bool {
         if let Some(pinned) = known.pinned.get(&ino) {
             return !Arc::ptr_eq(&pinned.node, node);
         }
         self.find(known, ino).is_some_and(|other| {
+            let is_lower_link = node.state().is_lower_link();
             let other = other.state();
-            other.ino == ino && !(is_lower_link && other.storage == Storage::Lower)
+            other.ino == ino && (other.has_upper() || !is_lower_link)
         })
     }
 
@@ -182,7 +177,8 @@ impl Inodes {
     /// Lets go of what was kept for the number of `node`, if that has just lost its last name.
     pub(crate) fn retire_number(&self, node: &Arc<Node>) {
         let state = node.state();
-        let (ino, is_named, hard_linked) = (state.ino, !state.places.is_empty(), state.hard_linked);
+        let (ino, is_named, hard_linked) =
+            (state.ino, !state.places.is_empty(), state.is_lower_link());
         drop(state);
         if !is_named {
             let own = self.unpin(node, ino);

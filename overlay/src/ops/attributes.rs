@@ -9,7 +9,7 @@ use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::io::Errno;
 
 use crate::copy_up::{Need, Writer};
-use crate::inode::{Node, NodeId, Place};
+use crate::inode::{Node, NodeId, Place, Stat};
 use crate::overlay::Overlay;
 use crate::posix::{AttributeChange, Caller};
 use crate::sys;
@@ -29,7 +29,7 @@ impl Overlay {
         if node.kind != FileKind::Symlink {
             return Err(Errno::INVAL.into());
         }
-        let lower = node.state().visible_lower();
+        let lower = node.visible_lower();
         match lower {
             Some(lower) => self.tree.index.read_link(&lower),
             None => Ok(self.tree.upper_handle(&node, Access::Inspect)?.link_target()?),
@@ -151,9 +151,8 @@ impl Writer<'_> {
         let dir = locked.dir(&parent)?.writable()?;
         self.upper.keeping_times(dir, || {
             self.upper.replace(staged, (dir, &name))?;
-            let mut state = node.state();
-            state.cache_upper(self.tree.index.descriptors(), Arc::new(file));
-            state.stored_stat = true;
+            self.tree.cache_upper(node, file);
+            node.edit_upper_file(|file| file.stat = Stat::Stored);
             Ok(())
         })
     }

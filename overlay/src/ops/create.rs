@@ -14,7 +14,7 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use crate::copy_up::{Need, Writer};
-use crate::inode::{Anchor, Node, NodeId, State, Storage};
+use crate::inode::{Anchor, Node, NodeId, Stat, UpperFile};
 use crate::overlay::Overlay;
 use crate::posix::{Caller, SETGID, SETUID, acl};
 use crate::tree::{Dir, Found, Slot};
@@ -55,6 +55,13 @@ struct Plan<'a> {
     default_acl: Option<Vec<u8>>,
 }
 
+/// What holds a name that programs see as free.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Free {
+    Empty,
+    Whiteout,
+}
+
 impl Plan<'_> {
     fn stat(&self) -> StoredStat {
         let ((uid, gid), permissions) = (self.owner, self.permissions());
@@ -87,21 +94,20 @@ impl Overlay {
             let plan = writer.plan(&parent, file, caller)?;
             let locked = self.tree.lock([&parent])?;
             let dir = locked.dir(&parent)?;
-            let (at, over_whiteout) = ((dir.writable()?, name), writer.claim(dir, name)?);
+            let (at, free) = ((dir.writable()?, name), writer.claim(dir, name)?);
             let as_server =
-                writer.upper.needs_nothing_stored(&plan.stat()) && !parent.state().stored_stat;
-            let (handle, stored) = if as_server && !over_whiteout {
-                (make(at, file.shape(), plan.permissions())?, false)
+                writer.upper.needs_nothing_stored(&plan.stat()) && !parent.has_stored_stat();
+            let (handle, stat) = if as_server && free == Free::Empty {
+                (make(at, file.shape(), plan.permissions())?, Stat::Real)
             } else {
-                let (staged, handle, stored) = writer.stage_new(dir, &plan, over_whiteout)?;
-                if over_whiteout {
-                    writer.upper.replace(staged, at)?
-                } else {
-                    writer.upper.publish(staged, at)?
+                let (staged, handle, stat) = writer.stage_new(dir, &plan, free)?;
+                match free {
+                    Free::Whiteout => writer.upper.replace(staged, at)?,
+                    Free::Empty => writer.upper.publish(staged, at)?,
                 }
-                (handle, stored)
+                (handle, stat)
             };
-            let (node, real) = writer.node_for_new(handle, stored, &plan)?;
+            let (node, real) = writer.node_for_new(handle, stat, &plan)?;
             parent.adopt(name, &node)?;
             Ok((node, real))
         })?;
@@ -121,9 +127,9 @@ impl Overlay {
         let (_request, parent) = self.start_write(parent)?;
         let (node, real) = self.change(|writer| {
             let plan = writer.plan(&parent, file, caller)?;
-            let (staged, handle, stored) =
-                self.tree.reading(&parent, |dir| writer.stage_new(dir, &plan, false))?;
-            let (node, real) = writer.node_for_new(handle, stored, &plan)?;
+            let (staged, handle, stat) =
+                self.tree.reading(&parent, |dir| writer.stage_new(dir, &plan, Free::Empty))?;
+            let (node, real) = writer.node_for_new(handle, stat, &plan)?;
             node.state().set_anchor(Some(Anchor::Parked(staged)));
             Ok((node, real))
         })?;
@@ -148,15 +154,17 @@ impl Overlay {
             let file = self.tree.upper_handle(&node, Access::Inspect)?;
             let locked = self.tree.lock([&parent])?;
             let dir = locked.dir(&parent)?;
-            let (at, over_whiteout) = ((dir.writable()?, name), writer.claim(dir, name)?);
-            if node.state().copied {
+            let (at, free) = ((dir.writable()?, name), writer.claim(dir, name)?);
+            if node.upper_file().copied {
                 writer.expect_copies(dir)?;
             }
             let _no_lookups = self.tree.exclude_lookups();
             self.tree.inodes.links.share(&file.metadata()?, node.clone());
-            match over_whiteout {
-                true => writer.upper.replace(writer.upper.work().stage_link(&file)?, at)?,
-                false => writer.upper.link(&file, at)?,
+            match free {
+                Free::Whiteout => {
+                    writer.upper.replace(writer.upper.work().stage_link(&file)?, at)?
+                }
+                Free::Empty => writer.upper.link(&file, at)?,
             }
             parent.adopt(name, &node).map(drop)
         })?;
@@ -165,13 +173,13 @@ impl Overlay {
 }
 
 impl Writer<'_> {
-    /// Fails unless `name` is free. Returns whether a whiteout holds it.
-    fn claim(&self, dir: &Dir<'_>, name: &OsStr) -> Result<bool> {
+    /// Fails unless `name` is free.
+    fn claim(&self, dir: &Dir<'_>, name: &OsStr) -> Result<Free> {
         self.tree.replace_whiteout_file(dir, name)?;
         match self.tree.find(dir, name)? {
             Slot::Taken(..) => Err(Errno::EXIST.into()),
-            Slot::Whiteout => Ok(true),
-            Slot::Empty => self.recorder.stamp_new(self.tree, dir, name).map(|()| false),
+            Slot::Whiteout => Ok(Free::Whiteout),
+            Slot::Empty => self.recorder.stamp_new(self.tree, dir, name).map(|()| Free::Empty),
         }
     }
 
@@ -198,8 +206,8 @@ impl Writer<'_> {
         &self,
         dir: &Dir<'_>,
         plan: &Plan<'_>,
-        opaque: bool,
-    ) -> Result<(Staged, Handle, bool)> {
+        free: Free,
+    ) -> Result<(Staged, Handle, Stat)> {
         let parent = self.upper.node_metadata(dir.node, dir.writable()?)?;
         let is_dir = plan.file.kind == FileKind::Directory;
         let inherits_group = parent.permissions & SETGID != 0;
@@ -218,40 +226,40 @@ impl Writer<'_> {
 
         let (staged, file) = self.upper.stage(&wanted, plan.file.shape())?;
         let object = Object::Open(&file);
-        if opaque && is_dir {
+        if free == Free::Whiteout && is_dir {
             self.upper.set_marker(object, OPAQUE, b"y")?;
         }
-        let stored = self.upper.give_owner(&file, &wanted)?;
+        let stat = self.upper.give_owner(&file, &wanted)?;
         if let Some(default) = plan.default_acl.as_ref().filter(|_| is_dir) {
             object.set_xattr(acl::DEFAULT.as_ref(), default, XattrFlags::empty())?;
         }
         if let Some((access, _)) = &inherited {
             object.set_xattr(acl::ACCESS.as_ref(), access, XattrFlags::empty())?;
         }
-        self.upper.give_permissions(&file, &wanted, stored)?;
-        Ok((staged, file, stored))
+        self.upper.give_permissions(&file, &wanted, stat)?;
+        Ok((staged, file, stat))
     }
 
     fn node_for_new(
         &self,
         handle: Handle,
-        stored: bool,
+        stat: Stat,
         plan: &Plan<'_>,
     ) -> Result<(Arc<Node>, Metadata)> {
         let mut real = self.upper.metadata(&handle)?;
-        let mut state = State::new(self.tree.inodes.numbering.of(&real), Storage::Upper, None);
-        (state.stored_stat, state.bare) = (stored, plan.default_acl.is_none());
+        let bare = plan.default_acl.is_none();
         // Bits that the server's own umask took.
         let missing = plan.permissions() & 0o777 & !real.permissions;
-        if missing != 0 && !stored && state.bare && real.kind != FileKind::Symlink {
+        if missing != 0 && stat == Stat::Real && bare && real.kind != FileKind::Symlink {
             real.permissions |= missing;
             self.upper.set_permissions(&handle, real.permissions)?;
         }
-        if stored {
+        if stat == Stat::Stored {
             self.upper.markers(Object::Open(&handle), &mut real)?;
         }
-        state.no_setid = real.permissions & (SETUID | SETGID) == 0;
-        let node = Node::new(real.kind, state);
+        let no_setid = real.permissions & (SETUID | SETGID) == 0;
+        let file = UpperFile { copied: false, stat, bare, no_setid };
+        let node = Node::new(real.kind, self.tree.inodes.numbering.of(&real), file.over(None));
         self.tree.cache_upper(&node, handle);
         Ok((node, real))
     }

@@ -123,7 +123,7 @@ impl Overlay {
     }
 
     fn contents_for_client(&self, node: &Arc<Node>) -> Result<Contents> {
-        let lower = node.state().visible_lower();
+        let lower = node.visible_lower();
         lower.map_or(Ok(()), |lower| self.recorder.note_read(&lower))?;
         self.tree.contents(node)
     }
@@ -131,12 +131,12 @@ impl Overlay {
 
 impl Writer<'_> {
     fn has_setid(&self, node: &Node, file: &Handle) -> Result<bool> {
-        if node.state().no_setid {
+        if node.upper_file().no_setid {
             return Ok(false);
         }
         let _copying = node.copying.lock();
         let has_setid = self.upper.node_metadata(node, file)?.permissions & (SETUID | SETGID) != 0;
-        node.state().no_setid = !has_setid;
+        node.edit_upper_file(|file| file.no_setid = !has_setid);
         Ok(has_setid)
     }
 
@@ -148,7 +148,7 @@ impl Writer<'_> {
         file: &Handle,
         write: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let (object, bare) = (Object::Open(file), node.state().bare);
+        let (object, bare) = (Object::Open(file), node.upper_file().bare);
         let loses_setid = !self.tree.policy.real_root && self.has_setid(node, file)?;
         let read = || -> Result<_> {
             let permissions = loses_setid.then(|| self.upper.metadata(file)).transpose()?;

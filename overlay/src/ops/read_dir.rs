@@ -64,14 +64,14 @@ impl Overlay {
             |name: &OsStr, at| self.offer(&node, (name, at), &mut unsearchable, &mut take);
         // Also the lower part of a directory that no longer shows it, so that positions hold.
         let first_lower = directory.positions.lock().first_lower.as_deref().cloned();
-        let lower = first_lower.unwrap_or_else(|| node.state().lower.clone());
+        let lower = first_lower.unwrap_or_else(|| node.state().lower().cloned());
         if let (Some(lower), Ok(start)) =
             (&lower, u32::try_from(position.saturating_sub(AFTER_DOTS)))
         {
             let names = self.tree.index.names(lower, start)?;
             directory.was_listed.store(true, Relaxed);
             // A live folder may have changed while it was first listed.
-            if !node.state().lower.as_ref().is_some_and(|now| now.has_listing_of(lower)) {
+            if !node.state().lower().is_some_and(|now| now.has_listing_of(lower)) {
                 let first = || Some(lower.clone()).into();
                 directory.positions.lock().first_lower.get_or_insert_with(first);
             }

@@ -11,32 +11,38 @@ use crate::inode::{Node, NodeId};
 use crate::overlay::Overlay;
 use crate::tree::{Dir, check_name};
 
+#[derive(Clone, Copy)]
+pub(super) enum Removal {
+    Unlink,
+    RemoveDir,
+}
+
 impl Overlay {
     /// Removes a name that is not a directory's. The file stays usable until it is forgotten.
     pub fn unlink(&self, parent: NodeId, name: &OsStr) -> Result<()> {
-        self.remove(parent, name, false)
+        self.remove(parent, name, Removal::Unlink)
     }
 
     /// Removes an empty directory.
     pub fn remove_dir(&self, parent: NodeId, name: &OsStr) -> Result<()> {
-        self.remove(parent, name, true)
+        self.remove(parent, name, Removal::RemoveDir)
     }
 
-    fn remove(&self, parent: NodeId, name: &OsStr, as_dir: bool) -> Result<()> {
+    fn remove(&self, parent: NodeId, name: &OsStr, removal: Removal) -> Result<()> {
         check_name(name)?;
         let (_request, parent) = self.start_write(parent)?;
         self.change(|writer| {
             loop {
                 let node = self.tree.child(&parent, name)?.ok_or(Errno::NOENT)?;
                 writer.check_may_lose_name(&parent, name, &node)?;
-                writer.check_removable(&node, as_dir)?;
+                writer.check_removable(&node, removal)?;
                 writer.prepare_removal(&node)?;
                 writer.copy_up(&parent, Need::Attributes)?;
                 let locked = self.tree.lock([&parent, &node])?;
                 if !node.is_at(&parent, name) {
                     continue;
                 }
-                if as_dir {
+                if node.is_dir() {
                     self.tree.require_empty(locked.dir(&node)?)?;
                 }
                 return writer.remove_locked(locked.dir(&parent)?, name, &node);
@@ -54,7 +60,7 @@ impl Writer<'_> {
         node: &Arc<Node>,
     ) -> Result<()> {
         self.tree.permit_removal(parent, node)?;
-        let lower = parent.state().visible_lower();
+        let lower = parent.visible_lower();
         match lower.map_or(Ok(false), |dir| self.tree.index.is_mount_root(&dir, name))? {
             true => Err(Errno::BUSY.into()),
             false => Ok(()),
@@ -62,12 +68,14 @@ impl Writer<'_> {
     }
 
     /// Asked before anything is copied up for a removal that cannot happen.
-    pub(super) fn check_removable(&self, node: &Arc<Node>, as_dir: bool) -> Result<()> {
-        match (as_dir, node.is_dir()) {
-            (true, false) => Err(Errno::NOTDIR.into()),
-            (false, true) => Err(Errno::ISDIR.into()),
-            (true, true) => self.tree.reading(node, |dir| self.tree.require_empty(dir)),
-            (false, false) => Ok(()),
+    pub(super) fn check_removable(&self, node: &Arc<Node>, removal: Removal) -> Result<()> {
+        match (removal, node.is_dir()) {
+            (Removal::RemoveDir, false) => Err(Errno::NOTDIR.into()),
+            (Removal::Unlink, true) => Err(Errno::ISDIR.into()),
+            (Removal::RemoveDir, true) => {
+                self.tree.reading(node, |dir| self.tree.require_empty(dir))
+            }
+            (Removal::Unlink, false) => Ok(()),
         }
     }
 

@@ -10,8 +10,9 @@ use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
+use super::remove::Removal;
 use crate::copy_up::{Need, Writer};
-use crate::inode::{Node, NodeId, Storage};
+use crate::inode::{Node, NodeId};
 use crate::options::DirRename;
 use crate::overlay::Overlay;
 use crate::tree::{Dir, Locked, Slot, Stale, check_name};
@@ -130,7 +131,9 @@ impl Writer<'_> {
             return Err(Errno::XDEV.into());
         }
         if let Some(replaced) = &planned.replaced {
-            self.check_removable(replaced, planned.source.is_dir())?;
+            let removal =
+                if planned.source.is_dir() { Removal::RemoveDir } else { Removal::Unlink };
+            self.check_removable(replaced, removal)?;
         }
         Ok(Some(planned))
     }
@@ -159,7 +162,7 @@ impl Writer<'_> {
 
     /// Lets a metacopy file find its data under any name.
     pub(super) fn anchor_lower_data(&self, node: &Arc<Node>) -> Result<()> {
-        let Some(lower) = node.state().visible_lower() else { return Ok(()) };
+        let Some(lower) = node.visible_lower() else { return Ok(()) };
         let path = lower.path()?;
         if path.as_os_str().len() > LONGEST_REDIRECT {
             return self.copy_up(node, Need::Data);
@@ -246,14 +249,10 @@ impl Writer<'_> {
         destination: &Dir<'_>,
     ) -> Result<()> {
         let object = Object::At(dir.writable()?, name);
-        let (lower, copied) = {
-            let state = node.state();
-            (state.visible_lower(), state.copied)
-        };
-        if copied {
+        if node.upper_file().copied {
             self.expect_copies(destination)?;
         }
-        match lower {
+        match node.visible_lower() {
             _ if !node.is_dir() => Ok(()),
             None if destination.lower.is_some() => self.upper.set_marker(object, OPAQUE, b"y"),
             None => Ok(()),
@@ -274,5 +273,5 @@ impl Writer<'_> {
 }
 
 fn has_lower_entries(node: &Node) -> bool {
-    node.is_dir() && node.storage() != Storage::Upper
+    node.is_dir() && !node.is_all_upper()
 }

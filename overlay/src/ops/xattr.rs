@@ -89,7 +89,7 @@ impl Overlay {
             let object = Object::Open(&file);
             // A copy-up of the data puts back the capability and mode that it found.
             let _copying = node.copying.lock();
-            node.state().bare &= !affects_access(name);
+            node.edit_upper_file(|file| file.bare &= !affects_access(name));
             writer.upper.as_owner(&[object], || Ok(object.set_xattr(&key, value, flags)?))?;
             match name == acl::ACCESS {
                 true => writer.follow_acl(&node, &file, caller),

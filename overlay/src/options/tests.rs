@@ -96,10 +96,10 @@ fn checking_resolves_paths_and_dependencies_once() {
     let here = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
     let here = here.canonicalize().unwrap();
     let mut config =
-        parse("lowerdir=src/./config/,upperdir=src/../new/upper/,metacopy=on").unwrap();
+        parse("lowerdir=src/./options/,upperdir=src/../new/upper/,metacopy=on").unwrap();
     config.create_upper = true;
     let checked = config.checked().unwrap();
-    assert_eq!(checked.lowers, [here.join("src/config")]);
+    assert_eq!(checked.lowers, [here.join("src/options")]);
     assert_eq!(checked.work, Some(here.join("new/upper.work")));
     assert_eq!(checked.redirect_dir, Some(RedirectDir::On));
     assert_eq!(checked.checked().unwrap(), checked);

@@ -138,7 +138,8 @@ impl Retention {
             }
             let Ok(node) = self.overlay.tree.inodes.get(id) else { return false };
             let state = node.state();
-            let (places, is_sure) = (state.places.clone(), state.ino == id.0 && !state.hard_linked);
+            let (places, is_sure) =
+                (state.places.clone(), state.ino == id.0 && !state.is_lower_link());
             drop(state);
             match &*places {
                 [] => {}

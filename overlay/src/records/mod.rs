@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 pub(crate) use self::binding::Binding;
 pub(crate) use self::log::{Log, Record, Records};
-pub(crate) use self::recorder::Recorder;
+pub(crate) use self::recorder::{Cover, Recorder};
 pub(crate) use self::stamp::{
     Base, Stamp, belongs_to_place, has_changed, is_same_id, is_unknown_id,
 };

@@ -44,6 +44,14 @@ struct State {
     log: Option<Arc<Log>>,
 }
 
+/// What covers a lower entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cover {
+    /// A copy with all of its data.
+    WholeCopy,
+    Other,
+}
+
 impl Recorder {
     pub(crate) fn new(config: &Config) -> Result<Self> {
         let open =
@@ -100,36 +108,30 @@ impl Recorder {
         node: &Node,
         lower: &Entry,
         now: &Metadata,
-        keeps_data: bool,
+        cover: Cover,
     ) -> Result<()> {
         let places = node.state().places.clone();
         if !self.is_on || places.len() < 2 {
-            return self.stamp(tree, lower, now, keeps_data);
+            return self.stamp(tree, lower, now, cover);
         }
-        let base = self.base_of(tree, lower, now, keeps_data)?;
+        let base = self.base_of(tree, lower, now, cover)?;
         for place in places.iter() {
-            let Some(dir) = place.parent.state().lower.clone() else { continue };
+            let Some(dir) = place.parent.state().lower().cloned() else { continue };
             self.record(tree, &dir.path()?.join(&*place.name), base)?;
         }
         Ok(())
     }
 
-    /// `lower` is about to be covered: by a copy that `keeps_data`, or by anything else.
-    fn stamp(&self, tree: &Tree, lower: &Entry, now: &Metadata, keeps_data: bool) -> Result<()> {
+    /// `lower` is about to be covered.
+    fn stamp(&self, tree: &Tree, lower: &Entry, now: &Metadata, cover: Cover) -> Result<()> {
         if !self.is_on {
             return Ok(());
         }
-        self.record(tree, &lower.path()?, self.base_of(tree, lower, now, keeps_data)?)
+        self.record(tree, &lower.path()?, self.base_of(tree, lower, now, cover)?)
     }
 
-    fn base_of(
-        &self,
-        tree: &Tree,
-        lower: &Entry,
-        now: &Metadata,
-        keeps_data: bool,
-    ) -> Result<Base> {
-        Ok(match !now.is_dir() && self.is_overtaken(&lower.path()?, now, keeps_data) {
+    fn base_of(&self, tree: &Tree, lower: &Entry, now: &Metadata, cover: Cover) -> Result<Base> {
+        Ok(match !now.is_dir() && self.is_overtaken(&lower.path()?, now, cover) {
             true => Base::Overtaken,
             false => Base::Was(Stamp::of(&tree.index, lower, now)?),
         })
@@ -138,7 +140,7 @@ impl Recorder {
     /// `node` is about to lose its name.
     pub(crate) fn stamp_removal(&self, tree: &Tree, node: &Node) -> Result<()> {
         let is_taken = self.is_on && !node.has_upper();
-        let Some(lower) = node.state().visible_lower().filter(|_| is_taken) else { return Ok(()) };
+        let Some(lower) = node.visible_lower().filter(|_| is_taken) else { return Ok(()) };
         // A file's `ctime` vouches for a stored owner too, which saves a call to look for one.
         let now = match node.is_dir() || tree.index.rules().stat_override.is_some() {
             true => tree.index.metadata(&lower),
@@ -148,7 +150,7 @@ impl Recorder {
             Err(error) if error.is(Errno::STALE) || error.is(Errno::NOENT) => {
                 self.record(tree, &lower.path()?, Base::Absent)
             }
-            now => self.stamp(tree, &lower, &now?, false),
+            now => self.stamp(tree, &lower, &now?, Cover::Other),
         }
     }
 
@@ -161,7 +163,7 @@ impl Recorder {
     }
 
     /// Whether what is about to cover a file may stem from an older version of it.
-    fn is_overtaken(&self, path: &Path, now: &Metadata, keeps_data: bool) -> bool {
+    fn is_overtaken(&self, path: &Path, now: &Metadata, cover: Cover) -> bool {
         let since = self.state.lock().since;
         let Some(reads) = &self.reads else {
             return has_changed(now, since.max(self.refreshed()));
@@ -170,7 +172,7 @@ impl Recorder {
             let reads = reads.lock();
             match reads.get(&hash(path.as_os_str().as_bytes())) {
                 Some(&read) => has_changed(now, read),
-                None => !keeps_data || reads.len() >= MOST_READS,
+                None => cover == Cover::Other || reads.len() >= MOST_READS,
             }
         }
     }

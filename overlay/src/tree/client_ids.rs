@@ -45,7 +45,7 @@ impl Tree {
             let granted = foreign.granted();
             // The kernel never caches the root's ACL, so it would ask for it on each path that a
             // stranger resolves. An owner's rights are in the mode.
-            let is_machines_root = Arc::ptr_eq(node, &self.root) && node.state().stored_stat;
+            let is_machines_root = Arc::ptr_eq(node, &self.root) && node.has_stored_stat();
             is_theirs = is_machines_root
                 || granted & WRITE != 0 && file.kind != FileKind::Symlink
                 || foreign.has_acl && granted != file.permissions & 7
@@ -101,7 +101,7 @@ impl Tree {
     /// No directory may be locked.
     fn foreign(&self, node: &Arc<Node>) -> Result<Option<Foreign<'_>>> {
         // An upper file has the owner that the server could give it, unless one is stored.
-        if self.policy.user.is_none() || node.has_upper() && !node.state().stored_stat {
+        if self.policy.user.is_none() || node.has_upper() && !node.has_stored_stat() {
             return Ok(None);
         }
         self.as_foreign(node, self.real_metadata(node)?)

@@ -10,7 +10,7 @@ use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
 use super::Tree;
-use crate::inode::{Anchor, Node, Storage};
+use crate::inode::{Anchor, Layer, Node};
 use crate::sys;
 use crate::upper::Upper;
 use crate::work::Staged;
@@ -38,7 +38,7 @@ impl Tree {
     pub(crate) fn contents(&self, node: &Arc<Node>) -> Result<Contents> {
         require_file(node)?;
         let state = node.state();
-        let (lower, open) = (state.visible_lower(), state.lower_data());
+        let (lower, open) = (state.visible_lower(), state.cached(Layer::Lower));
         drop(state);
         let Some(lower) = lower else {
             return self.upper_handle(node, Access::Read).map(Contents::whole);
@@ -49,17 +49,14 @@ impl Tree {
         let contents = self.index.open_data(&lower).map_err(|error| self.as_missing(error))?;
         if let Some(handle) = contents.as_whole() {
             let cached = Cached::new(self.index.descriptors(), handle.clone());
-            let mut state = node.state();
-            if state.storage != Storage::Upper {
-                (state.cached, state.caches_lower) = (cached, true);
-            }
+            node.state().cache(Layer::Lower, cached);
         }
         Ok(contents)
     }
 
     pub(crate) fn cache_upper(&self, node: &Node, handle: Handle) -> Arc<Handle> {
         let handle = Arc::new(handle);
-        node.state().cache_upper(self.index.descriptors(), handle.clone());
+        node.state().cache(Layer::Upper, Cached::new(self.index.descriptors(), handle.clone()));
         handle
     }
 
@@ -120,12 +117,12 @@ impl Tree {
         name: &OsStr,
     ) -> Result<Option<Anchor>> {
         let mut state = node.state();
-        if state.storage == Storage::Lower {
+        if !state.has_upper() {
             return Ok(None);
         }
         let needs_name = upper.needs_names() && !node.is_dir();
-        if needs_name && !state.caches_lower {
-            state.cached = Cached::default();
+        if needs_name {
+            state.close(Layer::Upper);
         }
         let open = state.upper_handle().filter(|_| !needs_name);
         drop(state);

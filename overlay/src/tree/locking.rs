@@ -35,7 +35,7 @@ impl<'a> Dir<'a> {
         if node.is_removed() {
             return Some(Self { node, upper: None, lower: None });
         }
-        let lower = node.state().visible_lower();
+        let lower = node.visible_lower();
         (node.has_upper() == upper.is_some()).then_some(Self { node, upper, lower })
     }
 

@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use plyfs_layer_index::host::{Access, Handle, Object, is_plain_name};
 use plyfs_layer_index::markers::{self, Markers, Redirect};
@@ -12,7 +11,7 @@ use rustix::io::Errno;
 
 use super::Tree;
 use super::locking::Dir;
-use crate::inode::{Node, NodeId, State, Storage};
+use crate::inode::{Backing, Node, NodeId, UpperFile};
 use crate::upper::Upper;
 
 pub(crate) const NAME_MAX: usize = 255;
@@ -112,10 +111,10 @@ impl Tree {
         let Some((entry, real)) = self.find_lower(dir, name)? else {
             return Ok(Slot::Empty);
         };
-        let mut state = State::new(self.inodes.numbering.of(&real), Storage::Lower, Some(entry));
-        state.hard_linked = real.is_hard_linked();
-        let shared = self.policy.index && state.hard_linked;
-        let node = Node::new(real.kind, state);
+        let hard_linked = real.is_hard_linked();
+        let backing = Backing::Lower { entry: Some(entry), hard_linked };
+        let node = Node::new(real.kind, self.inodes.numbering.of(&real), backing);
+        let shared = self.policy.index && hard_linked;
         let node = if shared { self.inodes.links.share(&real, node) } else { node };
         settle(dir, name, node, real)
     }
@@ -171,17 +170,12 @@ impl Tree {
             Some((_, lower)) if lower.is_dir() => Some(self.inodes.numbering.of(lower)),
             _ => self.kept_number(upper, object, &real, &markers)?,
         };
-        let storage = if lower.is_some() { Storage::Both } else { Storage::Upper };
         let ino = kept.unwrap_or_else(|| self.inodes.numbering.of(&real));
-        let mut state = State::new(ino, storage, lower.map(|(entry, _)| entry));
-        state.copied = kept.is_some();
-        state.stored_stat = markers.stored_stat.is_some();
-        state.bare = markers.bare;
-        let mut node = Node::new(real.kind, state);
+        let file = UpperFile { copied: kept.is_some(), ..UpperFile::marked(&markers) };
+        let mut node = Node::new(real.kind, ino, file.over(lower.map(|(entry, _)| entry)));
         if let Some(opened) = opened {
             self.cache_upper(&node, opened);
-            node.directory()?.impure.store(markers.impure, Relaxed);
-            node.directory()?.unsynced.store(markers.impure, Relaxed);
+            node.directory()?.mark(&markers);
         } else if real.is_hard_linked() || markers.metacopy {
             // A metacopy file may have got a second name since, and two nodes would each fill it.
             node = self.inodes.links.share(&real, node);

@@ -6,7 +6,7 @@ use plyfs_layer_index::host::Access;
 use plyfs_layer_index::{Entry, Metadata, Result};
 
 use super::Tree;
-use crate::inode::{Node, Storage};
+use crate::inode::{Backing, Node};
 
 impl Tree {
     /// No directory may be locked.
@@ -29,9 +29,9 @@ impl Tree {
 
     pub(crate) fn lower_only(&self, node: &Node) -> Option<Entry> {
         let state = node.state();
-        match state.storage {
-            Storage::Lower if self.live.is_some() => state.open_lower(),
-            Storage::Lower => state.lower.clone(),
+        match state.backing() {
+            Backing::Lower { .. } if self.live.is_some() => state.open_lower(),
+            Backing::Lower { entry, .. } => entry.clone(),
             _ => None,
         }
     }
@@ -44,9 +44,11 @@ impl Tree {
         real.uid = self.policy.ids.users.shown_owner(real.uid);
         real.gid = self.policy.ids.groups.shown_owner(real.gid);
         let removed = state.places.is_empty() && !Arc::ptr_eq(node, &self.root);
-        let merged = state.storage == Storage::Both
-            || state.visible_lower().is_some_and(|lower| lower.is_merged());
-        if removed && (node.is_dir() || state.storage == Storage::Lower) {
+        let merged = match state.backing() {
+            Backing::Lower { entry, .. } => entry.as_ref().is_some_and(Entry::is_merged),
+            backing => matches!(backing, Backing::Merged { .. }),
+        };
+        if removed && (node.is_dir() || !state.has_upper()) {
             real.nlink = 0;
         } else if node.is_dir() && (merged || self.policy.static_nlink) {
             // Counting the subdirectories would take a listing, and 1 tells programs so.
@@ -54,9 +56,9 @@ impl Tree {
         } else if state.parked().is_some() {
             real.nlink = real.nlink.saturating_sub(1);
         }
-        let data = state.lower.clone().filter(|_| !node.is_dir() && state.storage == Storage::Both);
-        drop(state);
-        if let Some(data) = data {
+        if let Backing::Metacopy { data, .. } = state.backing() {
+            let data = data.clone();
+            drop(state);
             real.blocks = self.index.metadata(&data)?.blocks;
         }
         Ok(real)

@@ -1,6 +1,5 @@
 //! Opening the layers as one tree.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
@@ -11,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use super::Tree;
 use super::freeze::Freezer;
 use super::live::Live;
-use crate::inode::{Anchor, Inodes, Node, Numbering, State, Storage};
+use crate::inode::{Anchor, Backing, Inodes, Node, Numbering, UpperFile};
 use crate::options::{Config, Policy, rules_for};
 use crate::sys;
 use crate::upper::{OpenError, Upper, check_layers};
@@ -56,20 +55,18 @@ impl Tree {
             index.with_top(|any| sys::make_room_for_descriptors(any, stats.len() + 2 * share))?;
         let numbering =
             Numbering::new(stats.iter().map(|root| root.filesystem), config.ino_32_bits);
-        let storage = if upper.is_some() { Storage::Both } else { Storage::Lower };
-        let root = Node::new(
-            FileKind::Directory,
-            State::new(numbering.of(&stats[0]), storage, Some(index.root())),
-        );
+        let lower = Backing::Lower { entry: Some(index.root()), hard_linked: false };
+        let root = Node::new(FileKind::Directory, numbering.of(&stats[0]), lower);
         if let Some(upper) = &upper {
             let markers = upper.markers(Object::Open(upper.root()), &mut stats[0].clone())?;
-            root.directory()?.impure.store(markers.impure, Relaxed);
-            root.directory()?.unsynced.store(markers.impure, Relaxed);
-            let is_opaque = upper.has_opaque_file(upper.root())?;
+            root.directory()?.mark(&markers);
             let mut state = root.state();
-            (state.stored_stat, state.bare) = (markers.stored_stat.is_some(), markers.bare);
-            if is_opaque {
-                state.storage = Storage::Upper;
+            state.set_backing(Backing::Merged {
+                upper: UpperFile::marked(&markers),
+                lower: index.root(),
+            });
+            if upper.has_opaque_file(upper.root())? {
+                state.leave_lower();
             }
             let (handle, _share_of_budget) = (upper.root().clone(), Arc::default());
             state.set_anchor(Some(Anchor::Pinned { handle, _share_of_budget }));

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::Cached;
 use plyfs_layer_index::{Metadata, Result, Timestamp};
 use rustix::io::Errno;
 
@@ -13,7 +12,7 @@ use super::Tree;
 use super::locking::Dir;
 use super::lookup::Slot;
 use super::stale::Stale;
-use crate::inode::Node;
+use crate::inode::{Layer, Node};
 use crate::sys::catch_panic;
 
 #[derive(Clone, Copy)]
@@ -77,7 +76,7 @@ impl Tree {
         self.inodes.expect_reuse();
         let linked = self.inodes.links.keep_only_removed();
         self.root.keep_positions();
-        self.root.state().lower = Some(self.index.root());
+        self.root.state().set_lower(Some(self.index.root()));
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
         while let Some(node) = pending.pop() {
             news.nodes.push((node.clone(), Stale::Listing));
@@ -116,8 +115,8 @@ impl Tree {
     fn close_named_files(&self) {
         for node in self.inodes.all() {
             let mut state = node.state();
-            if !state.places.is_empty() && !state.caches_lower {
-                state.cached = Cached::default();
+            if !state.places.is_empty() {
+                state.close(Layer::Upper);
             }
         }
     }
@@ -152,7 +151,7 @@ impl Tree {
             self.inodes.retire_number(node);
             // A lower entry is reached by its name, which is now another file's or nobody's.
             if node.is_removed() && !node.is_dir() && !had_upper {
-                node.state().lower = None;
+                node.state().set_lower(None);
             }
             return Ok(None);
         };
@@ -191,7 +190,7 @@ impl Tree {
     fn keep_identity(&self, node: &Arc<Node>, ino: u64, old_ino: u64) {
         let mut state = node.state();
         let own = std::mem::replace(&mut state.ino, ino);
-        let joins_names = !self.policy.index && state.hard_linked && state.places.len() > 1;
+        let joins_names = !self.policy.index && state.is_lower_link() && state.places.len() > 1;
         drop(state);
         if own != old_ino {
             self.inodes.numbering.release(old_ino, |_| true);

@@ -20,7 +20,9 @@ impl Tree {
     }
 
     pub(crate) fn xattr_of(&self, node: &Arc<Node>, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        if node.state().bare && affects_access(name) || self.require_xattr_support(name).is_err() {
+        if node.upper_file().bare && affects_access(name)
+            || self.require_xattr_support(name).is_err()
+        {
             return Ok(None);
         }
         let mut values =

@@ -16,7 +16,7 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
 use super::Upper;
-use crate::inode::Node;
+use crate::inode::{Node, Stat};
 use crate::sys;
 use crate::work::{Shape, Staged};
 
@@ -55,19 +55,19 @@ impl Upper {
         PORTABLE && wanted.kind == Some(FileKind::Socket) && self.rules.stored_owners
     }
 
-    /// Gives a staged file its owner. Returns whether that had to be stored in an attribute.
-    pub(crate) fn give_owner(&self, file: &Handle, wanted: &StoredStat) -> Result<bool> {
+    /// Gives a staged file its owner.
+    pub(crate) fn give_owner(&self, file: &Handle, wanted: &StoredStat) -> Result<Stat> {
         // Only a regular file or a directory is opened for more than its attributes.
         let can_store =
             wanted.kind.is_some_and(holds_attributes) || file.access() > Access::Inspect;
         let stands_in = can_store && !wanted.kind.is_some_and(holds_attributes);
         if stands_in || self.overrides() && can_store && !self.needs_nothing_stored(wanted) {
-            return self.store(file, wanted).map(|()| true);
+            return self.store(file, wanted).map(|()| Stat::Stored);
         }
         match file.set_owner(Some(wanted.uid), Some(wanted.gid)) {
-            Ok(()) => Ok(false),
+            Ok(()) => Ok(Stat::Real),
             Err(Errno::PERM | Errno::INVAL) if can_store && self.rules.stored_owners => {
-                self.store(file, wanted).map(|()| true)
+                self.store(file, wanted).map(|()| Stat::Stored)
             }
             Err(errno) => Err(errno.into()),
         }
@@ -78,13 +78,13 @@ impl Upper {
         &self,
         file: &Handle,
         wanted: &StoredStat,
-        stored: bool,
+        stat: Stat,
     ) -> Result<()> {
         // The real file is the server's, so it must not run as its owner or group.
         let harmless = wanted.permissions & 0o1777;
         match wanted.kind {
             Some(FileKind::Symlink) => Ok(()),
-            _ if !stored => self.set_permissions(file, wanted.permissions),
+            _ if stat == Stat::Real => self.set_permissions(file, wanted.permissions),
             _ if self.overrides() => self.set_permissions(file, harmless | owner_needs(wanted)),
             _ => self.set_permissions(file, harmless),
         }
@@ -98,7 +98,7 @@ impl Upper {
         change: impl FnOnce(&mut StoredStat),
         really: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let stored = node.state().stored_stat;
+        let stored = node.has_stored_stat();
         let may_begin_storing = self.overrides() && holds_attributes(node.kind);
         if !stored && !may_begin_storing {
             return really();
@@ -106,12 +106,12 @@ impl Upper {
         let mut new = StoredStat::of(&self.node_metadata(node, file)?);
         change(&mut new);
         self.store(file, &new)?;
-        node.state().stored_stat = true;
-        self.give_permissions(file, &new, true)
+        node.edit_upper_file(|file| file.stat = Stat::Stored);
+        self.give_permissions(file, &new, Stat::Stored)
     }
 
     pub(crate) fn change_mode(&self, node: &Node, file: &Handle, permissions: u32) -> Result<()> {
-        node.state().no_setid = false;
+        node.edit_upper_file(|file| file.no_setid = false);
         let really = || self.set_permissions(file, permissions);
         self.set_stat(node, file, |stat| stat.permissions = permissions, really)
     }
@@ -119,7 +119,7 @@ impl Upper {
     /// The attributes of the upper `file` of `node`, with any stored owner.
     pub(crate) fn node_metadata(&self, node: &Node, file: &Handle) -> Result<Metadata> {
         let mut real = self.metadata(file)?;
-        if node.state().stored_stat {
+        if node.has_stored_stat() {
             self.markers(Object::Open(file), &mut real)?;
         }
         Ok(real)
@@ -127,7 +127,7 @@ impl Upper {
 
     /// Whether a refused change of owner could be stored once `node` is a stand-in.
     pub(crate) fn could_stand_in(&self, node: &Node) -> bool {
-        self.overrides() && !holds_attributes(node.kind) && !node.state().stored_stat
+        self.overrides() && !holds_attributes(node.kind) && !node.has_stored_stat()
     }
 
     /// Stages what stands for the symlink or special file `old`, whose attributes are `real`.
@@ -140,7 +140,7 @@ impl Upper {
         let (staged, file) = stage_stand_in(self, &target.unwrap_or_default())?;
         let wanted = StoredStat::of(real);
         self.store(&file, &wanted)?;
-        self.give_permissions(&file, &wanted, true)?;
+        self.give_permissions(&file, &wanted, Stat::Stored)?;
         sys::restore_times(&file, real)?;
         Ok((staged, file))
     }

@@ -16,7 +16,6 @@ use rustix::process::{getegid, geteuid};
 use super::Upper;
 use super::arrivals::Arrivals;
 use super::error::OpenError;
-use super::walk::Walk;
 use crate::options::{Config, INCOMPATIBLE, VOLATILE, WORK, feature_marker, rules_for};
 use crate::posix::acl;
 use crate::work::{LINKING, OwnerAccess, Shape, Work, make};
@@ -106,17 +105,13 @@ impl Upper {
         Ok(())
     }
 
-    pub(super) fn recovering(&self) -> Walk<'_> {
-        Walk { access: Some(&self.access), verb: "recover" }
-    }
-
     /// A copy that did not get all of its names loses those it got, and the lower file shows again.
     fn undo_links(&self, name: &OsStr) -> Result<()> {
         let Some(copy) = self.work.dir().metadata_of(name)?.filter(|copy| copy.is_hard_linked())
         else {
             return Ok(());
         };
-        self.recovering().run(&self.root, |(dir, name), _, found| {
+        self.walk("recover", |(dir, name), _, found| {
             if (found.filesystem, found.ino) == (copy.filesystem, copy.ino) {
                 self.keeping_times(dir, || self.remove((dir, name), found.kind))?;
                 self.sync(dir)?;

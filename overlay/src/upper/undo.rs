@@ -71,7 +71,7 @@ impl Upper {
         }
         let notes_on = |ino| notes.iter().filter(move |note| note.0 == ino).map(|note| note.1);
         notes_on(self.root.metadata()?.ino).try_for_each(|note| self.undo(&self.root, note))?;
-        self.recovering().run(&self.root, |(dir, name), _, found| {
+        self.walk("recover", |(dir, name), _, found| {
             notes_on(found.ino).try_for_each(|note| {
                 self.undo(&self.open(dir, name, found.kind, Access::Inspect)?, note)
             })

@@ -8,6 +8,7 @@ use plyfs_layer_index::host::{Access, At, Handle, Object};
 use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
+use super::Upper;
 use crate::work::OwnerAccess;
 
 /// A walk, by what it does about a mode that is in its way.
@@ -34,6 +35,17 @@ pub(crate) fn visit_layer(
     visit: impl FnMut(At<'_>, &Path, &Metadata) -> Result<()>,
 ) -> Result<()> {
     Walk { access: None, verb: "read" }.run(root, visit)
+}
+
+impl Upper {
+    /// Visits this layer as [`Walk::run`] does, whatever the modes of its folders.
+    pub(crate) fn walk(
+        &self,
+        verb: &'static str,
+        visit: impl FnMut(At<'_>, &Path, &Metadata) -> Result<()>,
+    ) -> Result<()> {
+        Walk { access: Some(&self.access), verb }.run(&self.root, visit)
+    }
 }
 
 impl Walk<'_> {

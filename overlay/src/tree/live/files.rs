@@ -7,7 +7,7 @@ use plyfs_layer_index::{Entry, Error, FileKind, Metadata, Result, Version};
 use rustix::io::Errno;
 
 use super::Live;
-use crate::inode::{Anchor, Node, Place, Storage};
+use crate::inode::{Anchor, Layer, Node, Place};
 use crate::tree::Tree;
 use crate::tree::lookup::Slot;
 use crate::tree::stale::Stale;
@@ -89,7 +89,8 @@ impl Tree {
             return;
         }
         let mut state = node.state();
-        state.lower = state.lower.as_ref().map(|lower| lower.in_version(now));
+        let current = state.lower().map(|lower| lower.in_version(now));
+        state.set_lower(current);
         drop(state);
         self.report(node, Stale::Data);
     }
@@ -97,13 +98,14 @@ impl Tree {
     /// Makes a lower file independent of its name, if it is open and the budget has room.
     pub(super) fn without_name(&self, node: &Node) -> Option<Entry> {
         let mut state = node.state();
-        let lower = state.lower.clone().filter(|_| state.storage == Storage::Lower)?;
+        let lower = state.lower().filter(|_| !state.has_upper())?.clone();
         // A file of an image has no version, and never goes.
         if lower.is_pinned() || lower.version().is_none() {
             return Some(lower);
         }
-        let pinned = lower.through(state.lower_data()?, Some(self.share_of_budget()?));
-        Some(state.lower.insert(pinned).clone()).filter(Entry::is_pinned)
+        let pinned = lower.through(state.cached(Layer::Lower)?, Some(self.share_of_budget()?));
+        state.set_lower(Some(pinned.clone()));
+        Some(pinned).filter(Entry::is_pinned)
     }
 
     /// Kernel overlayfs copies a file up when it is opened for writing, and the copy then hides what

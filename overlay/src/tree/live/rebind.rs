@@ -11,7 +11,7 @@ use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{Entry, Metadata, Result};
 use rustix::io::Errno;
 
-use crate::inode::{Anchor, Node, Place, Storage, Watch};
+use crate::inode::{Anchor, Backing, Layer, Node, Place, Watch};
 use crate::tree::Tree;
 use crate::tree::locking::Dir;
 use crate::tree::stale::Stale;
@@ -38,7 +38,8 @@ impl Tree {
     pub(super) fn list_again(&self, dir: &Node) {
         dir.keep_positions();
         let mut state = dir.state();
-        state.lower = state.lower.as_ref().and_then(|lower| lower.beneath(0));
+        let unlisted = state.lower().and_then(|lower| lower.beneath(0));
+        state.set_lower(unlisted);
         drop(state);
         self.report(dir, Stale::Listing);
     }
@@ -104,7 +105,7 @@ impl Tree {
         fresh: Option<Entry>,
         evidence: Evidence,
     ) -> Result<bool> {
-        let old = node.state().visible_lower();
+        let old = node.visible_lower();
         let is_same = match (&old, &fresh) {
             (Some(old), Some(fresh)) => evidence < Evidence::Renamed && old.has_parts_of(fresh),
             (old, fresh) => old.is_none() && fresh.is_none(),
@@ -127,10 +128,10 @@ impl Tree {
         }
         node.keep_positions();
         let mut state = node.state();
-        if state.storage != Storage::Lower {
-            state.storage = if fresh.is_some() { Storage::Both } else { Storage::Upper };
+        match state.upper_file() {
+            Some(&mut upper) => state.set_backing(upper.over(fresh)),
+            None => state.set_lower(fresh),
         }
-        state.lower = fresh;
         drop(state);
         *node.directory()?.watch.lock() = Watch::NotYet;
         self.inodes.expect_reuse();
@@ -166,15 +167,21 @@ impl Tree {
             return Ok(());
         };
         let mut state = node.state();
-        state.hard_linked = real.is_hard_linked();
-        state.lower = match (state.lower.take(), version) {
+        let entry = match (state.lower(), version) {
             (Some(old), Some(version)) if is_same_file && old.is_pinned() => {
-                Some(old.in_version(version))
+                old.in_version(version)
             }
-            _ => Some(entry),
+            _ => entry,
         };
+        // A copy-up may have ended since `old` was read.
+        if !state.has_upper() {
+            state.set_backing(Backing::Lower {
+                entry: Some(entry),
+                hard_linked: real.is_hard_linked(),
+            });
+        }
         if !is_same_file {
-            state.cached = Default::default();
+            state.close(Layer::Lower);
         }
         drop((state, copying));
         self.report(node, Stale::Data);
@@ -194,7 +201,7 @@ impl Tree {
         self.inodes.retire_number(node);
         self.inodes.expect_reuse();
         if node.is_removed() && !node.is_dir() {
-            node.state().lower = kept;
+            node.state().set_lower(kept);
         }
         self.report(parent, Stale::Name(name));
     }

@@ -175,7 +175,7 @@ impl Tree {
         if !matches!(*directory.watch.lock(), Watch::NotYet) {
             return;
         }
-        let Some(lower) = node.state().visible_lower() else { return };
+        let Some(lower) = node.visible_lower() else { return };
         let Err(error) = self.add_watches(node, &lower) else {
             *directory.watch.lock() = Watch::Watched;
             return;
@@ -227,7 +227,7 @@ impl Tree {
     }
 
     fn check_listing_unless_watched(&self, node: &Arc<Node>) {
-        let lower = node.state().visible_lower();
+        let lower = node.visible_lower();
         let (Some(lower), Ok(directory), true) = (lower, node.directory(), is_unwatched(node))
         else {
             return;
