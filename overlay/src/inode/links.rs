@@ -38,11 +38,17 @@ impl Links {
     }
 
     /// Before all named files are found again. Returns the others.
-    pub(crate) fn keep_only_removed(&self) -> Vec<(RealFile, Weak<Node>)> {
+    ///
+    /// A removed file stays known by its copy alone: the lower file may be gone, and its number free.
+    pub(crate) fn keep_only_removed(
+        &self,
+        is_copy: impl Fn(&Arc<Node>, RealFile) -> bool,
+    ) -> Vec<(RealFile, Weak<Node>)> {
         self.searched.lock().take();
         let known = std::mem::take(&mut *self.by_real_file.lock());
-        let (removed, named): (Vec<_>, _) = known.into_iter().partition(|(_, node)| {
-            node.upgrade().is_some_and(|node| node.is_removed() && node.has_upper())
+        let (removed, named): (Vec<_>, _) = known.into_iter().partition(|(file, node)| {
+            node.upgrade()
+                .is_some_and(|node| node.is_removed() && node.has_upper() && is_copy(&node, *file))
         });
         self.by_real_file.lock().extend(removed);
         named

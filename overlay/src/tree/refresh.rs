@@ -74,7 +74,14 @@ impl Tree {
     pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
         self.index.refresh();
         self.inodes.expect_reuse();
-        let linked = self.inodes.links.keep_only_removed();
+        let linked =
+            self.inodes.links.keep_only_removed(|node, file| match self.real_metadata(node) {
+                Ok(copy) => (copy.filesystem, copy.ino) == file,
+                Err(error) => {
+                    tracing::warn!("cannot look at a removed file: {error}");
+                    true
+                }
+            });
         self.root.keep_positions();
         self.root.state().set_lower(Some(self.index.root()));
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
