@@ -13,6 +13,7 @@ use plyfs_overlay::{Config, Overlay};
 const WRITERS: usize = 40;
 
 #[test]
+#[ignore = "needs root; ci/test runs it"]
 fn reads_pass_any_number_of_waiting_writers() {
     if std::process::id() != 1 {
         return common::run_again_in_namespaces();

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 const PANICS: usize = 40;
 
 #[test]
+#[ignore = "needs root; ci/test runs it"]
 fn a_panic_fails_its_request_alone() {
     if std::process::id() != 1 {
         return common::run_again_in_namespaces();

@@ -18,16 +18,16 @@ fn a_sound_parser_passes() {
 }
 
 #[test]
-#[should_panic = "sample panics at PLYFS_FUZZ_SEED="]
+#[should_panic = "sample fails"]
 fn a_panic_is_found() {
-    fuzz_with(Duration::MAX, |number| _ = number.checked_add(1).unwrap());
+    fuzz_with(Duration::MAX, |number| _ = u16::try_from(number).unwrap());
 }
 
 #[test]
-#[should_panic = "sample hangs at PLYFS_FUZZ_SEED="]
+#[should_panic = "sample hangs"]
 fn a_hang_is_found() {
     fuzz_with(Duration::from_millis(100), |number| {
-        if number == 0 {
+        if number != 12 {
             loop {
                 thread::park();
             }
@@ -36,7 +36,7 @@ fn a_hang_is_found() {
 }
 
 #[test]
-#[should_panic = "sample takes too much memory at PLYFS_FUZZ_SEED="]
+#[should_panic = "sample takes too much memory"]
 fn a_believed_length_is_found() {
     fuzz_with(Duration::MAX, |length| {
         black_box(Vec::<u8>::with_capacity(length.min(1 << 25) as usize));
@@ -44,7 +44,7 @@ fn a_believed_length_is_found() {
 }
 
 #[test]
-#[should_panic = "takes all mutants or none"]
+#[should_panic = "takes all inputs or none"]
 fn a_test_that_reaches_no_parser_fails() {
     Fuzzer::text("sample", &["size=12"]).run(|_| true);
 }

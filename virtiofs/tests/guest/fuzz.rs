@@ -8,7 +8,6 @@ use vm_memory::ByteValued;
 use crate::client::*;
 use crate::malformed::{naming, touching_data};
 
-const REQUESTS_PER_SEED: usize = 1500;
 const NAMES: [&str; 10] =
     ["file", "dir", "sub", "inner", "fifo", "to_folder", "to_file", "secret", "moved", "new"];
 const ATTRIBUTES: [&str; 6] = [
@@ -20,15 +19,12 @@ const ATTRIBUTES: [&str; 6] = [
     "user.containers.override_stat\0",
 ];
 
-/// SplitMix64.
-struct Random(u64);
+/// The fuzzer's input, read as choices.
+struct Choices<'a>(&'a [u8]);
 
-impl Random {
+impl Choices<'_> {
     fn below(&mut self, end: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
-        (mixed ^ mixed >> 31) as usize % end
+        self.0.split_off_first().map_or(0, |&byte| usize::from(byte) % end)
     }
 
     fn pick<T: Clone>(&mut self, among: &[T]) -> T {
@@ -36,13 +32,13 @@ impl Random {
     }
 }
 
-fn sound_request(random: &mut Random, nodes: &[u64]) -> Vec<u8> {
-    let (node, other) = (random.pick(nodes), random.pick(nodes));
-    let (name, attribute) = (random.pick(&NAMES).as_bytes(), random.pick(&ATTRIBUTES).as_bytes());
-    let change =
-        SetattrIn { valid: random.below(1 << 12) as u32, mode: 0o755, ..Default::default() };
+fn sound_request(choices: &mut Choices<'_>, nodes: &[u64]) -> Vec<u8> {
+    let (node, other) = (choices.pick(nodes), choices.pick(nodes));
+    let (name, attribute) = (choices.pick(&NAMES).as_bytes(), choices.pick(&ATTRIBUTES).as_bytes());
+    let valid = (choices.below(16) << 8 | choices.below(256)) as u32;
+    let change = SetattrIn { valid, mode: 0o755, ..Default::default() };
     let request = |opcode: Opcode, parts: &[&[u8]]| message(opcode as u32, node, parts);
-    let choices = match random.below(5) {
+    let requests = match choices.below(5) {
         0 => vec![request(Opcode::Lookup, &[name, b"\0"])],
         1 | 2 => naming(node, name, other),
         3 => touching_data(node),
@@ -62,19 +58,21 @@ fn sound_request(random: &mut Random, nodes: &[u64]) -> Vec<u8> {
             message(TMPFILE, node, &[&[0; 16]]),
         ],
     };
-    random.pick(&choices)
+    choices.pick(&requests)
 }
 
-fn damage(random: &mut Random, request: &mut Vec<u8>) {
-    let at = random.below(request.len());
-    let patch = match random.below(8) {
+fn damage(choices: &mut Choices<'_>, request: &mut Vec<u8>) {
+    let at = choices.below(request.len());
+    let patch = match choices.below(8) {
         0 => return request.truncate(at + 1),
-        1 => return request.iter_mut().skip(4).take(1).for_each(|op| *op = random.below(54) as u8),
-        2 => random.pick(&[&b"/"[..], b"..\0", b"../", b"\0"]).into(),
-        3 | 4 => {
-            random.pick(&[0, u64::MAX, 1 << 63, i64::MAX as u64, 1 << 32]).to_le_bytes().into()
+        1 => {
+            return request.iter_mut().skip(4).take(1).for_each(|op| *op = choices.below(54) as u8);
         }
-        _ => vec![random.below(256) as u8],
+        2 => choices.pick(&[&b"/"[..], b"..\0", b"../", b"\0"]).into(),
+        3 | 4 => {
+            choices.pick(&[0, u64::MAX, 1 << 63, i64::MAX as u64, 1 << 32]).to_le_bytes().into()
+        }
+        _ => vec![choices.below(256) as u8],
     };
     let start = if patch.len() == 8 { at & !3 } else { at };
     request[start..].iter_mut().zip(patch).for_each(|(byte, new)| *byte = new);
@@ -92,18 +90,18 @@ fn tame(opcode: u32, request: &mut [u8]) {
 }
 
 /// Returns how many requests succeeded.
-fn run(guest: &Guest, seed: u64) -> usize {
-    let (mut random, mut nodes, mut succeeded) = (Random(seed), vec![ROOT_ID], 0);
-    for step in 0..REQUESTS_PER_SEED {
+fn run(guest: &Guest, input: &[u8]) -> usize {
+    let (mut choices, mut nodes, mut succeeded) = (Choices(input), vec![ROOT_ID], 0);
+    while !choices.0.is_empty() {
         nodes.push(ROOT_ID);
-        let mut request = sound_request(&mut random, &nodes[nodes.len().saturating_sub(24)..]);
+        let mut request = sound_request(&mut choices, &nodes[nodes.len().saturating_sub(24)..]);
         let sound = parse::<InHeader>(&request).opcode;
-        (0..random.below(3)).for_each(|_| damage(&mut random, &mut request));
+        (0..choices.below(3)).for_each(|_| damage(&mut choices, &mut request));
         let opcode = request.get(4..8).map_or(0, parse::<u32>);
         tame(opcode, &mut request);
-        let room = if random.below(20) == 0 { 16 + random.below(200) } else { 8192 };
+        let room = if choices.below(20) == 0 { 16 + choices.below(200) } else { 8192 };
         let reply = guest.exchange(&request, room);
-        let context = || format!("seed {seed}, step {step}: {request:?}");
+        let context = || format!("{request:?}");
         assert!(!reply.windows(SECRET.len()).any(|part| part == SECRET), "{}", context());
         if reply.is_empty() {
             let silent = [Opcode::Forget, Opcode::BatchForget, Opcode::Interrupt];
@@ -129,19 +127,23 @@ fn run(guest: &Guest, seed: u64) -> usize {
 
 #[test]
 fn fuzzed_requests_are_answered_and_stay_inside_the_upper() {
-    let mut requests = 0;
-    for seed in plyfs_fuzz::seeds(12) {
+    let noise = |seed| {
+        let mut input = vec![0; 4096];
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        input
+    };
+    let sound = Vec::from_iter((0..12).map(noise));
+    plyfs_fuzz::Fuzzer::text("guest requests", &sound).rounds(40).run(|input| {
         let guest = Guest::new();
         let before = guest.protected();
         let succeeded = crate::confinement::on_own_thread(|| {
             restrict_system_calls().unwrap();
-            run(&guest, seed)
+            run(&guest, input)
         });
-        assert!(succeeded > REQUESTS_PER_SEED / 10, "seed {seed} got nowhere: {succeeded}");
         guest.send(&init()).unwrap();
-        assert_eq!(guest.overlay.nodes_held(), 1, "seed {seed}");
-        assert_eq!(guest.protected(), before, "seed {seed}");
-        requests += REQUESTS_PER_SEED;
-    }
-    println!("fuzzed virtiofs requests: {requests} inputs");
+        // A plain user's stand-ins are pinned, and keep their directories.
+        assert!(guest.overlay.nodes_held() == 1 || !plyfs_overlay::is_real_root());
+        assert_eq!(guest.protected(), before);
+        input.len() >= 4096 && succeeded > 40
+    });
 }
