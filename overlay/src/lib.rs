@@ -14,8 +14,6 @@ mod ops;
 mod options;
 mod overlay;
 mod posix;
-#[doc(hidden)]
-pub mod protocol;
 mod records;
 mod sys;
 mod tree;
@@ -26,7 +24,7 @@ mod work;
 pub use changes::visit_ids;
 pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Side, Step, check};
 pub use inode::NodeId;
-pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, XattrMode};
+pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, WayBack, XattrMode};
 pub use options::{
     ClientIds, Config, ConfigError, IdMap, IdRange, MountFlags, RedirectDir, Role, is_real_root,
 };

@@ -6,39 +6,41 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
-use plyfs_overlay::protocol::guarded;
+use plyfs_overlay::catch_panic;
 
 use super::adapter::Adapter;
+use crate::protocol::Kind;
 
 type Request = Box<dyn FnOnce(&Adapter) + Send>;
 
 /// `None` while no worker is at it.
 #[derive(Default)]
-pub(crate) struct Backlog(Mutex<Option<VecDeque<Request>>>);
+pub(super) struct Backlog(Mutex<Option<VecDeque<Request>>>);
 
 thread_local! {
     static IS_DRAINING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether this worker is at a backlog, which counts as one long request.
-pub(crate) fn is_draining() -> bool {
+pub(super) fn is_draining() -> bool {
     IS_DRAINING.get()
 }
 
 impl Backlog {
     /// Leaves `request` to the worker that is at the backlog, or becomes that worker.
-    pub(crate) fn add(&self, adapter: &Adapter, request: Request) {
+    pub(super) fn add(&self, adapter: &Adapter, request: Request) {
         let was_idle = {
             let mut waiting = self.0.lock();
             let was_idle = waiting.is_none();
             waiting.get_or_insert_default().push_back(request);
             was_idle
         };
-        adapter.aside(was_idle, || {
+        // Beside a request as long as a `SYNCFS`, another worker listens.
+        adapter.run_as(if was_idle { Kind::SyncFs } else { Kind::Other }, || {
             IS_DRAINING.set(true);
             while let Some(request) = was_idle.then(|| self.next()).flatten() {
                 // After a panic the dropped reply has answered EIO.
-                drop(guarded(|| {
+                drop(catch_panic(|| {
                     request(adapter);
                     Ok(())
                 }));

@@ -2,44 +2,11 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use fuser::{FileAttr, FileType, INodeNo, Owner, Request, TimeOrNow};
-use plyfs_overlay::{Caller, FileKind, Metadata, NewTime, NodeId, Timestamp};
-
-pub(crate) fn node(ino: INodeNo) -> NodeId {
-    NodeId(ino.0)
-}
-
-/// Who sent a request. One that is put off keeps only the [`Caller`].
-pub(crate) trait Sender: Copy {
-    fn caller(self) -> Caller;
-}
-
-impl Sender for &Request {
-    fn caller(self) -> Caller {
-        caller(self)
-    }
-}
-
-impl Sender for Caller {
-    fn caller(self) -> Caller {
-        self
-    }
-}
-
-pub(crate) fn caller(request: &Request) -> Caller {
-    let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
-    let mut caller = Caller::new(uid, gid);
-    caller.pid = Some(request.pid()).filter(|&pid| pid != 0);
-    caller
-}
-
-pub(crate) fn creator(mut caller: Caller, owner: Owner) -> Caller {
-    (caller.uid, caller.gid) = (owner.uid, owner.gid);
-    caller
-}
+use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
+use plyfs_overlay::{FileKind, Metadata, NewTime, Timestamp};
 
 /// fuser takes the node id of a lookup from `ino`, which is why that is given apart.
-pub(crate) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
+pub(super) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
     FileAttr {
         size: metadata.size,
         blocks: metadata.blocks,
@@ -56,7 +23,7 @@ pub(crate) fn attr(metadata: &Metadata, ino: u64) -> FileAttr {
     }
 }
 
-pub(crate) fn blank_attr(ino: u64, kind: FileKind) -> FileAttr {
+pub(super) fn blank_attr(ino: u64, kind: FileKind) -> FileAttr {
     FileAttr {
         ino: INodeNo(ino),
         size: 0,
@@ -95,7 +62,7 @@ fn system_time(time: Timestamp) -> SystemTime {
     seconds.checked_add(Duration::from_nanos(time.nanoseconds.into())).unwrap_or(seconds)
 }
 
-pub(crate) fn new_time(time: TimeOrNow) -> NewTime {
+pub(super) fn new_time(time: TimeOrNow) -> NewTime {
     const BILLION: i128 = 1_000_000_000;
     let TimeOrNow::SpecificTime(time) = time else {
         return NewTime::Now;

@@ -14,6 +14,9 @@ use fuser::{INodeNo, Notifier};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use plyfs_overlay::{Config, NodeId, Overlay, PORTABLE, Stale};
 
+use super::backlog::is_draining;
+use crate::handlers::KernelCache;
+
 /// The longest that a request waits for an invalidation, which may be waiting for that request.
 const PATIENCE: Duration = Duration::from_millis(20);
 /// No `READ` is under way for longer than this before it is answered.
@@ -38,10 +41,10 @@ fn invalidate(notifier: &Notifier, id: NodeId, stale: Stale<'_>) {
     }
 }
 
-pub(crate) struct Invalidations {
-    /// Set once mounted, where the kernel takes notifications.
+pub(super) struct Invalidations {
+    /// Set once mounted.
     notifier: OnceLock<Notifier>,
-    pub(crate) is_live: bool,
+    is_live: bool,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -87,17 +90,19 @@ impl State {
 }
 
 impl Invalidations {
-    pub(crate) fn new(config: &Config) -> Arc<Self> {
+    pub(super) fn new(config: &Config) -> Arc<Self> {
         let (notifier, state, changed) = Default::default();
         // The portable mode has the kernel keep nothing for long, and starts no threads.
         Arc::new(Self { notifier, is_live: config.live_lowers && !PORTABLE, state, changed })
     }
 
-    /// From here on the kernel hears what goes stale in `overlay`.
-    pub(crate) fn connect(self: &Arc<Self>, overlay: &Overlay, notifier: Notifier) {
+    /// From here on the kernel hears what goes stale in `overlay`, if it can use that.
+    pub(super) fn connect(self: &Arc<Self>, overlay: &Overlay, notifier: Notifier) {
         let this = self.clone();
         self.notifier.get_or_init(|| notifier.clone());
-        overlay.observe(move |id, stale| this.add(&notifier, id, stale));
+        if !PORTABLE || crate::sys::PORTABLE_NOTIFIES {
+            overlay.observe(move |id, stale| this.add(&notifier, id, stale));
+        }
     }
 
     fn add(&self, notifier: &Notifier, id: NodeId, stale: Stale<'_>) {
@@ -120,39 +125,6 @@ impl Invalidations {
         self.changed.notify_all();
     }
 
-    /// Comes before the attributes of `id` are sent, so that who opens it finds no old pages.
-    pub(crate) fn settle(&self, id: NodeId) {
-        let state = self.is_live.then(|| self.state.lock());
-        if let Some(mut state) = state
-            && self.wait_for(&mut state, id)
-            && let Some(file) = state.recent.get_mut(&id)
-        {
-            file.may_overlap = false;
-        }
-    }
-
-    /// Whether a `READ` that came up short must be failed, so that the kernel repeats it.
-    ///
-    /// A short answer tells the kernel where the file ends, unless the file was invalidated, or another
-    /// short answer came, since the request was made. Then programs would read zeros up to its old
-    /// size. The kernel repeats a failed read-ahead, one page at a time.
-    pub(crate) fn spoils_short_read(&self, id: NodeId, range: Range<u64>) -> bool {
-        let (mut state, now) = (self.state.lock(), Instant::now());
-        let Some(file) = state.recent.get_mut(&id).filter(|file| file.end() > now) else {
-            return false;
-        };
-        file.quiet_until = now + PATIENCE + RETRY;
-        let is_repeat = file.failed.iter().any(|failed| failed.contains(&range.start));
-        let spoils = std::mem::take(&mut file.may_overlap) || !file.failed.is_empty() && !is_repeat;
-        if spoils {
-            file.failed.push(range);
-            self.wait_for(&mut state, id);
-        }
-        // One that has not begun by now must not meet the answer.
-        state.files.entry(id).and_modify(|from| *from = Instant::now() + RETRY);
-        spoils
-    }
-
     /// Returns whether the pages that are due to be dropped have been.
     fn wait_for(&self, state: &mut MutexGuard<'_, State>, id: NodeId) -> bool {
         let is_due = |state: &mut State| {
@@ -164,7 +136,7 @@ impl Invalidations {
 
     /// Follows the lowers of `overlay` for as long as `session` runs.
     #[cfg(target_os = "linux")]
-    pub(crate) fn during(
+    pub(super) fn during(
         &self,
         overlay: &Overlay,
         session: impl FnOnce() -> std::io::Result<()>,
@@ -234,5 +206,46 @@ impl Invalidations {
                 }
             }
         }
+    }
+}
+
+impl KernelCache for Invalidations {
+    fn settle(&self, id: NodeId) {
+        let state = self.is_live.then(|| self.state.lock());
+        if let Some(mut state) = state
+            && self.wait_for(&mut state, id)
+            && let Some(file) = state.recent.get_mut(&id)
+        {
+            file.may_overlap = false;
+        }
+    }
+
+    /// A short answer tells the kernel where the file ends, unless the file was invalidated, or another
+    /// short answer came, since the request was made. Then programs would read zeros up to its old
+    /// size. The kernel repeats a failed read-ahead, one page at a time.
+    fn spoils_short_read(&self, id: NodeId, range: Range<u64>) -> bool {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let Some(file) = state.recent.get_mut(&id).filter(|file| file.end() > now) else {
+            return false;
+        };
+        file.quiet_until = now + PATIENCE + RETRY;
+        let is_repeat = file.failed.iter().any(|failed| failed.contains(&range.start));
+        let spoils = std::mem::take(&mut file.may_overlap) || !file.failed.is_empty() && !is_repeat;
+        if spoils {
+            file.failed.push(range);
+            self.wait_for(&mut state, id);
+        }
+        // One that has not begun by now must not meet the answer.
+        state.files.entry(id).and_modify(|from| *from = Instant::now() + RETRY);
+        spoils
+    }
+
+    /// Dropping its pages makes Linux send them. Only the worker at a backlog may wait for that.
+    fn flush(&self, id: NodeId, range: Range<u64>) -> std::io::Result<()> {
+        let can_flush = cfg!(target_os = "linux") && is_draining() && !range.is_empty();
+        let Some(notifier) = self.notifier.get().filter(|_| can_flush) else { return Ok(()) };
+        // A length of 0 stands for all the rest.
+        let length = if range.end == u64::MAX { 0 } else { range.end - range.start };
+        notifier.inval_inode(INodeNo(id.0), range.start as i64, length as i64)
     }
 }

@@ -1,4 +1,6 @@
-//! Mounting, and the life of a session.
+//! The transport for `/dev/fuse` and macOS: mounting, and the life of a session on fuser.
+//!
+//! However many requests wait for a job or for the kernel, a worker is left for reads.
 
 mod adapter;
 mod backlog;
@@ -7,9 +9,8 @@ mod connection;
 mod convert;
 mod filesystem;
 mod invalidation;
-mod portable;
 mod read;
-mod seek;
+mod reply;
 mod unmount;
 
 use std::io;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 use fuser::{BackgroundSession, MountOption, Session, SessionACL};
 use plyfs_overlay::{Config, Overlay, PORTABLE};
 
+use crate::protocol::Requests;
+use crate::sys;
 use crate::workers::WORKERS;
-use crate::{Requests, sys};
 use adapter::Adapter;
 #[cfg(target_os = "linux")]
 pub use connection::connect;
@@ -45,7 +47,7 @@ impl Mount {
     /// mount. It starts no thread, and programs that use the mount wait until [`serve`](Self::serve).
     /// But where [`PORTABLE`] holds, serving starts here, and the process must not fork any more.
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
-        let options = session_config(config, overlay.is_read_only());
+        let options = session_config(config, &overlay);
         Self::start(overlay, config, |adapter| Session::new(adapter, mountpoint, &options))
     }
 
@@ -57,7 +59,7 @@ impl Mount {
         config: &Config,
         connection: std::os::fd::OwnedFd,
     ) -> io::Result<Self> {
-        let options = session_config(config, overlay.is_read_only());
+        let options = session_config(config, &overlay);
         Self::start(overlay, config, |adapter| {
             Session::from_fd(adapter, connection, SessionACL::All, options)
         })
@@ -69,39 +71,24 @@ impl Mount {
         open_session: impl FnOnce(Adapter) -> io::Result<Session<Adapter>>,
     ) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
-        let requests = Requests::default();
         let invalidations = Invalidations::new(config);
         let start = |workers| {
-            let adapter = Adapter::new(
-                overlay.clone(),
-                config,
-                requests.clone(),
-                workers,
-                invalidations.clone(),
-            );
-            let notifier = adapter.notifier.clone();
+            let adapter = Adapter::new(overlay.clone(), config, workers, invalidations.clone());
+            let requests = adapter.handlers.requests();
             let session = open_session(adapter)?;
-            if cfg!(target_os = "linux") {
-                notifier.get_or_init(|| session.notifier());
-            }
-            io::Result::Ok(session)
+            invalidations.connect(&overlay, session.notifier());
+            io::Result::Ok((session, requests))
         };
         #[cfg(target_os = "linux")]
         if !PORTABLE {
             let workers = Arc::new(crate::workers::Workers::new(overlay.clone()));
-            let session = start(Some(workers.clone()))?;
+            let (session, requests) = start(Some(workers.clone()))?;
             workers.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
-            invalidations.connect(&overlay, session.notifier());
-            return Ok(Self {
-                session: Life::Waiting(session.into(), workers, overlay, invalidations),
-                requests,
-            });
+            let session = Life::Waiting(session.into(), workers, overlay, invalidations);
+            return Ok(Self { session, requests });
         }
-        let session = start(None)?.spawn()?;
-        if sys::PORTABLE_NOTIFIES {
-            invalidations.connect(&overlay, session.notifier());
-        }
-        Ok(Self { session: Life::Running(session), requests })
+        let (session, requests) = start(None)?;
+        Ok(Self { session: Life::Running(session.spawn()?), requests })
     }
 
     /// The counts of this mount's requests.
@@ -123,17 +110,17 @@ impl Mount {
 
 /// The kernel's check would refuse a plain user's `chown`. It guards nothing in a mount that only
 /// that user can enter, and whose real files are all theirs.
-pub(crate) fn checks_permissions(config: &Config) -> bool {
+fn checks_permissions(config: &Config) -> bool {
     config.stat_override.is_none() || config.flags.allow_other || sys::may_mount()
 }
 
-fn session_config(config: &Config, read_only: bool) -> fuser::Config {
+fn session_config(config: &Config, overlay: &Overlay) -> fuser::Config {
     let flags = &config.flags;
     // Whoever may mount gets the kernel overlay's defaults; `fusermount3` would refuse them.
     let may_mount = sys::may_mount();
     let chosen = [
         (!PORTABLE && checks_permissions(config), MountOption::DefaultPermissions),
-        (read_only, MountOption::RO),
+        (overlay.is_read_only(), MountOption::RO),
         (flags.suid.unwrap_or(may_mount), MountOption::Suid),
         (flags.dev.unwrap_or(may_mount), MountOption::Dev),
         (flags.no_exec, MountOption::NoExec),

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId, PORTABLE};
-use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use rustix::process::{Pid, getpriority_process};
 use rustix::thread::{
@@ -18,30 +17,24 @@ use rustix::thread::{
 
 use super::IfBusy;
 
-pub(crate) const NO_XATTR: Errno = Errno::NODATA;
 /// A cached name would let a caller past a directory that the server has not checked for them.
 pub(crate) const PORTABLE_TTL: Duration = Duration::ZERO;
 pub(crate) const PORTABLE_NOTIFIES: bool = false;
 /// A listing is cached while it is open, as NFS caches it. That means nothing for a file.
 pub(crate) const OPENED: FopenFlags = FopenFlags::FOPEN_CACHE_DIR;
 
-/// Never `ATOMIC_O_TRUNC`: it would put the truncation into the `open` that is not sent.
-const REQUIRED: InitFlags = InitFlags::FUSE_NO_OPEN_SUPPORT
-    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
-    .union(InitFlags::FUSE_DO_READDIRPLUS)
-    .union(InitFlags::FUSE_DONT_MASK);
-const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
+/// Of the capabilities that the handlers want, an older kernel may lack only these.
+const OPTIONAL: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
     .union(InitFlags::FUSE_CACHE_SYMLINKS)
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_ASYNC_DIO);
 
-pub(crate) fn negotiate(config: &mut KernelConfig, acls: bool, writeback: bool) -> io::Result<()> {
+pub(crate) fn negotiate(config: &mut KernelConfig, mut wanted: InitFlags) -> io::Result<()> {
     if PORTABLE {
         return Ok(());
     }
-    let mut wanted = REQUIRED | WELCOME & config.capabilities();
-    wanted.set(InitFlags::FUSE_POSIX_ACL, acls);
-    wanted.set(InitFlags::FUSE_WRITEBACK_CACHE, writeback);
+    wanted.remove(OPTIONAL - config.capabilities());
+    wanted.insert(InitFlags::FUSE_NO_OPEN_SUPPORT | InitFlags::FUSE_NO_OPENDIR_SUPPORT);
     config.add_capabilities(wanted).map_err(|missing| {
         io::Error::other(format!(
             "this kernel's FUSE lacks {missing:?}; plyfs needs Linux 5.11 or later"
@@ -71,9 +64,12 @@ pub(crate) fn shown_ino(_: NodeId, metadata: &Metadata) -> u64 {
     metadata.ino
 }
 
-pub(crate) fn opens_to_execute(flags: i32) -> bool {
-    const FMODE_EXEC: i32 = 0x20;
-    flags & FMODE_EXEC != 0
+pub(crate) fn open_flags(flags: i32) -> u32 {
+    flags as u32
+}
+
+pub(crate) fn errno(errno: i32) -> fuser::Errno {
+    fuser::Errno::from_i32(errno)
 }
 
 pub(crate) fn reads_through_cache(flags: i32) -> bool {

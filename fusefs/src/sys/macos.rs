@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use fuser::{FopenFlags, KernelConfig, MountOption};
+use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId};
 use rustix::io::Errno;
 use rustix::path::Arg;
@@ -14,7 +14,6 @@ use super::IfBusy;
 
 const IS_NFS: bool = cfg!(feature = "nfs");
 
-pub(crate) const NO_XATTR: Errno = Errno::NOATTR;
 /// macFUSE cannot be told of a change. NFS has this time of its own.
 pub(crate) const PORTABLE_TTL: Duration = Duration::from_secs(1);
 pub(crate) const PORTABLE_NOTIFIES: bool = IS_NFS;
@@ -22,9 +21,13 @@ pub(crate) const PORTABLE_NOTIFIES: bool = IS_NFS;
 pub(crate) const OPENED: FopenFlags =
     if IS_NFS { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
 
-/// An open does not say here that it is for `execve`.
-pub(crate) fn opens_to_execute(_flags: i32) -> bool {
-    false
+/// The flags of `open` that the handlers heed here, as Linux numbers them.
+pub(crate) fn open_flags(flags: i32) -> u32 {
+    (flags & libc::O_ACCMODE) as u32 | if flags & libc::O_APPEND != 0 { 0o2000 } else { 0 }
+}
+
+pub(crate) fn errno(errno: i32) -> fuser::Errno {
+    fuser::Errno::from_i32(if errno == libc::ENODATA { libc::ENOATTR } else { errno })
 }
 
 pub(crate) fn may_mount() -> bool {
@@ -33,7 +36,7 @@ pub(crate) fn may_mount() -> bool {
 
 pub(crate) fn keep_large_buffers_lazy() {}
 
-pub(crate) fn negotiate(_: &mut KernelConfig, _acls: bool, _writeback: bool) -> io::Result<()> {
+pub(crate) fn negotiate(_: &mut KernelConfig, _: InitFlags) -> io::Result<()> {
     Ok(())
 }
 

@@ -29,7 +29,7 @@ impl Mapping {
             .map(Self)
     }
 
-    pub(crate) fn send(self, reply: ReplyData) {
+    pub(crate) fn send(&self, reply: ReplyData) {
         reply.data(&self.0);
     }
 }

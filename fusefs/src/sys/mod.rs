@@ -1,4 +1,4 @@
-//! What the adapter asks of the platform.
+//! What a mount asks of the platform.
 
 mod mapping;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]

@@ -1,6 +1,6 @@
-//! In place of `mod.rs` on macOS, whose backends have no device to watch and name no calling thread.
+//! The workers on macOS, whose backends have no device to watch and name no calling thread.
 
-use plyfs_overlay::protocol::Kind;
+use crate::protocol::Kind;
 
 pub(crate) const WORKERS: usize = 8;
 

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use plyfs_overlay::Overlay;
-use plyfs_overlay::protocol::{Kind, guarded};
+use plyfs_overlay::{Overlay, catch_panic};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::protocol::Kind;
 use readahead::ReadAhead;
 use reply::Replier;
 
@@ -268,7 +268,7 @@ fn restart_on_panic(work: impl Fn()) {
         work();
         Ok(())
     };
-    while guarded(attempt).is_err() {
+    while catch_panic(attempt).is_err() {
         thread::sleep(PAUSE_WHEN_BUSY);
     }
 }

@@ -7,8 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use plyfs_overlay::Overlay;
-use plyfs_overlay::protocol::guarded;
+use plyfs_overlay::{Overlay, catch_panic};
 
 use super::reply::Replier;
 use crate::sys::Cores;
@@ -53,7 +52,7 @@ impl ReadAhead {
                 if avoided.replace(core) != Some(core) {
                     cores.keep_off(core);
                 }
-                if !guarded(|| Ok(self.overlay.read_ahead())).unwrap_or(false) {
+                if !catch_panic(|| Ok(self.overlay.read_ahead())).unwrap_or(false) {
                     break;
                 }
             }

@@ -4,9 +4,10 @@
 //! core only if that looks idle, which it does while nothing but an idle-priority thread runs there.
 //! So the worker moves to the caller's core, and leaves the reply to such a thread.
 //!
-//! Busy cores starve the reply thread. It therefore does no work and holds no lock that others wait for,
-//! and the supervisor takes over a reply that it leaves lying. It must still run for the process to
-//! end, so it keeps its normal priority until a caller is followed, and none is on a busy machine.
+//! Busy cores starve the reply thread. It therefore does no work and holds no lock that others
+//! wait for, and the supervisor takes over a reply that it leaves lying. It must still run for the
+//! process to end, so it keeps its normal priority until a caller is followed, and none is on a
+//! busy machine.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -31,7 +32,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// This many replies on time show that the cores are no longer busy.
 const REPLIES_TO_FORGIVE: u32 = 256;
-/// A reply thread that stays runnable need not be woken. On a core with no other work, a turn is 1 µs.
+/// A thread that stays runnable need not be woken. On a core with no other work, a turn is 1 µs.
 const TURNS_BEFORE_SLEEP: u32 = 16;
 const TURNS_BEFORE_DOUBT: u32 = 4;
 const NO_CORE: usize = usize::MAX;
@@ -102,7 +103,7 @@ impl Replier {
         follows && self.thread.get().is_some()
     }
 
-    /// Has the reply thread send `reply` once this worker sleeps. Returns false if it was sent here.
+    /// Has the thread send `reply` once this worker sleeps. Returns false if it was sent here.
     pub(crate) fn deliver(&self, reply: impl FnOnce() + Send + 'static) -> bool {
         let mailbox = self.mailbox.try_lock().filter(|mailbox| mailbox.is_none());
         let (Some(mut mailbox), Some((replier, _))) = (mailbox, self.thread.get()) else {

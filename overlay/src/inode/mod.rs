@@ -14,7 +14,7 @@ mod table;
 
 pub(crate) use self::node::{Node, Watch};
 pub(crate) use self::numbering::Numbering;
-pub(crate) use self::places::{Name, Place};
+pub(crate) use self::places::Place;
 pub(crate) use self::positions::FurtherNames;
 pub(crate) use self::state::{Anchor, Backing, Layer, Stat, UpperFile};
 pub(crate) use self::table::Inodes;

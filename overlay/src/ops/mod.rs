@@ -13,6 +13,7 @@ mod remove;
 mod rename;
 mod statfs;
 mod sync;
+mod way_back;
 mod xattr;
 
 pub use self::create::NewFile;
@@ -20,4 +21,5 @@ pub use self::data::Seek;
 pub use self::read_dir::DirEntry;
 pub use self::rename::RenameMode;
 pub use self::statfs::Space;
+pub use self::way_back::WayBack;
 pub use self::xattr::XattrMode;

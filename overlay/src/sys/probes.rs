@@ -5,8 +5,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 /// `plyfs:copy_up`: the path in the merged tree, its length, and the size of the data brought up.
+/// The log has the same at the level `debug`.
 #[inline(never)]
-pub(crate) fn copied_up(path: impl FnOnce() -> PathBuf, size: u64) {
+pub(crate) fn copied_up(path: impl Fn() -> PathBuf, size: u64) {
+    tracing::debug!("copied up {:?} with {size} bytes", path());
     let (mut bytes, length);
     probe::probe_lazy!(
         plyfs,

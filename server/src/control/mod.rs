@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_host::MountEntry;
-use plyfs_overlay::protocol::guarded;
+use plyfs_overlay::catch_panic;
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
@@ -95,7 +95,7 @@ impl Listener {
                 Ok(thread::Builder::new().spawn_scoped(scope, answer).map(drop)?)
             };
             while !closed.load(SeqCst) {
-                guarded(|| Ok(admit()))
+                catch_panic(|| Ok(admit()))
                     .unwrap_or_else(|error| Err(error.into()))
                     .unwrap_or_else(log);
             }
@@ -126,7 +126,7 @@ fn answer_one(client: &UnixStream, service: &impl Service) -> Result<()> {
 
 /// A panic fails this job alone.
 fn run_guarded(service: &impl Service, job: &Job) -> Option<Result<Outcome>> {
-    guarded(|| Ok(service.run(job))).unwrap_or_else(|error| Some(Err(error.into())))
+    catch_panic(|| Ok(service.run(job))).unwrap_or_else(|error| Some(Err(error.into())))
 }
 
 fn is_owner_or_root(uid: u32) -> bool {

@@ -1,51 +1,29 @@
-//! What every request goes through: checking its frame, counting it, and sending one reply.
+//! Between a guest's memory and the FUSE handlers: each request is checked, decoded and given one reply.
 //!
 //! The messages are fuse-backend-rs's. Its `Server` is not used, because it knows no `SYNCFS`,
 //! `TMPFILE` or `COPY_FILE_RANGE`, and leaves a malformed request without an answer.
 
-mod data;
+mod decode;
+mod encode;
 mod message;
-mod names;
-mod operations;
 mod session;
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, OutHeader};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader};
 use parking_lot::RwLock;
-use plyfs_overlay::protocol::{FOREVER, Kind, Privileges, Report, guarded};
-use plyfs_overlay::{Config, Error, Overlay, Result};
+use plyfs_fusefs::handlers::{Client, Handlers};
+use plyfs_fusefs::protocol::{Kind, Operation, Reply, Request};
+use plyfs_fusefs::{Cache, Requests};
+use plyfs_overlay::{Caller, Config, Error, NodeId, Overlay, Result};
 use rustix::io::Errno;
 use virtio_queue::DescriptorChain;
 use vm_memory::{ByteValued, GuestMemory, GuestMemoryMmap, VolatileSlice};
 
-use crate::Requests;
 use crate::buffers::{Buffers, Exchange};
-pub(crate) use message::is_quick;
-use message::{Reply, Request, kind_of, op};
+use message::Message;
 use session::Session;
-
-/// What the guest may cache. The names are virtiofsd's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Cache {
-    /// Everything, for ever. No `OPEN` is sent.
-    #[default]
-    Always,
-    /// Names and attributes for a second, and data until the next `open`.
-    Auto,
-    /// Names and attributes for ever, and no data.
-    Metadata,
-    /// Nothing.
-    Never,
-}
-
-impl Cache {
-    fn holds_data(self) -> bool {
-        matches!(self, Self::Always | Self::Auto)
-    }
-}
 
 /// How an [`Adapter`] serves.
 #[derive(Clone, Copy, Debug)]
@@ -67,41 +45,21 @@ impl Default for Options {
 ///
 /// The guest checks permissions and applies its umask, so the process's own umask should be 0.
 pub struct Adapter {
-    overlay: Arc<Overlay>,
-    options: Options,
-    /// How long the guest may keep a name or attributes.
-    ttl: Duration,
-    acls: bool,
+    handlers: Handlers,
     /// Each request holds it, so that none spans an unmount.
     session: RwLock<Option<Session>>,
-    requests: Requests,
-    report: Report,
-    privileges: Privileges,
 }
 
 impl Adapter {
     /// Serves `overlay`, which was opened from `config` and has no other client.
     pub fn new(overlay: Arc<Overlay>, config: &Config, options: Options) -> Self {
-        let ttl = match options.cache {
-            Cache::Always | Cache::Metadata => FOREVER,
-            Cache::Auto => Duration::from_secs(1),
-            Cache::Never => Duration::ZERO,
-        };
-        Self {
-            overlay,
-            options,
-            ttl: config.cache_timeout.unwrap_or(ttl).min(FOREVER),
-            acls: !config.no_acl && !config.no_xattrs,
-            session: RwLock::default(),
-            requests: Requests::default(),
-            report: Report::default(),
-            privileges: Privileges::default(),
-        }
+        let guest = Client::Guest { cache: options.cache, max_nodes: options.max_nodes };
+        Self { handlers: Handlers::new(overlay, config, guest), session: RwLock::default() }
     }
 
     /// The counts of the guest's requests.
     pub fn requests(&self) -> Requests {
-        self.requests.clone()
+        self.handlers.requests()
     }
 
     /// Answers the request in `chain`, from any queue. Returns the length for the used ring.
@@ -119,58 +77,63 @@ impl Adapter {
     }
 
     pub(crate) fn warn(&self, error: impl std::fmt::Display) {
-        self.report.failed(Kind::Other, &Error::because(Errno::IO, error.to_string()));
+        self.handlers.log_failure(Kind::Other, &Error::because(Errno::IO, error.to_string()));
     }
 
     fn exchange(&self, exchange: &Exchange<'_>) -> u32 {
         const HEADER: usize = size_of::<OutHeader>();
         let header = exchange.request.first::<InHeader>().unwrap_or_default();
-        let kind = kind_of(header.opcode);
-        self.requests.count(kind);
-        let answered = !matches!(header.opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT);
+        let request = Request {
+            kind: Kind::of_opcode(header.opcode),
+            id: header.unique,
+            caller: Caller::new(header.uid, header.gid),
+            thread: header.pid,
+            node: NodeId(header.nodeid),
+        };
+        let is_answered = request.kind != Kind::Forget && header.opcode != Opcode::Interrupt as u32;
         let has_header_room = exchange.reply.len() >= HEADER;
-        let room = exchange.reply.range(HEADER, usize::MAX);
-        let outcome = guarded(|| {
-            if exchange.broken || answered && !has_header_room {
+        let outcome = self.handlers.serve(&request, || {
+            if exchange.broken || is_answered && !has_header_room {
                 return Err(Error::because(Errno::IO, "the descriptor chain is broken"));
             }
-            match self.dispatch(&mut Request::new(header, &exchange.request, &room)?)? {
-                Reply::Bytes(bytes) if bytes.len() > room.len() => Err(message::no_room()),
-                Reply::Bytes(bytes) => {
-                    room.copy_from(&bytes);
-                    Ok(bytes.len())
-                }
-                Reply::InPlace(length) => Ok(length),
-            }
+            let room = exchange.reply.range(HEADER, usize::MAX);
+            let mut message = Message::new(header, &exchange.request, room)?;
+            let reply = self.answer(request, &mut message)?;
+            message.encode(reply)
         });
-        let (length, errno) = match outcome {
-            Ok(length) => (length, 0),
-            Err(error) => {
-                self.report.failed(kind, &error);
-                (0, error.errno())
-            }
-        };
-        if !answered || !has_header_room {
+        if !is_answered || !has_header_room {
             return 0;
         }
-        let len = (HEADER + length) as u32;
-        exchange
-            .reply
-            .copy_from(OutHeader { len, error: -errno, unique: header.unique }.as_slice());
+        let (len, error) = ((HEADER + outcome.unwrap_or(0)) as u32, -outcome.err().unwrap_or(0));
+        exchange.reply.copy_from(OutHeader { len, error, unique: header.unique }.as_slice());
         len
     }
 
-    fn dispatch(&self, request: &mut Request<'_>) -> Result<Reply> {
-        match request.header.opcode {
-            op::INIT => self.start_session(request),
-            op::DESTROY => {
-                self.replace_session(None);
-                Ok(Reply::EMPTY)
+    fn answer(&self, mut request: Request, message: &mut Message<'_>) -> Result<Reply> {
+        let (next, operation, reply) = match request.kind {
+            Kind::Init => {
+                let (session, agreed) =
+                    Session::start(message.take()?, self.handlers.capabilities())?;
+                (Some(session), Operation::Init, agreed)
             }
-            _ => match &*self.session.read() {
-                Some(session) => self.operate(session, request),
-                None => Err(Errno::NOTCONN.into()),
-            },
-        }
+            Kind::Destroy => (None, Operation::Destroy, Reply::Done),
+            _ => {
+                let session = self.session.read();
+                let operation =
+                    message.decode(session.as_ref().ok_or(Errno::NOTCONN)?, &mut request)?;
+                return self.handlers.handle(&request, operation, message);
+            }
+        };
+        let mut session = self.session.write();
+        self.handlers.handle(&request, operation, message)?;
+        *session = next;
+        Ok(reply)
     }
+}
+
+/// Whether a request takes less time than handing it to another thread would.
+pub(crate) fn is_quick(opcode: u32) -> bool {
+    use Kind::{Forget, GetAttr, GetXattr, Lookup, Open, ReadLink, Release};
+    let kind = Kind::of_opcode(opcode);
+    matches!(kind, Forget | GetAttr | GetXattr | Lookup | Open | ReadLink | Release)
 }

@@ -3,15 +3,13 @@
 //! The least used are let go, and only their names are kept. A node's id is its inode number, so
 //! a lookup of that name brings it back under the same id. One for which that is not sure stays.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use plyfs_overlay::{FileKind, NodeId, Overlay, Result, WayBack};
 use rustix::io::Errno;
-
-use crate::inode::Name as FileName;
-use crate::{NodeId, Overlay, Result};
 
 const MOST_NODES: usize = 1 << 13;
 /// Of this many files the names are kept for sure, and of twice as many at most.
@@ -45,12 +43,12 @@ struct Held {
 #[derive(Clone)]
 struct Name {
     parent: NodeId,
-    name: FileName,
+    name: Box<OsStr>,
     generation: u64,
 }
 
 /// Keeps a node's id valid.
-pub struct Pin<'a>(&'a Retention, pub(super) NodeId);
+pub(crate) struct Pin<'a>(&'a Retention, NodeId);
 
 impl Drop for Pin<'_> {
     fn drop(&mut self) {
@@ -120,7 +118,7 @@ impl Retention {
         let mut table = self.table.lock();
         let Some(held) = table.held.get_mut(&id) else { return };
         held.users = held.users.saturating_sub(1);
-        if held.users == 0 && self.overlay.tree.inodes.get(id).is_ok_and(|node| node.is_removed()) {
+        if held.users == 0 && self.overlay.is_removed(id) {
             table.held.remove(&id);
             drop(table);
             self.overlay.forget(id, 1);
@@ -136,24 +134,16 @@ impl Retention {
             if held.users > 0 || held.used > recent {
                 return true;
             }
-            let Ok(node) = self.overlay.tree.inodes.get(id) else { return false };
-            let state = node.state();
-            let (places, is_sure) =
-                (state.places.clone(), state.ino == id.0 && !state.is_lower_link());
-            drop(state);
-            match &*places {
-                [] => {}
-                [place] if is_sure => {
-                    let parent = match place.parent.id.load(Relaxed) {
-                        0 => NodeId(place.parent.state().ino),
-                        id => NodeId(id),
+            match self.overlay.way_back(id) {
+                WayBack::Nameless => {}
+                WayBack::Lookup { parent, name, kind } => {
+                    let names = match kind {
+                        FileKind::Directory => &mut table.directories,
+                        _ => &mut table.files,
                     };
-                    let names =
-                        if node.is_dir() { &mut table.directories } else { &mut table.files };
-                    let (name, generation) = (place.name.clone(), held.generation);
-                    names.insert(id, Name { parent, name, generation });
+                    names.insert(id, Name { parent, name, generation: held.generation });
                 }
-                _ => return true,
+                WayBack::Unsure => return true,
             }
             self.overlay.forget(id, 1);
             false

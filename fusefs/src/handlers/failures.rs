@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use plyfs_overlay::Error;
 use rustix::io::Errno;
 
-use super::Kind;
-use crate::Error;
+use crate::protocol::Kind;
 
 /// A program that retries must not fill the disk with the log.
 const LINES_PER_WINDOW: u32 = 20;
@@ -17,16 +17,16 @@ const ALWAYS_LOGGED: [Errno; 5] =
     [Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::DQUOT];
 
 #[derive(Default)]
-pub struct Report {
+pub(super) struct Failures {
     window: Mutex<Option<(Instant, u32)>>,
 }
 
-impl Report {
-    pub fn failed(&self, kind: Kind, error: &Error) {
+impl Failures {
+    pub(super) fn log(&self, kind: Kind, error: &Error) {
         if error.cause().is_none()
             && !ALWAYS_LOGGED.contains(&Errno::from_raw_os_error(error.errno()))
         {
-            return;
+            return tracing::debug!("failed: {error}");
         }
         let mut window = self.window.lock();
         let (start, lines) =
