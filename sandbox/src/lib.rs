@@ -54,7 +54,7 @@ pub struct Sandbox<'a> {
     pub view: View<'a>,
     /// Where the view is put together.
     pub scratch: &'a Scratch,
-    /// Canonical paths whose writes are real.
+    /// The paths whose writes are real. Unless the view is an image, they are canonical.
     pub allowed: &'a [PathBuf],
     /// Which network it has.
     pub network: Network,

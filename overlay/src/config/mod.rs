@@ -122,8 +122,8 @@ impl Config {
             live_lowers: self.live_lowers,
             client_ids: self.client_ids,
             user_xattr: self.user_xattr,
-            volatile: self.volatile,
-            no_sync: self.no_sync,
+            // This overlay's own marker stands for both.
+            no_sync: self.no_sync || self.volatile,
             discards: self.discards,
             ..Self::default()
         })

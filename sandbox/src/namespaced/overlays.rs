@@ -120,6 +120,7 @@ fn writable(machine: &Config, path: &Path, lower: PathBuf, stage: &Stage) -> Res
     let mut config = machine.clone();
     (config.lowers, config.redirect_dir) = (vec![lower], Some(RedirectDir::NoFollow));
     (config.upper, config.work) = (Some(in_upper(machine, path)), Some(work));
+    config.volatile |= machine.no_sync;
     Ok(config)
 }
 

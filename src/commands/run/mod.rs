@@ -150,7 +150,11 @@ impl<'a> Request<'a> {
         };
         // With the caller's own rights, which a namespace widens.
         let config = asked.checked()?;
-        let allowed = args.allow.iter().map(|path| find_allowed(path)).collect::<Result<_>>()?;
+        let allowed = args
+            .allow
+            .iter()
+            .map(|path| find_allowed(path, image.as_ref()))
+            .collect::<Result<_>>()?;
 
         let mut command = Command::new(words, here)?;
         match &image {
@@ -201,15 +205,20 @@ impl<'a> Request<'a> {
     }
 }
 
-fn find_allowed(given: &Path) -> Result<PathBuf> {
+/// Where the view is to show the real path `given`.
+fn find_allowed(given: &Path, image: Option<&Image>) -> Result<PathBuf> {
     // A shell leaves the tilde in `--allow=~/cache`.
     let in_home = given.strip_prefix("~").ok().zip(env::home_dir());
-    match in_home.map_or(given.into(), |(rest, home)| home.join(rest)).canonicalize() {
+    let path = in_home.map_or(given.into(), |(rest, home)| home.join(rest));
+    let real = match path.canonicalize() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             bail!("the allowed path {given:?} does not exist; create it or correct the path")
         }
-        found => found.with_context(|| format!("cannot reach the allowed path {given:?}")),
-    }
+        found => found.with_context(|| format!("cannot reach the allowed path {given:?}"))?,
+    };
+    // An image lacks the machine's symlinks.
+    let is_plain = path.is_absolute() && path.iter().all(|name| name != "..");
+    Ok(if image.is_some() && is_plain { path } else { real })
 }
 
 fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {

@@ -29,6 +29,13 @@ test_keeps_changes_in_an_upper() { # as root user
     test ! -e top/copy
 }
 
+test_a_volatile_upper_has_one_marker() { # as user
+    plyfs run --lower base --upper upper -o volatile -- touch new ../beside
+    exits 125 plyfs run --lower base --upper upper -- true
+    rm -r upper.work/work/incompat/volatile
+    plyfs run --lower base --upper upper -- test -e new -a -e ../beside
+}
+
 test_view_is_private() { # as root user
     mkfifo ready go
     plyfs run --lower base --allow ready --allow go -- sh -c 'rm both; echo >../ready; read -r _ <../go' &

@@ -36,6 +36,26 @@ test_a_real_change_meanwhile_stops_it() { # as root user
     done
 }
 
+is_applying() {
+    [[ $(compgen -G '/tmp/plyfs-run-*/outside') && ! $(compgen -G '/tmp/plyfs-run-*/disposable') ]]
+}
+
+test_a_killed_apply_can_be_finished() { # as user
+    local kept
+    # The apply waits for its turn.
+    exec 7<base
+    flock 7
+    plyfs run --apply --lower base -- sh -c 'rm both; touch new' 7<&- &
+    eventually is_applying
+    kill -KILL $!
+    exits 137 wait $!
+    exec 7<&-
+    plyfs run --lower top -- true
+    kept=$(echo /tmp/plyfs-run-*/outside)
+    plyfs apply --lower / --upper "$kept/upper" -o "workdir=$kept/work"
+    same "$(ls base)" $'dir\nnew'
+}
+
 test_memory_says_what_ran_out() { # as root user
     cd base || return
     same "$(plyfs run --memory 1.5MiB -- stat -f -c '%b * %S' . | xargs expr)" 1572864

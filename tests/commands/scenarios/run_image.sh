@@ -70,6 +70,17 @@ test_the_image_is_the_root() { # as root userns user
     same "$(find /tmp -maxdepth 1 -name 'plyfs-*')" ''
 }
 
+test_an_allowed_path_is_bound_into_the_image() { # as root user
+    import_tiny
+    ln -s top link
+    for backend in fuse kernel; do
+        exits 0 plyfs run --backend "$backend" --image tiny --allow "$PWD/link" --allow base/both -- sh -ec "
+            echo $backend >$PWD/link/both; echo $backend >$PWD/base/both; test ! -e $PWD/base/dir"
+        said 'no changes'
+        same "$(cat top/both base/both | xargs)" "$backend $backend"
+    done
+}
+
 test_the_upper_holds_only_the_changes() { # as root user
     import_tiny
     exits 0 plyfs run --image tiny --upper upper -- sh -c 'echo new >/etc/new; echo more >>/home/guest/file'
