@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use plyfs_image_store::Unpacked;
 use plyfs_kernel_overlay::{self as kernel, Claim, ImageLower};
-use plyfs_overlay::{Config, ImageFiles, is_real_root};
+use plyfs_overlay::{Bases, Config, ImageFiles, is_real_root};
 use rustix::io::Errno;
 
 use crate::image_layer::only_id;
@@ -60,5 +60,7 @@ fn drop_stored_owners(config: &mut Config) -> Result<()> {
         "the upper layer {upper:?} keeps owners in attributes, which kernel overlayfs does not \
          read; use the fuse backend"
     );
-    Ok(rustix::fs::removexattr(upper, key)?)
+    rustix::fs::removexattr(upper, key)?;
+    // Or the root's new owner would count as a change.
+    Ok(Bases::bind(config)?)
 }

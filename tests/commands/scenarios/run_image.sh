@@ -70,6 +70,16 @@ test_the_image_is_the_root() { # as root userns user
     same "$(find /tmp -maxdepth 1 -name 'plyfs-*')" ''
 }
 
+test_a_root_of_another_owner_is_no_change() { # as root user
+    import_tiny
+    tar --create --file owned.tar --directory tiny --owner 7 --group 7 .
+    plyfs image import tar:owned.tar owned
+    for backend in fuse kernel; do
+        exits 0 plyfs run --backend "$backend" --image owned -- id
+        said 'no changes'
+    done
+}
+
 test_an_allowed_path_is_bound_into_the_image() { # as root user
     import_tiny
     ln -s top link
