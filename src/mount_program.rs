@@ -8,11 +8,10 @@ use anyhow::Result;
 use clap::error::ContextKind;
 use clap::{CommandFactory, Parser};
 use plyfs_overlay::{Config, ConfigError};
-use plyfs_server::Backend;
+use plyfs_server::{Backend, Place};
 
 use crate::args::OPTIONS_HELP;
 use crate::cli::Cli;
-use crate::commands::mount::{self, Place};
 use crate::log;
 use crate::output::{self, Format};
 
@@ -100,5 +99,5 @@ pub(crate) fn mount(args: &ProgramArgs) -> Result<()> {
     }
     log::start(debug);
     let place = if args.foreground || debug { Place::Foreground } else { Place::Background };
-    mount::start(&config, &[Backend::Fuse], target, place, Format { json: false })
+    plyfs_server::start(&config, &[Backend::Fuse], target, place, &Format { json: false })
 }

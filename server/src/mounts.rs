@@ -39,7 +39,7 @@ pub(crate) fn find(given: &Path) -> Result<(MountEntry, Backend)> {
 }
 
 /// The canonical form of a folder to mount on.
-pub fn check_mountpoint(given: &Path) -> Result<PathBuf> {
+pub(crate) fn check_mountpoint(given: &Path) -> Result<PathBuf> {
     let look = |path: PathBuf| match IS_MACOS && is_dead(&path) {
         true => Err(Errno::NOTCONN.into()),
         false => Ok((path.metadata()?, path)),
@@ -104,7 +104,7 @@ pub(crate) fn unmount(mountpoint: &Path, backend: Backend, if_busy: IfBusy) -> R
     outcome.with_context(|| format!("cannot unmount {mountpoint:?}"))
 }
 
-pub fn detach_if_dead(mountpoint: &Path) -> Result<()> {
+pub(crate) fn detach_if_dead(mountpoint: &Path) -> Result<()> {
     match is_dead(mountpoint) {
         true => unmount(mountpoint, Backend::Fuse, IfBusy::Detach),
         false => Ok(()),

@@ -13,12 +13,12 @@ use anyhow::{Context, Result, bail};
 
 const MARK: &str = "PLYFS_RELAUNCHED";
 
-pub fn is_second() -> bool {
+pub(crate) fn is_second() -> bool {
     env::var_os(MARK).is_some()
 }
 
 /// Returns once the second process serves. If that fails it has said why, and this one exits too.
-pub fn start_second() -> Result<()> {
+pub(crate) fn start_second() -> Result<()> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let mut server = Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))
@@ -37,7 +37,7 @@ pub fn start_second() -> Result<()> {
 }
 
 /// Lets the first process return, once `leave` has let go of the caller's terminal and pipes.
-pub fn release_first(leave: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+pub(crate) fn release_first(leave: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     let first = rustix::io::fcntl_dupfd_cloexec(io::stdin(), 3)?;
     leave()?;
     if let Err(error) = rustix::io::write(first, b"\n") {

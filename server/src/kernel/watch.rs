@@ -13,7 +13,7 @@ use crate::backend::Backend;
 use crate::mounts::{self, IfBusy};
 
 /// Stays until the mount is gone, and unmounts it on a signal, as the FUSE server does.
-pub fn watch_kernel_mount(mountpoint: &Path) -> Result<()> {
+pub(crate) fn watch_kernel_mount(mountpoint: &Path) -> Result<()> {
     std::env::set_current_dir("/").context("cannot leave the current folder")?;
     let signals = SignalFd::with_flags(&sys::stop_signals(), SfdFlags::SFD_CLOEXEC)?;
     let table = File::open("/proc/self/mountinfo").context("cannot watch the mount table")?;
