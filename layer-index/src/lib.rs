@@ -23,5 +23,3 @@ pub use source::{ImageFiles, Layers};
 pub use tree::Entry;
 #[doc(hidden)]
 pub use tree::Version;
-#[doc(hidden)]
-pub use {plyfs_erofs as erofs, plyfs_host as host};

@@ -30,7 +30,7 @@ pub use options::{
 };
 pub use overlay::{Counters, Overlay};
 #[doc(hidden)]
-pub use plyfs_layer_index::host::PORTABLE;
+pub use plyfs_host::PORTABLE;
 pub use plyfs_layer_index::{
     Device, Error, FileKind, ImageFiles, Metadata, Result, StatOverride, Timestamp,
 };

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::markers::{OPAQUE, OWNER};
 use plyfs_layer_index::oci_markers::OPAQUE_KEYS;
 use plyfs_layer_index::stored_stat::StoredStat;

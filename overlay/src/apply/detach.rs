@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Object};
+use plyfs_host::{Access, Object};
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Error, FileKind, Result};
@@ -74,7 +74,7 @@ impl Writer<'_> {
         let locked = self.tree.lock([node])?;
         let dir = locked.dir(node)?;
         self.upper.keeping_times(dir.writable()?, || {
-            if plyfs_layer_index::host::is_plain_name(hidden) && !self.tree.is_marker_file(hidden) {
+            if plyfs_host::is_plain_name(hidden) && !self.tree.is_marker_file(hidden) {
                 self.tree.replace_whiteout_file(dir, hidden)?;
             }
             match self.upper.remove((dir.writable()?, marker), FileKind::File) {

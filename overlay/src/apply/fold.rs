@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::{Device, Error, FileKind, Index, Result};
 use rustix::io::Errno;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use plyfs_layer_index::host::{At, Handle};
+use plyfs_host::{At, Handle};
 use plyfs_layer_index::{Device, Error, Metadata, Result};
 use rustix::fs::{Access, AtFlags, accessat};
 use rustix::io::Errno;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 

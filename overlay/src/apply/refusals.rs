@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::{Error, Result};
 
 use crate::copy_up::Writer;

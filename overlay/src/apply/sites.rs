@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_host::{Access, Handle};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 
 use crate::changes::Edits;

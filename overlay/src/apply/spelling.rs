@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, ESCAPED, Handle, Object, PORTABLE};
+use plyfs_host::{Access, ESCAPED, Handle, Object, PORTABLE};
 use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 

@@ -4,8 +4,8 @@
 
 use std::ffi::{OsStr, OsString};
 
+use plyfs_host::{At, Handle};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{At, Handle};
 use rustix::io::Errno;
 
 use crate::records::unless_full;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, At, Contents, Handle, Object};
+use plyfs_host::{Access, At, Contents, Handle, Object};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE};
+use plyfs_host::{Access, At, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{OPAQUE, is_whiteout_device};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;

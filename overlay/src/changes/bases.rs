@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use plyfs_layer_index::{Error, Result, Rules};
 
 use super::ChangeSet;
@@ -135,7 +135,7 @@ pub(super) fn open(path: &Path) -> Result<Handle> {
 
 /// Whether a folder without a binding shows that an overlay has written to it.
 fn was_upper(root: &Handle, path: &Path) -> Result<bool> {
-    let keys = plyfs_layer_index::host::Object::Open(root).xattr_names()?;
+    let keys = plyfs_host::Object::Open(root).xattr_names()?;
     let is_marker =
         |key: &[u8]| key.starts_with(b"user.overlay.") || key.starts_with(b"trusted.overlay.");
     let mut work = path.as_os_str().to_owned();

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use plyfs_layer_index::markers::{REDIRECT, is_whiteout_device};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result};
 use rustix::io::Errno;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use plyfs_layer_index::host::Contents;
+use plyfs_host::Contents;
 use plyfs_layer_index::{Entry, FileKind, Index, Result};
 use rustix::io::Errno;
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::markers::ORIGIN;
 use plyfs_layer_index::{Entry, Metadata, Result, Timestamp};
 

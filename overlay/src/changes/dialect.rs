@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::markers::{METACOPY, OWNER, REDIRECT};
 use plyfs_layer_index::{Error, Namespace, Result};
 use rustix::io::Errno;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{Handle, Object};
 
 use crate::posix::acl;
 use crate::upper::visit_layer;

@@ -18,7 +18,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Contents, Handle, Object};
+use plyfs_host::{Contents, Handle, Object};
 use plyfs_layer_index::{Entry, Error, FileKind, Index, Metadata, Result, StatOverride};
 use rustix::io::Errno;
 

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use plyfs_host::{Handle, Object, Rename};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{Handle, Object, Rename};
 use plyfs_layer_index::markers::{Markers, SOURCE};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
@@ -87,7 +87,7 @@ impl Bases {
                 [&value[..value.len() - path.len()], b"/", rest.as_os_str().as_bytes()].concat()
             });
             // A user attribute needs the right to write.
-            let file = dir.open(name, plyfs_layer_index::host::Access::Inspect)?;
+            let file = dir.open(name, plyfs_host::Access::Inspect)?;
             let is_read_only = real.permissions & 0o200 == 0;
             if is_read_only {
                 file.set_permissions(real.permissions | 0o200)?;

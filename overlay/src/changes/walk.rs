@@ -104,11 +104,7 @@ impl ChangeSet<'_> {
             Some(hidden) if self.after.rules().oci_whiteouts => hidden.into(),
             _ => name,
         };
-        Ok(names
-            .into_iter()
-            .map(meant)
-            .filter(|name| plyfs_layer_index::host::is_plain_name(name))
-            .collect())
+        Ok(names.into_iter().map(meant).filter(|name| plyfs_host::is_plain_name(name)).collect())
     }
 }
 

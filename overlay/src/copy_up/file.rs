@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Access, Cached, Handle, Object, PORTABLE};
+use plyfs_host::{Access, Cached, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::{IMPURE, METACOPY, REDIRECT};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, Error, FileKind, Result};

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 

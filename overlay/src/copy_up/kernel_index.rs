@@ -8,7 +8,7 @@ use std::ffi::OsStr;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, At, Object};
+use plyfs_host::{Access, At, Object};
 use plyfs_layer_index::markers::{METACOPY, NLINK, ORIGIN, REDIRECT};
 use plyfs_layer_index::{Entry, Result};
 use rustix::io::Errno;

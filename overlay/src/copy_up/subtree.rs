@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use plyfs_layer_index::host::{Access, Object};
+use plyfs_host::{Access, Object};
 use plyfs_layer_index::markers::{OPAQUE, ORIGIN, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;

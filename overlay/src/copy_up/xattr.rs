@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::{Entry, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use plyfs_layer_index::host::PORTABLE;
+use plyfs_host::PORTABLE;
 use plyfs_layer_index::markers::Markers;
 use plyfs_layer_index::{Entry, FileKind, Result, Version};
 use rustix::io::Errno;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use plyfs_host::{Cached, Handle};
 use plyfs_layer_index::Entry;
-use plyfs_layer_index::host::{Cached, Handle};
 use plyfs_layer_index::markers::Markers;
 
 use super::places::{Place, Places};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_host::{Access, Handle};
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::io::Errno;

@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_host::{Access, Handle, Object};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Device, FileKind, Metadata, Result};

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use plyfs_host::{Access, Contents, Handle, Object};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{Access, Contents, Handle, Object};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 

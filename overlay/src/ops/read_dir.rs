@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plyfs_layer_index::host::{Identities, Identity};
+use plyfs_host::{Identities, Identity};
 use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 

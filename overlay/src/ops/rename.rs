@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Object, Rename};
+use plyfs_host::{Access, Object, Rename};
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLockReadGuard;
-use plyfs_layer_index::host::Access;
+use plyfs_host::Access;
 use plyfs_layer_index::{FileKind, Result};
 
 use crate::inode::{Node, NodeId};

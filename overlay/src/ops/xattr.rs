@@ -4,8 +4,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use plyfs_host::{Access, Handle, NO_XATTR, Object};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{Access, Handle, NO_XATTR, Object};
 use rustix::fs::XattrFlags;
 
 use crate::copy_up::{Need, Writer};

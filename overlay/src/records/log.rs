@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_host::{Access, Handle};
 use plyfs_layer_index::{FileKind, Namespace, Result, Timestamp};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;

@@ -9,7 +9,7 @@ mod stamp;
 
 use std::path::Path;
 
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use plyfs_layer_index::{Error, Result, Rules};
 use rustix::io::Errno;
 

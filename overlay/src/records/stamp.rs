@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::markers::Markers;
 use plyfs_layer_index::{Entry, FileKind, Index, Metadata, Result, Rules, Timestamp};
 use rustix::io::Errno;

@@ -5,8 +5,8 @@ use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::Timestamp;
-use plyfs_layer_index::host::{Handle, Object};
 use rustix::fs;
 use rustix::io::{Errno, Result};
 

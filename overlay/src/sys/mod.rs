@@ -18,7 +18,7 @@ mod watching;
 
 use std::hash::{BuildHasher, RandomState};
 
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use plyfs_layer_index::{Metadata, Timestamp};
 use rustix::fs::{self, Timespec, Timestamps};
 use rustix::io::Result;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use plyfs_layer_index::host::Handle;
+use plyfs_host::Handle;
 use rustix::io::{Errno, Result};
 
 use super::Event;

@@ -2,8 +2,8 @@
 
 use std::ffi::OsStr;
 
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::Timestamp;
-use plyfs_layer_index::host::{Handle, Object};
 use rustix::io::{Errno, Result};
 
 /// There is no way to open a directory that may only be searched.

@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Cached, Contents, Handle};
+use plyfs_host::{Access, Cached, Contents, Handle};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 

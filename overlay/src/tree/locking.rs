@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use parking_lot::{MutexGuard, RwLockWriteGuard};
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_host::{Access, Handle};
 use plyfs_layer_index::{Entry, Result};
 use rustix::io::Errno;
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Handle, Object, is_plain_name};
+use plyfs_host::{Access, Handle, Object, is_plain_name};
 use plyfs_layer_index::markers::{self, Markers, Redirect};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 use rustix::io::Errno;

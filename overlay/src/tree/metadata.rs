@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plyfs_layer_index::host::Access;
+use plyfs_host::Access;
 use plyfs_layer_index::{Entry, Metadata, Result};
 
 use super::Tree;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::{Error, FileKind, Index};
 use rustix::process::{Resource, getrlimit};
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::markers::{Markers, SOURCE};
 use plyfs_layer_index::{Entry, Metadata, Result};
 use rustix::io::Errno;

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, Object};
+use plyfs_host::{Access, Object};
 use plyfs_layer_index::{Entry, Result};
 use rustix::io::Errno;
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use plyfs_host::{Contents, Handle};
 use plyfs_layer_index::Result;
-use plyfs_layer_index::host::{Contents, Handle};
 use rustix::fs;
 use rustix::io::Errno;
 

@@ -17,7 +17,7 @@ mod walk;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE, Rename};
+use plyfs_host::{Access, At, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::{Markers, OPAQUE};
 use plyfs_layer_index::oci_markers::OPAQUE_FILE;
 use plyfs_layer_index::{Error, FileKind, Metadata, Result, Rules};

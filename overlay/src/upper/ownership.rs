@@ -8,7 +8,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE};
+use plyfs_host::{Access, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::OWNER;
 use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Device, FileKind, Metadata, Result, StatOverride};

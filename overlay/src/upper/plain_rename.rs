@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 
-use plyfs_layer_index::host::{Access, At, Handle, Rename, is_plain_name};
+use plyfs_host::{Access, At, Handle, Rename, is_plain_name};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 

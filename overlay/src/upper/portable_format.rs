@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use plyfs_layer_index::host::{ESCAPED, Handle, Object, PORTABLE};
+use plyfs_host::{ESCAPED, Handle, Object, PORTABLE};
 use plyfs_layer_index::markers::PORTABLE_FORMAT;
 use plyfs_layer_index::{Error, Namespace, Result};
 use rustix::io::Errno;

@@ -5,7 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, At, Handle, Rename};
+use plyfs_host::{Access, At, Handle, Rename};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 
@@ -38,7 +38,7 @@ impl Upper {
 
     pub(super) fn finish_rename(&self, dir: &Handle, note: &OsStr, replaced: u64) -> Result<()> {
         let name = self.work.dir().open(note, Access::Inspect)?.link_target()?;
-        if !plyfs_layer_index::host::is_plain_name(&name) {
+        if !plyfs_host::is_plain_name(&name) {
             return Err(Errno::INVAL.into());
         }
         if self.metadata_of(dir, &name)?.is_none_or(|there| there.ino != replaced) {

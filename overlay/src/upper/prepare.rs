@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
+use plyfs_host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::fs::{self, FlockOperation};

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
-use plyfs_layer_index::host::{Handle, Object};
+use plyfs_host::{Handle, Object};
 use plyfs_layer_index::markers::{Namespace, OWNER};
 use plyfs_layer_index::stored_stat::StoredStat;
 use rustix::fs::XattrFlags;

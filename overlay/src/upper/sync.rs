@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use plyfs_layer_index::host::{Access, Handle};
+use plyfs_host::{Access, Handle};
 use plyfs_layer_index::{FileKind, Result};
 
 use super::Upper;

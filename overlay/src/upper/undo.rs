@@ -5,7 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_host::{Access, Handle, Object};
 use plyfs_layer_index::markers::METACOPY;
 use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::fs::{self, XattrFlags};

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use plyfs_layer_index::host::{Access, At, Handle, Object};
+use plyfs_host::{Access, At, Handle, Object};
 use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 

@@ -8,7 +8,7 @@
 use std::ffi::OsString;
 
 use parking_lot::RwLock;
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_host::{Access, Handle, Object};
 use plyfs_layer_index::{FileKind, Result};
 use rustix::io::Errno;
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use plyfs_layer_index::host::{Access, At, Handle, Object, PORTABLE, Rename};
+use plyfs_host::{Access, At, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::markers::WHITEOUT;
 use plyfs_layer_index::{Device, FileKind, Namespace, Result};
 use rustix::fs::XattrFlags;

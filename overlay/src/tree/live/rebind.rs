@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use plyfs_layer_index::host::Object;
+use plyfs_host::Object;
 use plyfs_layer_index::markers::{OPAQUE, REDIRECT};
 use plyfs_layer_index::{Entry, Metadata, Result};
 use rustix::io::Errno;
