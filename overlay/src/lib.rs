@@ -3,6 +3,24 @@
 //! An [`Overlay`] answers the requests of a filesystem client, such as the kernel's FUSE driver, in
 //! terms of [`NodeId`]s. It holds every rule of overlay semantics, and leaves an upper layer that
 //! kernel overlayfs reads the same way.
+//!
+//! Each module uses only those above it in this table.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `sys` | system calls that differ between platforms |
+//! | `posix` | modes, ACLs and who may do what |
+//! | `options` | the [`Config`], and what it asks of the engine |
+//! | `work` | staging files in the work folder |
+//! | `inode` | the nodes in use, and inode numbers |
+//! | `upper` | single steps on the upper layer, and recovery after a crash |
+//! | `tree` | lookups, locks and descriptors in the merged tree |
+//! | `records` | what the view took from the lowers |
+//! | `copy_up` | copy-up, by the `Writer` that each change is given |
+//! | `overlay` | the facade that joins these parts |
+//! | `ops` | a filesystem's operations |
+//! | `changes` | listing and checking what the upper layer changes |
+//! | `apply` | moving those changes into the top lower folder |
 
 mod apply;
 mod changes;

@@ -10,7 +10,7 @@ use plyfs_layer_index::{FileKind, Metadata, Result, Rules, StatOverride};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use super::fold::{Fold, Place};
+use super::phases::{Apply, OpenSite};
 use super::temporary::opened_mode;
 use super::tree::Item;
 use crate::posix::{SETGID, SETUID, acl};
@@ -20,7 +20,7 @@ use crate::upper::Upper;
 
 /// What a copy may get from its place.
 #[derive(Clone, Copy)]
-pub(super) struct Heritage {
+pub(super) struct Inherited {
     /// As for a [site](super::sites::Site::wrong_group).
     pub(super) wrong_group: Option<u32>,
     /// The entry that it replaces.
@@ -54,13 +54,13 @@ pub(super) fn make_transparent(upper: &Upper, dir: Object<'_>) -> Result<()> {
     remove_xattrs(upper, dir, |key| is_opaque_key(upper.rules(), key))
 }
 
-impl Fold<'_> {
+impl Apply<'_> {
     /// In this order, because a new owner clears setuid bits and capabilities.
     pub(super) fn give_attributes(
         &self,
         (file, item): (&Handle, &Item),
         copy: &Handle,
-        Heritage { wrong_group, old }: Heritage,
+        Inherited { wrong_group, old }: Inherited,
     ) -> Result<()> {
         let (mut wanted, present) = (item.shown, copy.metadata()?);
         let is_overridden = item.has_stored_stat && self.upper.rules().stat_override.is_some();
@@ -134,8 +134,8 @@ impl Fold<'_> {
     }
 
     /// Gives a lower directory those attributes that the view changed. The others stay its own.
-    pub(super) fn update_directory(&self, place: &Place<'_>, has_actions: bool) -> Result<()> {
-        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+    pub(super) fn update_directory(&self, place: &OpenSite<'_>, has_actions: bool) -> Result<()> {
+        let (upper, OpenSite { site, dirs: (from, to), .. }) = (self.upper, place);
         let (edits, mut shown, rules) = (site.edits, site.from, upper.rules());
         upper.markers(Object::Open(from), &mut shown)?;
         let mut mode = edits.mode.then_some(shown.permissions);

@@ -9,27 +9,28 @@
 
 mod attributes;
 mod detach;
-mod fold;
+mod locks;
+mod name_clashes;
 mod obstacles;
+mod phases;
 mod plan;
 mod refusals;
 mod sites;
-mod spelling;
 mod temporary;
 mod transfer;
 mod tree;
-mod turn;
 
 use std::path::Path;
 
 use plyfs_layer_index::Result;
 
-use self::fold::Fold;
-use self::turn::Turn;
-use crate::changes::{Change, ChangeSet};
+use self::locks::FolderLocks;
+use self::obstacles::refuse_overlaps;
+use self::phases::{Apply, carry_out};
+use crate::changes::{Change, ChangeSet, Unused};
 use crate::copy_up::Writer;
 use crate::overlay::Overlay;
-use crate::tree::{Cause, News};
+use crate::tree::{Cause, Reports};
 
 impl Overlay {
     /// Moves the changes into the topmost lower folder, empties the upper layer, and returns what
@@ -45,8 +46,9 @@ impl Overlay {
     /// As [`apply`](Self::apply). With `force`, it overwrites later changes.
     pub fn apply_with(&self, force: bool) -> Result<Vec<Change>> {
         let writer = self.writer()?;
-        let _turn = Turn::take([self.recorder.top_lower()?.duplicate()?])?;
-        let apply = |news: &mut News| apply_all(&[writer], writer.lower_path(), force, news);
+        let _locks = FolderLocks::take([self.recorder.top_lower()?.duplicate()?])?;
+        let apply =
+            |reports: &mut Reports| apply_all(&[writer], writer.lower_path(), force, reports);
         Ok(self.tree.while_frozen(apply)?.pop().unwrap_or_default())
     }
 
@@ -59,8 +61,8 @@ impl Overlay {
     ) -> Result<Vec<Vec<Change>>> {
         let writers = overlays.iter().map(Self::writer).collect::<Result<Vec<_>>>()?;
         let places = writers.iter().map(Writer::changed_folder).collect::<Result<Vec<_>>>()?;
-        let _turn = Turn::take(places.into_iter().flatten())?;
-        apply_all(&writers, folder, force, &mut News::default())
+        let _locks = FolderLocks::take(places.into_iter().flatten())?;
+        apply_all(&writers, folder, force, &mut Reports::default())
     }
 }
 
@@ -74,14 +76,14 @@ fn apply_all(
     writers: &[Writer<'_>],
     folder: &Path,
     force: bool,
-    news: &mut News,
+    reports: &mut Reports,
 ) -> Result<Vec<Vec<Change>>> {
     let (mut lists, mut surveys, mut conflicts) = (Vec::new(), Vec::new(), Vec::new());
     for writer in writers {
         let root = writer.lower_path();
         let is_replaced = writer.check_folder()?;
         let changes = ChangeSet::of_tree(writer.tree)?.with_border(folder.strip_prefix(root).ok());
-        let survey = changes.survey(changes.records().started, false)?;
+        let survey = changes.survey(changes.records().started, Unused::Skip)?;
         conflicts.extend(is_replaced.then(|| root.to_owned()));
         conflicts.extend(survey.conflicts.iter().map(|path| root.join(path)));
         lists.push(changes.list()?);
@@ -90,17 +92,17 @@ fn apply_all(
     if !force {
         refusals::for_conflicts(&conflicts, folder)?;
     }
-    let mut folds = Vec::new();
+    let mut applies = Vec::new();
     for (writer, survey) in writers.iter().zip(surveys) {
         writer.detach_upper().map_err(|error| writer.upper.explain(error))?;
-        writer.tree.hold_upper_files(news)?;
-        folds.push(Fold::plan(*writer, survey)?);
+        writer.tree.hold_upper_files(reports)?;
+        applies.push(Apply::plan(*writer, survey)?);
     }
-    obstacles::refuse_overlaps(&folds)?;
-    let mut outcome = fold::carry_out(&mut folds);
+    refuse_overlaps(&applies)?;
+    let mut outcome = carry_out(&mut applies);
     // Also after a failure, since some files may have moved.
     for writer in writers {
-        outcome = outcome.and(writer.tree.rebind(Cause::Applied, news));
+        outcome = outcome.and(writer.tree.rebind(Cause::Applied, reports));
     }
     outcome.map(|()| lists)
 }

@@ -8,7 +8,7 @@ use plyfs_layer_index::{Device, Error, Metadata, Result};
 use rustix::fs::{Access, AtFlags, accessat};
 use rustix::io::Errno;
 
-use super::fold::Fold;
+use super::phases::Apply;
 use super::refusals::refuse;
 use super::sites::{Site, path_of};
 use super::temporary::opened_mode;
@@ -16,7 +16,7 @@ use crate::posix::STICKY;
 use crate::sys;
 use crate::upper::visit_layer;
 
-impl Fold<'_> {
+impl Apply<'_> {
     pub(super) fn check_site(&self, site: &Site, to: &Handle, path: &Path) -> Result<()> {
         if site.edits.matter() && !self.owns(&site.to) {
             let path = self.whole(path);
@@ -100,22 +100,22 @@ impl Fold<'_> {
 }
 
 /// Bind mounts can show one real entry at two paths, and the view has a copy for each.
-pub(super) fn refuse_overlaps(folds: &[Fold<'_>]) -> Result<()> {
+pub(super) fn refuse_overlaps(applies: &[Apply<'_>]) -> Result<()> {
     let mut seen = HashMap::new();
-    for fold in folds {
-        for (at, site) in fold.sites.iter().enumerate() {
+    for apply in applies {
+        for (at, site) in apply.sites.iter().enumerate() {
             let dir = (site.to.filesystem, site.to.ino);
-            let whole = |fold: &Fold<'_>, at| fold.whole(&path_of(&fold.sites, at));
-            if !site.actions.is_empty() && folds.iter().any(|fold| fold.doomed.contains(&dir)) {
+            let whole = |apply: &Apply<'_>, at| apply.whole(&path_of(&apply.sites, at));
+            if !site.actions.is_empty() && applies.iter().any(|apply| apply.doomed.contains(&dir)) {
                 return refuse(format_args!(
                     "{:?} was changed, and also deleted under another path; undo one of the two",
-                    whole(fold, at)
+                    whole(apply, at)
                 ));
             }
             for name in site.actions.iter().map(|action| &action.name) {
-                if let Some((other, there)) = seen.insert((dir, name), (fold, at)) {
+                if let Some((other, there)) = seen.insert((dir, name), (apply, at)) {
                     let (first, second) =
-                        (whole(other, there).join(name), whole(fold, at).join(name));
+                        (whole(other, there).join(name), whole(apply, at).join(name));
                     return refuse(format_args!(
                         "{first:?} and {second:?} are one entry, and both were changed; undo one of the two"
                     ));

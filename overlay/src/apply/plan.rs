@@ -8,7 +8,7 @@ use plyfs_layer_index::host::{Access, Handle, Object, PORTABLE, Rename};
 use plyfs_layer_index::{Entry, FileKind, Result};
 use rustix::io::Errno;
 
-use super::fold::Fold;
+use super::phases::Apply;
 use super::sites::{Action, Dirs, How, Site};
 use super::tree::Item;
 use crate::changes::{ChangeSet, Step, Survey};
@@ -27,11 +27,11 @@ struct Level {
     is_near: Option<bool>,
 }
 
-impl<'a> Fold<'a> {
+impl<'a> Apply<'a> {
     pub(super) fn plan(writer: Writer<'a>, survey: Survey) -> Result<Self> {
         let changes = ChangeSet::of_tree(writer.tree)?;
         let put = |step| if let Step::Put(path, ..) = step { Some(path) } else { None };
-        let mut fold = Self {
+        let mut apply = Self {
             writer,
             upper: writer.upper,
             target: writer.recorder.top_lower()?,
@@ -44,9 +44,9 @@ impl<'a> Fold<'a> {
             opened: Vec::new(),
             copies: Default::default(),
         };
-        fold.find_sites()?;
-        fold.check_names()?;
-        Ok(fold)
+        apply.find_sites()?;
+        apply.check_names()?;
+        Ok(apply)
     }
 
     fn find_sites(&mut self) -> Result<()> {

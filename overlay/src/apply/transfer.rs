@@ -8,20 +8,20 @@ use plyfs_layer_index::markers::OPAQUE;
 use plyfs_layer_index::{Error, FileKind, Result};
 use rustix::io::Errno;
 
-use super::attributes::Heritage;
-use super::fold::{Fold, Place};
+use super::attributes::Inherited;
+use super::phases::{Apply, OpenSite};
 use super::sites::{Action, path_of};
 use super::tree::Item;
 use crate::upper::copy_data;
 use crate::work::{Shape, make, make_whiteout};
 
-impl Fold<'_> {
+impl Apply<'_> {
     /// The copy gets the name `staged`. A stand-in becomes what it stands for.
-    pub(super) fn copy(&self, place: &Place<'_>, action: &Action, staged: &OsStr) -> Result<()> {
-        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+    pub(super) fn copy(&self, place: &OpenSite<'_>, action: &Action, staged: &OsStr) -> Result<()> {
+        let (upper, OpenSite { site, dirs: (from, to), .. }) = (self.upper, place);
         let old = action.there.map_or(Ok(None), |_| to.metadata_of(&action.name))?;
         let wrong_group = site.wrong_group.filter(|_| old.is_none());
-        let heritage = |is_top: bool| Heritage { wrong_group, old: old.filter(|_| is_top) };
+        let inherited = |is_top: bool| Inherited { wrong_group, old: old.filter(|_| is_top) };
         // From the site to the directory that is being filled.
         let path = std::cell::RefCell::new(PathBuf::new());
         let enter = |dir: &Handle, item: &Item, parent: &Option<Handle>| {
@@ -40,7 +40,7 @@ impl Fold<'_> {
             }
             let is_linked = item.real.is_hard_linked();
             if !is_linked || !self.link_to_copy(item, at)? {
-                self.copy_file(dir, item, at, heritage(parent.is_none()))?;
+                self.copy_file(dir, item, at, inherited(parent.is_none()))?;
                 if is_linked {
                     let whole = path_of(&self.sites, place.at).join(&*path.borrow()).join(at.1);
                     self.copies.borrow_mut().insert(item.real.ino, whole);
@@ -53,12 +53,12 @@ impl Fold<'_> {
             let copy = copy.ok_or(Errno::NOTDIR)?;
             path.borrow_mut().pop();
             let is_top = path.borrow().as_os_str().is_empty();
-            self.give_attributes((dir, item), &copy, heritage(is_top))?;
+            self.give_attributes((dir, item), &copy, inherited(is_top))?;
             upper.sync(&copy)
         })
     }
 
-    fn copy_file(&self, dir: &Handle, item: &Item, at: At<'_>, heritage: Heritage) -> Result<()> {
+    fn copy_file(&self, dir: &Handle, item: &Item, at: At<'_>, inherited: Inherited) -> Result<()> {
         let (upper, kind) = (self.upper, item.shown.kind);
         let file = upper.open(dir, &item.name, item.real.kind, Access::Inspect)?;
         let target = (kind == FileKind::Symlink).then(|| file.link_target()).transpose()?;
@@ -81,7 +81,7 @@ impl Fold<'_> {
                 u64::MAX,
             )?;
         }
-        self.give_attributes((&file, item), &copy, heritage)?;
+        self.give_attributes((&file, item), &copy, inherited)?;
         if kind == FileKind::File { upper.sync(&copy) } else { Ok(()) }
     }
 

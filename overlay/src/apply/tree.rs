@@ -7,7 +7,7 @@ use plyfs_layer_index::markers::{OPAQUE, is_whiteout_device};
 use plyfs_layer_index::{Entry, FileKind, Metadata, Result};
 
 use super::attributes::{drop_markers, make_transparent};
-use super::fold::Fold;
+use super::phases::Apply;
 use crate::sys;
 
 pub(super) struct Item {
@@ -32,7 +32,7 @@ struct Level<T> {
     state: T,
 }
 
-impl Fold<'_> {
+impl Apply<'_> {
     /// `lower` is the directory of `at` in the lower layers.
     pub(super) fn item(&self, (dir, name): At<'_>, lower: Option<&Entry>) -> Result<Option<Item>> {
         let Some(real) = self.upper.metadata_of(dir, name)? else { return Ok(None) };

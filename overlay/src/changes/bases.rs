@@ -6,6 +6,7 @@ use plyfs_layer_index::host::Handle;
 use plyfs_layer_index::{Error, Result, Rules};
 
 use super::ChangeSet;
+use super::conflicts::Unused;
 use crate::options::{Config, rules_for};
 use crate::records::{
     Base, Binding, Log, REFUSED, Record, Records, Stamp, root_records, unless_full,
@@ -69,7 +70,7 @@ impl Bases {
     pub fn settle(config: &Config) -> Result<()> {
         let Some(bases) = Self::of(config)?.filter(|_| !config.discards) else { return Ok(()) };
         let changes = ChangeSet::open(config)?;
-        let survey = changes.survey(changes.records().unsettled, true)?;
+        let survey = changes.survey(changes.records().unsettled, Unused::Find)?;
         let gone = survey.unused.iter().map(|path| Record::Forgot(path));
         bases.add(survey.records().chain(gone).chain([Record::Settled]))
     }

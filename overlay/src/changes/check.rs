@@ -59,7 +59,7 @@ impl Overlay {
         if !repair {
             return check_layer(upper.root(), &self.changes()?);
         }
-        self.tree.while_frozen(|news| {
+        self.tree.while_frozen(|reports| {
             self.change(|Writer { upper, .. }| {
                 let mut findings = check_layer(upper.root(), &ChangeSet::of_tree(&self.tree)?)?;
                 let mut needless =
@@ -67,7 +67,7 @@ impl Overlay {
                 let removed = needless.try_for_each(|finding| {
                     remove_whiteout(upper, &finding.path).map(|()| finding.repaired = true)
                 });
-                removed.and(self.tree.rebind(Cause::Applied, news)).map(|()| findings)
+                removed.and(self.tree.rebind(Cause::Applied, reports)).map(|()| findings)
             })
         })
     }

@@ -29,6 +29,13 @@ pub(crate) struct Survey {
     deleted: HashSet<Look>,
 }
 
+/// Whether a survey looks for the records that no upper entry needs.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Unused {
+    Find,
+    Skip,
+}
+
 /// What a rename keeps of a file.
 type Look = (u64, i64, u32);
 
@@ -54,13 +61,13 @@ impl ChangeSet<'_> {
     /// changed since the view took them. Where no record says when that was, it was by `time`.
     pub fn conflicts(&self, time: Timestamp) -> Result<Vec<PathBuf>> {
         let time = self.records.started.map_or(time, |started| started.min(time));
-        Ok(self.survey(Some(time), false)?.conflicts)
+        Ok(self.survey(Some(time), Unused::Skip)?.conflicts)
     }
 
     /// An entry without a record was taken when its upper one was made, or at `latest`.
-    pub(crate) fn survey(&self, latest: Option<Timestamp>, finds_unused: bool) -> Result<Survey> {
+    pub(crate) fn survey(&self, latest: Option<Timestamp>, unused: Unused) -> Result<Survey> {
         let (mut survey, mut open) = (Survey::default(), Vec::<Above>::new());
-        if finds_unused {
+        if unused == Unused::Find {
             survey.unused.extend(self.records.bases.keys().cloned());
         }
         let judge = |pair: &mut Pair| {

@@ -2,11 +2,11 @@
 //!
 //! Only the upper layer is listed, and those lower directories whose entries it hides or moves.
 
+mod as_written;
 mod bases;
 mod check;
 mod compare;
 mod conflicts;
-mod dialect;
 mod folders;
 mod ids;
 mod layer;
@@ -24,7 +24,7 @@ use rustix::io::Errno;
 
 pub use self::bases::Bases;
 pub use self::check::{Finding, Flaw, check};
-pub(crate) use self::conflicts::Survey;
+pub(crate) use self::conflicts::{Survey, Unused};
 pub(crate) use self::folders::Edits;
 pub use self::ids::visit_ids;
 pub use self::layer::Step;

@@ -39,7 +39,6 @@ pub(crate) struct Copy {
     ino: u64,
     /// Whether a lookup would give it `ino` too.
     is_found_again: bool,
-
     /// How much data came along.
     pub(crate) size: u64,
 }

@@ -17,10 +17,10 @@ impl Overlay {
     /// refreshed. Its time grows with the files that the client holds, and what has not changed
     /// stays in the client's cache. What cannot be looked up stays as it was, and gives an error.
     pub fn refresh(&self) -> Result<()> {
-        self.tree.while_frozen(|news| {
+        self.tree.while_frozen(|reports| {
             let (last, now) = (self.recorder.refreshed(), Timestamp::now());
             let since = Timestamp { seconds: last.seconds - CLOCK_SLACK, ..last };
-            self.tree.rebind(Cause::ChangedSince(since), news)?;
+            self.tree.rebind(Cause::ChangedSince(since), reports)?;
             self.recorder.note_refresh(now);
             Ok(())
         })

@@ -17,6 +17,12 @@ pub(super) enum Removal {
     RemoveDir,
 }
 
+impl Removal {
+    pub(super) fn of(node: &Node) -> Self {
+        if node.is_dir() { Self::RemoveDir } else { Self::Unlink }
+    }
+}
+
 impl Overlay {
     /// Removes a name that is not a directory's. The file stays usable until it is forgotten.
     pub fn unlink(&self, parent: NodeId, name: &OsStr) -> Result<()> {

@@ -131,9 +131,7 @@ impl Writer<'_> {
             return Err(Errno::XDEV.into());
         }
         if let Some(replaced) = &planned.replaced {
-            let removal =
-                if planned.source.is_dir() { Removal::RemoveDir } else { Removal::Unlink };
-            self.check_removable(replaced, removal)?;
+            self.check_removable(replaced, Removal::of(&planned.source))?;
         }
         Ok(Some(planned))
     }

@@ -1,6 +1,6 @@
 //! Syncing, and getting a file's data to the disk before the name that a rename gives it.
 //!
-//! A program may have called `syncfs` in between, which FUSE does not pass on. A file that replaces
+//! A program may have called `syncfs` in between, which a client may not pass on. A file that replaces
 //! another is written out at once, as ext4 does where it sees the other. One that takes a free name
 //! endangers nothing old, and is written out if the program syncs its directory.
 

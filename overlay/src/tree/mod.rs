@@ -32,7 +32,7 @@ use self::live::Live;
 pub(crate) use self::locking::{Dir, Locked};
 pub use self::lookup::Found;
 pub(crate) use self::lookup::{NAME_MAX, Slot, check_name};
-pub(crate) use self::refresh::{Cause, News};
+pub(crate) use self::refresh::{Cause, Reports};
 pub(crate) use self::source::source_path;
 use self::stale::Observer;
 pub use self::stale::Stale;

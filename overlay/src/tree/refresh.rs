@@ -25,7 +25,7 @@ pub(crate) enum Cause {
 
 /// What the client must be told, once its requests can be answered again.
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct Reports {
     nodes: Vec<(Arc<Node>, Stale<'static>)>,
     names: Vec<(Arc<Node>, Box<OsStr>)>,
     /// Held only so that they are bound anew.
@@ -34,21 +34,21 @@ pub(crate) struct News {
 
 impl Tree {
     /// Runs `work` alone. The client is told afterwards, since it may need a request answered first.
-    pub(crate) fn while_frozen<T>(&self, work: impl FnOnce(&mut News) -> T) -> T {
-        let (held, mut news) = (self.freezer.freeze_all(), News::default());
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut news)));
+    pub(crate) fn while_frozen<T>(&self, work: impl FnOnce(&mut Reports) -> T) -> T {
+        let (held, mut reports) = (self.freezer.freeze_all(), Reports::default());
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut reports)));
         // Files may have moved, and their nodes must not go on writing to them.
         if outcome.is_err()
-            && let Err(error) = catch_panic(|| self.rebind(Cause::Applied, &mut news))
+            && let Err(error) = catch_panic(|| self.rebind(Cause::Applied, &mut reports))
         {
             tracing::error!("files in use may fail until the next refresh: {error}");
             self.close_named_files();
         }
         drop(held);
-        for (dir, name) in news.names {
+        for (dir, name) in reports.names {
             self.report(&dir, Stale::Name(&name));
         }
-        for (node, stale) in news.nodes {
+        for (node, stale) in reports.nodes {
             self.report(&node, stale);
         }
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
@@ -56,7 +56,7 @@ impl Tree {
 
     /// Gives each upper file a node with all its names, before the files move to a lower layer. What
     /// only the upper layer can say of them, their numbers and their links, then lives on in the nodes.
-    pub(crate) fn hold_upper_files(&self, news: &mut News) -> Result<()> {
+    pub(crate) fn hold_upper_files(&self, reports: &mut Reports) -> Result<()> {
         // A mount has an observer even before its first lookup.
         let is_in_use = self.inodes.has_client() || self.observer.get().is_some();
         let mut pending = Vec::from_iter(is_in_use.then(|| self.root.clone()));
@@ -64,14 +64,14 @@ impl Tree {
             for name in self.reading(&dir, |dir| self.names_in_upper(dir))? {
                 let Some(child) = self.child(&dir, &name)? else { continue };
                 pending.extend(child.is_dir().then(|| child.clone()));
-                news.moving.push(child);
+                reports.moving.push(child);
             }
         }
         Ok(())
     }
 
     /// No request may be running.
-    pub(crate) fn rebind(&self, cause: Cause, news: &mut News) -> Result<()> {
+    pub(crate) fn rebind(&self, cause: Cause, reports: &mut Reports) -> Result<()> {
         self.index.refresh();
         self.inodes.expect_reuse();
         let linked =
@@ -86,15 +86,15 @@ impl Tree {
         self.root.state().set_lower(Some(self.index.root()));
         let (mut pending, mut shared, mut outcome) = (vec![self.root.clone()], Vec::new(), Ok(()));
         while let Some(node) = pending.pop() {
-            news.nodes.push((node.clone(), Stale::Listing));
+            reports.nodes.push((node.clone(), Stale::Listing));
             // A directory that cannot be read must not keep the others stale.
             let read = self.reading(&node, |dir| {
                 for (name, child) in node.known_children() {
-                    match self.rebind_child(dir, &name, &child, cause, news) {
+                    match self.rebind_child(dir, &name, &child, cause, reports) {
                         Ok(Some(_)) if child.is_dir() => pending.push(child),
                         Ok(Some(real)) if real.is_hard_linked() => shared.push((real, child)),
                         Ok(Some(_)) => {}
-                        Ok(None) => news.names.push((node.clone(), (*name).into())),
+                        Ok(None) => reports.names.push((node.clone(), (*name).into())),
                         Err(error) if outcome.is_ok() => {
                             let path = child.path();
                             outcome = Err(error.during(format_args!("cannot look up {path:?}")));
@@ -102,7 +102,7 @@ impl Tree {
                         Err(_) => {}
                     }
                 }
-                self.report_new_names(dir, cause, news)
+                self.report_new_names(dir, cause, reports)
             });
             outcome = outcome.and(read);
         }
@@ -135,7 +135,7 @@ impl Tree {
         name: &OsStr,
         node: &Arc<Node>,
         cause: Cause,
-        news: &mut News,
+        reports: &mut Reports,
     ) -> Result<Option<Metadata>> {
         let ino = node.state().ino;
         let old_ino = self.inodes.own_number(node, ino).unwrap_or(ino);
@@ -178,18 +178,18 @@ impl Tree {
             Cause::Applied if had_upper => Some(Stale::Attributes),
             _ => None,
         };
-        news.nodes.extend(stale.map(|stale| (node.clone(), stale)));
+        reports.nodes.extend(stale.map(|stale| (node.clone(), stale)));
         Ok(Some(real))
     }
 
     /// The client may remember that any of these was missing.
-    fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, news: &mut News) -> Result<()> {
+    fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, reports: &mut Reports) -> Result<()> {
         let (Cause::ChangedSince(_), Some(lower)) = (cause, &dir.lower) else { return Ok(()) };
         let names = match self.index.names(lower, 0) {
             Err(error) if error.is(Errno::ACCESS) => return Ok(()),
             names => names?.filter(|(_, name)| dir.node.known_child(name).is_none()),
         };
-        news.names.extend(names.map(|(_, name)| (dir.node.clone(), name.into())));
+        reports.names.extend(names.map(|(_, name)| (dir.node.clone(), name.into())));
         Ok(())
     }
 

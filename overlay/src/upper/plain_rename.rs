@@ -5,12 +5,12 @@
 
 use std::ffi::OsStr;
 
-use plyfs_layer_index::host::{Access, At, Handle, Rename, is_plain_name};
-use plyfs_layer_index::{FileKind, Result};
+use plyfs_layer_index::Result;
+use plyfs_layer_index::host::{At, Handle, Rename};
 use rustix::io::Errno;
 
 use super::Upper;
-use crate::work::{Shape, Staged, note_name};
+use crate::work::{Staged, note_name};
 
 /// Starts `#vacant:DIRECTORY:EXCHANGE:SIDE`, a symlink to one of the names in an exchange.
 pub(super) const VACANT: &str = "#vacant";
@@ -30,7 +30,10 @@ impl Upper {
 
     fn exchange_in_steps(&self, from: At<'_>, to: At<'_>) -> Result<()> {
         let number = self.work.number();
-        let notes = [self.note_vacancy(from, number, 0)?, self.note_vacancy(to, number, 1)?];
+        let notes = [
+            self.note_entry(VACANT, from, &[number, 0])?,
+            self.note_entry(VACANT, to, &[number, 1])?,
+        ];
         self.sync(self.work.dir())?;
         let name = note_name(ASIDE, &[number]);
         let aside = (self.work.dir(), &*name);
@@ -47,18 +50,9 @@ impl Upper {
         Ok(())
     }
 
-    fn note_vacancy(&self, (dir, target): At<'_>, number: u64, side: u64) -> Result<Staged> {
-        let (mut note, _) = self.work.stage(Shape { target, ..Shape::plain(FileKind::Symlink) })?;
-        note.rename(note_name(VACANT, &[dir.metadata()?.ino, number, side]))?;
-        Ok(note)
-    }
-
     pub(super) fn fill_vacancy(&self, dir: &Handle, note: &OsStr, number: u64) -> Result<()> {
         let (work, aside) = (self.work.dir(), note_name(ASIDE, &[number]));
-        let name = work.open(note, Access::Inspect)?.link_target()?;
-        if !is_plain_name(&name) {
-            return Err(Errno::INVAL.into());
-        }
+        let name = self.noted_entry(note)?;
         if work.metadata_of(&aside)?.is_some() && self.metadata_of(dir, &name)?.is_none() {
             self.rename((work, &aside), (dir, &name), Rename::Replace)?;
             self.sync(dir)?;

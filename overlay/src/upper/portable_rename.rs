@@ -5,12 +5,11 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, At, Handle, Rename};
-use plyfs_layer_index::{FileKind, Result};
-use rustix::io::Errno;
+use plyfs_layer_index::Result;
+use plyfs_layer_index::host::{At, Handle, Rename};
 
 use super::Upper;
-use crate::work::{Shape, make_whiteout, note_name};
+use crate::work::make_whiteout;
 
 /// Starts `#replaced:DIRECTORY:INO`, a symlink to the name under which that file must not show.
 pub(super) const REPLACED: &str = "#replaced";
@@ -22,9 +21,7 @@ impl Upper {
             return self.rename(from, to, Rename::Exchange);
         };
         let whiteout = self.work.stage_whiteout()?;
-        let (mut note, _) =
-            self.work.stage(Shape { target: from.1, ..Shape::plain(FileKind::Symlink) })?;
-        note.rename(note_name(REPLACED, &[from.0.metadata()?.ino, replaced.ino]))?;
+        let note = self.note_entry(REPLACED, from, &[replaced.ino])?;
         self.sync(self.work.dir())?;
         self.rename(from, to, Rename::Exchange)?;
         if let Err(error) = self.replace(whiteout, from) {
@@ -37,10 +34,7 @@ impl Upper {
     }
 
     pub(super) fn finish_rename(&self, dir: &Handle, note: &OsStr, replaced: u64) -> Result<()> {
-        let name = self.work.dir().open(note, Access::Inspect)?.link_target()?;
-        if !plyfs_layer_index::host::is_plain_name(&name) {
-            return Err(Errno::INVAL.into());
-        }
+        let name = self.noted_entry(note)?;
         if self.metadata_of(dir, &name)?.is_none_or(|there| there.ino != replaced) {
             return Ok(());
         }

@@ -5,10 +5,11 @@
 
 use std::ffi::{OsStr, OsString};
 
-use plyfs_layer_index::host::{Access, Handle, Object};
+use plyfs_layer_index::host::{Access, At, Handle, Object, is_plain_name};
 use plyfs_layer_index::markers::METACOPY;
 use plyfs_layer_index::{FileKind, Metadata, Result};
 use rustix::fs::{self, XattrFlags};
+use rustix::io::Errno;
 
 use super::Upper;
 use super::plain_rename::VACANT;
@@ -34,6 +35,23 @@ fn inode_in(name: &OsStr) -> Option<u64> {
 }
 
 impl Upper {
+    /// Leaves `KIND:DIRECTORY:NUMBERS`, a symlink to a name in that directory.
+    pub(super) fn note_entry(
+        &self,
+        kind: &str,
+        (dir, target): At<'_>,
+        numbers: &[u64],
+    ) -> Result<Staged> {
+        let (mut note, _) = self.work.stage(Shape { target, ..Shape::plain(FileKind::Symlink) })?;
+        note.rename(note_name(kind, &[&[dir.metadata()?.ino], numbers].concat()))?;
+        Ok(note)
+    }
+
+    pub(super) fn noted_entry(&self, note: &OsStr) -> Result<OsString> {
+        let name = self.work.dir().open(note, Access::Inspect)?.link_target()?;
+        if is_plain_name(&name) { Ok(name) } else { Err(Errno::INVAL.into()) }
+    }
+
     /// Notes all that writing would change in the metacopy `file`.
     pub(crate) fn note_filling(&self, file: &Handle, before: &Metadata) -> Result<Staged> {
         let (mut note, saved) = self.work.stage(Shape::plain(FileKind::File))?;

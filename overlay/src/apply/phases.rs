@@ -19,7 +19,7 @@ use crate::upper::{Upper, is_temporary};
 use crate::work::make_whiteout;
 
 /// The apply of one upper layer.
-pub(super) struct Fold<'a> {
+pub(super) struct Apply<'a> {
     pub(super) writer: Writer<'a>,
     pub(super) upper: &'a Upper,
     pub(super) lowers: Index,
@@ -39,29 +39,29 @@ pub(super) struct Fold<'a> {
 }
 
 /// A site, open, with its actions taken out so that they can change.
-pub(super) struct Place<'a> {
+pub(super) struct OpenSite<'a> {
     pub(super) at: usize,
     pub(super) site: &'a Site,
     pub(super) dirs: Dirs<'a>,
 }
 
-pub(super) fn carry_out(folds: &mut [Fold<'_>]) -> Result<()> {
-    let added = (folds.iter_mut().try_for_each(|fold| fold.announce()))
-        .and_then(|()| each(folds, Order::Down, Fold::stage))
-        .and_then(|()| each(folds, Order::Down, Fold::add));
+pub(super) fn carry_out(applies: &mut [Apply<'_>]) -> Result<()> {
+    let added = (applies.iter_mut().try_for_each(|apply| apply.announce()))
+        .and_then(|()| each(applies, Order::Down, Apply::stage))
+        .and_then(|()| each(applies, Order::Down, Apply::add));
     if let Err(error) = added {
-        let undone = each(folds, Order::Up, Fold::undo)
-            .and_then(|()| folds.iter().try_for_each(Fold::take_back_records));
+        let undone = each(applies, Order::Up, Apply::undo)
+            .and_then(|()| applies.iter().try_for_each(Apply::take_back_records));
         return Err(match undone {
             Ok(()) => error.during("applied nothing"),
             Err(also) => error.during(format_args!("applied a part ({also}), so apply again")),
         });
     }
-    each(folds, Order::Down, Fold::replace)
-        .and_then(|()| each(folds, Order::Up, Fold::finish))
-        .and_then(|()| folds.iter().try_for_each(Fold::empty_upper))
+    each(applies, Order::Down, Apply::replace)
+        .and_then(|()| each(applies, Order::Up, Apply::finish))
+        .and_then(|()| applies.iter().try_for_each(Apply::empty_upper))
         .map_err(|error| error.during("applied a part, so apply again"))?;
-    folds.iter().try_for_each(|fold| fold.writer.recorder.restart_records(fold.upper))
+    applies.iter().try_for_each(|apply| apply.writer.recorder.restart_records(apply.upper))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,24 +72,24 @@ enum Order {
 
 /// Runs `phase` at each site that changes.
 fn each<'a>(
-    folds: &mut [Fold<'a>],
+    applies: &mut [Apply<'a>],
     order: Order,
-    phase: impl Fn(&Fold<'a>, &Place<'_>, &mut [Action]) -> Result<()>,
+    phase: impl Fn(&Apply<'a>, &OpenSite<'_>, &mut [Action]) -> Result<()>,
 ) -> Result<()> {
-    for fold in folds {
-        let (mut cursor, count) = (Cursor::new(fold.upper, fold.target)?, fold.sites.len());
+    for apply in applies {
+        let (mut cursor, count) = (Cursor::new(apply.upper, apply.target)?, apply.sites.len());
         for at in (0..count).map(|at| if order == Order::Up { count - 1 - at } else { at }) {
-            let Site { actions, edits, .. } = &mut fold.sites[at];
+            let Site { actions, edits, .. } = &mut apply.sites[at];
             if actions.is_empty() && !edits.matter() && !edits.time {
                 continue;
             }
             let mut actions = std::mem::take(actions);
-            let outcome = (cursor.go_to(&fold.sites, at)).and_then(|dirs| {
-                phase(fold, &Place { at, site: &fold.sites[at], dirs }, &mut actions)
+            let outcome = (cursor.go_to(&apply.sites, at)).and_then(|dirs| {
+                phase(apply, &OpenSite { at, site: &apply.sites[at], dirs }, &mut actions)
             });
-            fold.sites[at].actions = actions;
+            apply.sites[at].actions = actions;
             outcome.map_err(|error| {
-                let folder = fold.whole(&path_of(&fold.sites, at));
+                let folder = apply.whole(&path_of(&apply.sites, at));
                 match is_full(&error) {
                     true => error.during(format_args!("{folder:?} is full, so make room there")),
                     false => error.during(format_args!("in {folder:?}")),
@@ -100,7 +100,7 @@ fn each<'a>(
     Ok(())
 }
 
-impl Fold<'_> {
+impl Apply<'_> {
     pub(super) fn whole(&self, path: &Path) -> PathBuf {
         self.writer.lower_path().join(path).components().collect()
     }
@@ -154,8 +154,8 @@ impl Fold<'_> {
     }
 
     /// Makes each new entry ready: a copy under a temporary name, or the upper entry on the disk.
-    fn stage(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
-        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+    fn stage(&self, place: &OpenSite<'_>, actions: &mut [Action]) -> Result<()> {
+        let (upper, OpenSite { site, dirs: (from, to), .. }) = (self.upper, place);
         if let Some(mode) = opened_mode(&site.to).filter(|_| !actions.is_empty()) {
             to.set_permissions(mode)?;
         }
@@ -197,17 +197,17 @@ impl Fold<'_> {
     }
 
     /// A directory may have to grow for a new name. Where case is ignored, deletions must come first.
-    fn add(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+    fn add(&self, place: &OpenSite<'_>, actions: &mut [Action]) -> Result<()> {
         let mut new = actions.iter_mut().filter(|action| action.there.is_none() && !PORTABLE);
         new.try_for_each(|action| self.perform(place, action))
     }
 
-    fn replace(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+    fn replace(&self, place: &OpenSite<'_>, actions: &mut [Action]) -> Result<()> {
         actions.sort_by_key(|action| action.how != How::Delete);
         actions.iter_mut().try_for_each(|action| self.perform(place, action))
     }
 
-    fn perform(&self, place: &Place<'_>, action: &mut Action) -> Result<()> {
+    fn perform(&self, place: &OpenSite<'_>, action: &mut Action) -> Result<()> {
         if !action.is_done {
             self.put(place, action).map_err(|error| self.blame(error, action.name.as_ref()))?;
             action.is_done = true;
@@ -215,8 +215,8 @@ impl Fold<'_> {
         Ok(())
     }
 
-    fn put(&self, place: &Place<'_>, action: &mut Action) -> Result<()> {
-        let (upper, Place { site, dirs: (from, to), .. }) = (self.upper, place);
+    fn put(&self, place: &OpenSite<'_>, action: &mut Action) -> Result<()> {
+        let (upper, OpenSite { site, dirs: (from, to), .. }) = (self.upper, place);
         let (name, lower) = (&*action.name.clone(), site.lower.as_ref());
         if action.how == How::Move {
             self.strip(((from, name), lower))?;
@@ -257,8 +257,8 @@ impl Fold<'_> {
     }
 
     /// Takes back what [`stage`](Self::stage) and [`add`](Self::add) did.
-    fn undo(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
-        let (upper, &Place { site, dirs: dirs @ (from, to), .. }) = (self.upper, place);
+    fn undo(&self, place: &OpenSite<'_>, actions: &mut [Action]) -> Result<()> {
+        let (upper, &OpenSite { site, dirs: dirs @ (from, to), .. }) = (self.upper, place);
         for Action { name, how, staged, trash, is_done, .. } in actions.iter() {
             match how {
                 How::Move if *is_done => upper.as_owner(&[Object::Open(from)], || {
@@ -276,7 +276,7 @@ impl Fold<'_> {
     }
 
     /// Leaves the lower directory as the view shows it, and on the disk.
-    fn finish(&self, place: &Place<'_>, actions: &mut [Action]) -> Result<()> {
+    fn finish(&self, place: &OpenSite<'_>, actions: &mut [Action]) -> Result<()> {
         let to = place.dirs.1;
         let readable = match to.reopen(Access::Read) {
             Err(Errno::ACCESS) => None,

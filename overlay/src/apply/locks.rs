@@ -15,14 +15,14 @@ use crate::sys;
 /// Any program can lock a folder, and need never let go.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-pub(super) struct Turn {
+pub(super) struct FolderLocks {
     _locked: Vec<OwnedFd>,
 }
 
 /// A folder's device and inode, and its descriptor if it may be read, as a lock needs.
 type Link = ((u64, u64), Option<OwnedFd>);
 
-impl Turn {
+impl FolderLocks {
     /// For changes in and beneath `folders`. The locks go from the root down, so none waits in a circle.
     pub(super) fn take(folders: impl IntoIterator<Item = Handle>) -> Result<Self> {
         let mut common: Option<Vec<Link>> = None;

@@ -12,7 +12,7 @@ use plyfs_layer_index::host::{Access, ESCAPED, Handle, Object, PORTABLE};
 use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 
-use super::fold::Fold;
+use super::phases::Apply;
 use super::temporary::{clear, hidden_name, retire};
 use crate::work::{Shape, make};
 
@@ -26,7 +26,7 @@ struct Visit {
     below: Vec<OsString>,
 }
 
-impl Fold<'_> {
+impl Apply<'_> {
     pub(super) fn check_names(&self) -> Result<()> {
         if !PORTABLE {
             return Ok(());
