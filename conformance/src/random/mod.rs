@@ -106,7 +106,7 @@ pub(crate) fn run(
             complaints: cell.complaints().collect(),
             script: script.to_string(),
         });
-        progress.finish(seed, refused, failure)
+        progress.finish(refused, failure)
     })?;
     Ok(progress.into_summary())
 }

@@ -1,32 +1,24 @@
-//! The tally of a random run. It reports as it goes, so that a run that is cut short loses nothing.
+//! The tally of a random run. It saves failures as it goes, so that a run that is cut short keeps them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use super::{Failure, Plan, Summary, shrink};
 use crate::transcript::Difference;
 
-const REPORT_EVERY: Duration = Duration::from_secs(10);
-
 pub(super) struct Progress<'a> {
     plan: &'a Plan,
-    start: Instant,
     tally: Mutex<Tally>,
 }
 
 #[derive(Default)]
 struct Tally {
     summary: Summary,
-    /// Every seed before this one is done.
-    next_seed: u64,
-    done_early: BTreeSet<u64>,
     kinds: HashMap<String, usize>,
-    reported: Duration,
     saved: Option<File>,
 }
 
@@ -36,8 +28,8 @@ impl<'a> Progress<'a> {
             let file = File::options().create(true).append(true).open(path);
             file.with_context(|| format!("cannot write {}", path.display()))
         });
-        let tally = Tally { next_seed: plan.seed, saved: saved.transpose()?, ..Tally::default() };
-        Ok(Self { plan, start: Instant::now(), tally: Mutex::new(tally) })
+        let tally = Tally { saved: saved.transpose()?, ..Tally::default() };
+        Ok(Self { plan, tally: Mutex::new(tally) })
     }
 
     fn tally(&self) -> MutexGuard<'_, Tally> {
@@ -56,7 +48,7 @@ impl<'a> Progress<'a> {
         *seen <= self.plan.max_failures
     }
 
-    pub(super) fn finish(&self, seed: u64, refused: usize, failure: Option<Failure>) -> Result<()> {
+    pub(super) fn finish(&self, refused: usize, failure: Option<Failure>) -> Result<()> {
         let tally = &mut *self.tally();
         if let (Some(file), Some(failure)) = (&mut tally.saved, &failure) {
             file.write_all(failure.to_string().as_bytes()).context("cannot save a failure")?;
@@ -66,23 +58,6 @@ impl<'a> Progress<'a> {
         summary.operations += length;
         summary.refused += refused;
         summary.failures.extend(failure);
-        tally.done_early.insert(seed);
-        while tally.done_early.remove(&tally.next_seed) {
-            tally.next_seed = tally.next_seed.wrapping_add(1);
-        }
-        let elapsed = self.start.elapsed();
-        if elapsed >= tally.reported + REPORT_EVERY {
-            tally.reported = elapsed;
-            let behind = tally.next_seed.wrapping_sub(self.plan.seed) as usize;
-            eprintln!(
-                "{} operations, {:.0} a second, {} failures; resume with --seed {} --operations {}",
-                summary.operations,
-                summary.operations as f64 / elapsed.as_secs_f64(),
-                summary.failures.len(),
-                tally.next_seed,
-                (self.plan.sequences() - behind) * length,
-            );
-        }
         Ok(())
     }
 
