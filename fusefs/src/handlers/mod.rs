@@ -20,6 +20,8 @@ use rustix::io::Errno;
 use crate::portable::Portable;
 use crate::protocol::{Bytes, Kind, Operation, Payload, Reply, Request, Requests};
 use attributes::CapabilityRemoval;
+#[cfg(feature = "mount")]
+pub(crate) use cache::POSIX_ACL;
 pub use cache::{Cache, KernelCache};
 use failures::Failures;
 

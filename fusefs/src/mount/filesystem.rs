@@ -11,6 +11,7 @@ use plyfs_overlay::{AttributeChange, NodeId};
 use super::adapter::Adapter;
 use super::convert::new_time;
 use super::read::Reading;
+use crate::handlers::POSIX_ACL;
 use crate::protocol::{Bytes, LARGEST_DATA, MOST_IN_BACKGROUND, Operation, Write};
 use crate::sys;
 
@@ -19,7 +20,7 @@ impl Filesystem for Adapter {
         let mut wanted = InitFlags::from_bits_retain(self.handlers.capabilities().into());
         // Asking for ACLs turns the kernel's permission check on.
         if !self.checks_permissions {
-            wanted.remove(InitFlags::FUSE_POSIX_ACL);
+            wanted.remove(InitFlags::from_bits_retain(POSIX_ACL.into()));
         }
         sys::negotiate(config, wanted)?;
         config.set_max_write(LARGEST_DATA as u32).map_err(|_| io::ErrorKind::InvalidInput)?;
