@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use crate::{Network, Sandbox, View};
 
 /// Patterns, of which a folder stands for all in it.
+#[cfg(target_os = "linux")]
 pub(crate) const DEVICES: [&str; 14] = [
     "/dev/null",
     "/dev/zero",
