@@ -3,10 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use plyfs_overlay::Config;
 use plyfs_server::{Backend, Target};
+use plyfs_workspace::Selection;
+use plyfs_workspace::named::Client;
 
 #[derive(Args)]
 pub(crate) struct OverlayArgs {
@@ -32,6 +34,14 @@ pub(crate) struct OverlayArgs {
 }
 
 impl OverlayArgs {
+    /// Whether they name no layer and no option.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lower.is_empty()
+            && self.options.is_empty()
+            && self.image.is_none()
+            && self.upper.is_none()
+    }
+
     /// The configuration that they ask for, not yet checked.
     pub(crate) fn config(&self) -> Result<Config> {
         let mut config = Config::default();
@@ -87,6 +97,67 @@ impl TargetArgs {
             Some(given) => Target::mounted_on(given),
             None => Target::of_layers(self.layers.config()?),
         }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct WorkspaceArg {
+    /// A named workspace [default: $PLYFS_WORKSPACE]
+    #[arg(short = 'W', long, value_name = "NAME")]
+    pub workspace: Option<String>,
+}
+
+impl WorkspaceArg {
+    pub(crate) fn name(&self) -> Option<String> {
+        let exported = || std::env::var(Client::NAME_VARIABLE).ok().filter(|name| !name.is_empty());
+        self.workspace.clone().or_else(exported)
+    }
+
+    pub(crate) fn open(&self) -> Result<Client> {
+        Client::open(
+            &self.name().context("name a workspace with -W; `plyfs workspace list` shows them")?,
+        )
+    }
+}
+
+/// A workspace, layers or a mount, and the paths that are meant in it.
+#[derive(Args)]
+#[command(mut_arg("workspace", |arg| arg.conflicts_with_all(["lower", "upper", "options", "image"])))]
+pub(crate) struct ChangesArgs {
+    #[command(flatten)]
+    workspace: WorkspaceArg,
+    #[command(flatten)]
+    target: TargetArgs,
+    /// Only these files and folders
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+/// What holds changes.
+pub(crate) enum Holder {
+    Workspace(Client),
+    Overlay(Target),
+}
+
+impl ChangesArgs {
+    pub(crate) fn find(&self) -> Result<(Holder, Selection)> {
+        let TargetArgs { layers, mountpoint } = &self.target;
+        ensure!(
+            self.workspace.workspace.is_none() || mountpoint.is_none(),
+            "both a workspace and a mountpoint were given; put paths after `--`"
+        );
+        if mountpoint.is_none() && layers.is_empty() {
+            ensure!(
+                self.workspace.name().is_some(),
+                "name a workspace with -W, a mountpoint, or layers with --lower and --upper"
+            );
+            let client = self.workspace.open()?;
+            let paths = Selection::parse(&self.paths, client.folder())?;
+            return Ok((Holder::Workspace(client), paths));
+        }
+        let target = self.target.find()?;
+        let paths = Selection::parse(&self.paths, &target.folder())?;
+        Ok((Holder::Overlay(target), paths))
     }
 }
 

@@ -3,9 +3,11 @@
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
+use crate::commands::changes::{ApplyArgs, DiscardArgs, RefreshArgs};
 use crate::commands::check::CheckArgs;
 use crate::commands::commit::CommitArgs;
+use crate::commands::diff::DiffArgs;
+use crate::commands::history::{LogArgs, UndoArgs};
 use crate::commands::image::ImageArgs;
 use crate::commands::manual::{EXIT_STATUS, ManualArgs};
 use crate::commands::mount::MountArgs;
@@ -14,6 +16,7 @@ use crate::commands::status::StatusArgs;
 use crate::commands::unmount::UnmountArgs;
 use crate::commands::virtiofs::VirtiofsArgs;
 use crate::commands::vm_disk::VmDiskArgs;
+use crate::commands::workspace::WorkspaceArgs;
 use crate::output::Format;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
@@ -65,15 +68,26 @@ pub(crate) enum Command {
     /// Run a command in a copy-on-write view of the whole machine, and list its changes
     #[command(after_help = "Examples:
   plyfs run -- sh -c 'rm -r src; ls'       # the changes are listed, then discarded
+  plyfs run -W fix -- npm install          # the changes are kept in the workspace \"fix\"
+  plyfs run --ask -- make install          # it shows the changes, and asks what to do
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes
   plyfs run --apply --memory 2G -- make    # the changes are made if it succeeds
   plyfs run --allow ~/.npm -- npm ci       # only the cache is really written
   plyfs run --image debian -- bash         # the image is the root")]
     Run(RunArgs),
-    /// List what the upper layer changes
+    /// Show the changes of a workspace or an upper layer
     Diff(DiffArgs),
-    /// Move the changes into the top lower folder, and empty the upper
+    /// Make the changes real, all or only some
     Apply(ApplyArgs),
+    /// Drop the changes at some paths
+    Discard(DiscardArgs),
+    /// List the steps of a workspace
+    Log(LogArgs),
+    /// Take back a workspace's last step, or go to any other
+    Undo(UndoArgs),
+    /// List, fork and remove workspaces
+    #[command(after_help = "Example:\n  plyfs workspace fork fix other")]
+    Workspace(WorkspaceArgs),
     /// Store the changes as a new layer on the image
     Commit(CommitArgs),
     /// Show a live mount the changes made to its lowers

@@ -8,6 +8,7 @@ mod commands;
 mod log;
 mod mount_program;
 mod output;
+mod pager;
 
 use std::process::ExitCode;
 
@@ -16,7 +17,8 @@ use clap::CommandFactory;
 
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, doctor, image, manual, mount, run, status, unmount, virtiofs, vm_disk,
+    changes, check, commit, diff, doctor, history, image, manual, mount, run, status, unmount,
+    virtiofs, vm_disk, workspace,
 };
 
 fn main() -> ExitCode {
@@ -43,8 +45,12 @@ fn main() -> ExitCode {
         Command::Mount(args) => done(mount::mount(&args)),
         Command::Unmount(args) => done(unmount::unmount(&args)),
         Command::Run(args) => run::run(&args),
-        Command::Diff(args) => done(changes::diff(&args)),
-        Command::Apply(args) => done(changes::apply(&args)),
+        Command::Diff(args) => done(diff::diff(&args)),
+        Command::Apply(args) => changes::apply(&args),
+        Command::Discard(args) => done(changes::discard(&args)),
+        Command::Log(args) => done(history::log(&args)),
+        Command::Undo(args) => done(history::undo(&args)),
+        Command::Workspace(args) => done(workspace::workspace(&args)),
         Command::Refresh(args) => done(changes::refresh(&args)),
         Command::Virtiofs(args) => done(virtiofs::virtiofs(&args)),
         Command::Check(args) => check::check(&args),

@@ -14,6 +14,11 @@ pub(crate) struct Format {
     pub json: bool,
 }
 
+/// "1 layer", "2 layers".
+pub(crate) fn count(number: usize, thing: &str) -> String {
+    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
+}
+
 /// Prints a report to stdout.
 pub(crate) fn print(format: Format, json: &impl Serialize, text: impl Display) -> Result<()> {
     let report = match format.json {

@@ -21,6 +21,7 @@
 //! | `ops` | a filesystem's operations |
 //! | `changes` | listing and checking what the upper layer changes |
 //! | `apply` | moving those changes into the top lower folder |
+//! | `pause` | holding the writers, to seal the upper layer or drop a part of it |
 
 mod apply;
 mod changes;
@@ -31,6 +32,7 @@ mod inode;
 mod ops;
 mod options;
 mod overlay;
+mod pause;
 mod posix;
 mod records;
 mod sys;
@@ -38,9 +40,9 @@ mod tree;
 mod upper;
 mod work;
 
+pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Paths, Side, Step, check};
 #[doc(hidden)]
-pub use changes::visit_ids;
-pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Side, Step, check};
+pub use changes::{Basis, LayerSize, Original, Part, Settlement, Settlements, visit_ids};
 pub use inode::NodeId;
 pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, WayBack, XattrMode};
 pub use options::{
@@ -48,11 +50,15 @@ pub use options::{
 };
 pub use overlay::{Counters, Overlay};
 #[doc(hidden)]
+pub use pause::{Dropped, Pause};
+#[doc(hidden)]
 pub use plyfs_host::PORTABLE;
 pub use plyfs_layer_index::{
     Device, Error, FileKind, ImageFiles, Metadata, Result, StatOverride, Timestamp,
 };
 pub use posix::{AttributeChange, Caller, EXECUTE, READ, Rights, WRITE, granted_to_root};
+#[doc(hidden)]
+pub use records::originals::{LARGEST_MERGED, may_be_merged};
 pub use sys::{NewTime, catch_panic, work_for};
 pub use tree::{Found, Stale};
 pub use upper::{OpenError, resemble, stand_for, sync_tree};

@@ -3,7 +3,7 @@
 use std::hash::RandomState;
 use std::sync::Arc;
 
-use parking_lot::RwLockReadGuard;
+use parking_lot::{Mutex, RwLockReadGuard};
 use plyfs_layer_index::Result;
 use rustix::io::Errno;
 
@@ -23,6 +23,8 @@ pub struct Overlay {
     pub(crate) recorder: Recorder,
     /// Gives names their positions in a listing.
     pub(crate) name_hasher: RandomState,
+    /// Held by an apply and by a pause, which take the folder locks and the freezer in other orders.
+    pub(crate) turn: Mutex<()>,
     copied: Copied,
 }
 
@@ -53,7 +55,7 @@ impl Overlay {
                 writer.upper.mark_volatile().map_err(unusable)?;
             }
         }
-        Ok(Self { tree, recorder, name_hasher: RandomState::new(), copied })
+        Ok(Self { tree, recorder, name_hasher: RandomState::new(), turn: Mutex::default(), copied })
     }
 
     /// Has `observer` told whenever something goes [`Stale`]. Only the first observer counts.

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 type Imports = BTreeMap<String, BTreeSet<String>>;
 
 /// The engine's modules. Each may use only those before it.
-const ENGINE: [&str; 13] = [
+const ENGINE: [&str; 14] = [
     "sys", "posix", "options", "work", "inode", "upper", "tree", "records", "copy_up", "overlay",
-    "ops", "changes", "apply",
+    "ops", "changes", "apply", "pause",
 ];
 
 /// The crates that are not yet held to this. In `bench`, `report` and `comparison` use each other.

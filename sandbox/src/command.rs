@@ -60,6 +60,11 @@ impl Command {
         })
     }
 
+    /// Lets signals end this process again, once the command has ended.
+    pub fn unblock_signals(&self) -> io::Result<()> {
+        Ok(self.blocked.thread_set_mask()?)
+    }
+
     /// The program and its arguments.
     pub fn words(&self) -> &[OsString] {
         &self.words

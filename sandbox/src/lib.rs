@@ -9,7 +9,6 @@
 //! | `beside` | on macOS, and where namespaces are refused | a temporary folder | read-only |
 
 mod beside;
-#[cfg(target_os = "linux")]
 mod channel;
 mod command;
 #[cfg(target_os = "linux")]
@@ -19,6 +18,7 @@ mod namespaced;
 mod prepared;
 mod scratch;
 mod services;
+mod shared;
 #[cfg(target_os = "linux")]
 mod subordinate;
 #[cfg(target_os = "linux")]
@@ -33,9 +33,11 @@ use anyhow::{Error, Result};
 use plyfs_kernel_overlay::Claim;
 use plyfs_overlay::{Config, OpenError, Overlay};
 
+pub use channel::Channel;
 pub use command::{Command, Ending, exit_like};
 pub use prepared::Prepared;
 pub use scratch::{Medium, Scratch};
+pub use shared::{Entrance, SharedView, Unserved};
 #[cfg(target_os = "linux")]
 pub use user_namespace::{become_root, enter_namespace};
 
@@ -134,6 +136,12 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Its cause, where there is no other backend to try.
+    pub fn into_error(self) -> Error {
+        let (Self::BadInput(error) | Self::Unavailable(error)) = self;
+        error
+    }
+
     /// Sorts an error of the kernel backend.
     pub fn of_kernel(error: Error) -> Self {
         match error.downcast_ref().is_some_and(plyfs_kernel_overlay::Error::is_bad_input) {

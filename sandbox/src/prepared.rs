@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Backend, Ending, Failure, Sandbox, beside};
+use crate::{Backend, Ending, Entrance, Failure, Sandbox, beside};
 #[cfg(target_os = "linux")]
 use crate::{View, namespaced};
 
@@ -31,6 +31,16 @@ impl Sandbox<'_> {
             };
         }
         self.prepare_beside(backend)
+    }
+
+    /// Enters a view that another process serves, whose overlay is that of `self.view`. The process
+    /// must have no threads yet.
+    pub fn join(&self, entrance: &Entrance) -> Result<Prepared, Failure> {
+        #[cfg(target_os = "linux")]
+        if !entrance.namespaces.is_empty() {
+            return Ok(Prepared(Way::Namespaced(namespaced::join(self, entrance)?)));
+        }
+        Ok(Prepared(Way::Beside(beside::join(self, entrance).map_err(Failure::Unavailable)?)))
     }
 
     fn prepare_beside(&self, backend: Backend) -> Result<Prepared, Failure> {

@@ -68,6 +68,13 @@ impl Scratch {
         )
     }
 
+    /// One that holds no changes, in a folder that its user clears.
+    pub fn within(place: &Path) -> io::Result<Self> {
+        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(place)?;
+        let lock = File::open(&folder)?;
+        Ok(Self { path: folder.keep(), lock, medium: Medium::Disk, is_kept: false })
+    }
+
     fn create(config: &Config, place: &Path, medium: &Medium, backend: Backend) -> Result<Self> {
         // Before creating anything, which inside a lower would be a write to it.
         let mut lowers = config.lowers.iter().filter(|lower| lower.parent().is_some());

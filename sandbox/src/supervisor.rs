@@ -51,6 +51,10 @@ impl Child {
         }
     }
 
+    pub(crate) fn channel(&self) -> &Channel {
+        &self.channel
+    }
+
     /// Lets it end by itself, and returns the line to it.
     pub(crate) fn leave(&mut self) -> &Channel {
         self.id = None;

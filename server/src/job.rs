@@ -1,21 +1,28 @@
 //! What can be asked of an overlay. A live mount's server runs the same code as the command does.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use plyfs_image_store::Imported;
 use plyfs_overlay::{ChangeSet, Config, Finding, Overlay};
-use plyfs_workspace::{CommitRequest, Listing, Problem, is_denied, patch, plainly};
+use plyfs_workspace::{
+    CommitRequest, Held, Listing, Problem, Review, Selection, Shown, is_denied, partial, plainly,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Job {
-    Diff,
-    Patch,
+    Review(Review),
     Apply {
         dry_run: bool,
         #[serde(default)]
         force: bool,
     },
+    /// Apart from `Apply`, so that a server that knows of no paths refuses it.
+    ApplyOnly {
+        paths: Selection,
+        force: bool,
+    },
+    Discard(Selection),
     Refresh,
     Commit(CommitRequest),
     Check {
@@ -28,7 +35,7 @@ pub enum Job {
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Changes(Listing),
-    Patch(Vec<u8>),
+    Shown(Shown),
     Problems(Vec<Problem>),
     Committed(Imported),
     Done,
@@ -43,7 +50,13 @@ impl From<Vec<Finding>> for Outcome {
 impl Job {
     /// Whether it writes to the layers, and so needs them for itself.
     pub(crate) fn writes(&self) -> bool {
-        matches!(self, Self::Apply { dry_run: false, .. } | Self::Check { repair: true })
+        matches!(
+            self,
+            Self::Apply { dry_run: false, .. }
+                | Self::ApplyOnly { .. }
+                | Self::Discard(_)
+                | Self::Check { repair: true }
+        )
     }
 
     /// Runs in the server of a live mount.
@@ -57,14 +70,26 @@ impl Job {
     /// Runs on `overlay`, which was opened with `config`.
     pub(crate) fn run_on(&self, overlay: &Overlay, config: &Config) -> Result<Outcome> {
         self.suits(config)?;
+        let held = Held::alone(config);
         match self {
+            Self::ApplyOnly { .. } | Self::Discard(_) => self.run_on_paths(&held, &[overlay]),
             Self::Apply { dry_run: false, force } => {
+                partial::finish_interrupted(&held, *force)?;
                 Ok(Outcome::Changes(overlay.apply_with(*force).map_err(plainly)?.into()))
             }
             Self::Refresh => Ok(overlay.refresh().map(|()| Outcome::Done)?),
             Self::Check { repair } => Ok(overlay.check(*repair)?.into()),
             _ => self.read(overlay.changes()?, config),
         }
+    }
+
+    /// Applies or discards chosen paths. `overlays` are those of the layers of `held`.
+    pub(crate) fn run_on_paths(&self, held: &Held, overlays: &[&Overlay]) -> Result<Outcome> {
+        Ok(Outcome::Changes(match self {
+            Self::ApplyOnly { paths, force } => partial::apply(held, overlays, paths, *force)?,
+            Self::Discard(paths) => partial::discard(held, overlays, paths)?,
+            _ => bail!("this job takes no paths"),
+        }))
     }
 
     /// Runs a job that does not write, on layers that someone else may have mounted.
@@ -78,14 +103,24 @@ impl Job {
 
     fn read(&self, changes: ChangeSet<'_>, config: &Config) -> Result<Outcome> {
         Ok(match self {
-            Self::Patch => Outcome::Patch(patch::of(&changes)?),
+            Self::Review(review) => {
+                let folder = Held::alone(config).folder;
+                Outcome::Shown(review.show([(changes, &*folder)], &folder)?)
+            }
             Self::Commit(order) => Outcome::Committed(order.carry_out(changes, config)?),
             _ => Outcome::Changes(changes.list()?.into()),
         })
     }
 
     pub(crate) fn suits(&self, config: &Config) -> Result<()> {
-        if let Self::Apply { .. } = self {
+        if let Self::Discard(_) = self {
+            ensure!(
+                config.upper.is_some(),
+                "it has no upper layer, so there is nothing to discard"
+            );
+            ensure!(!config.flags.read_only, "it is read-only; leave out -o ro");
+        }
+        if let Self::Apply { .. } | Self::ApplyOnly { .. } = self {
             ensure!(config.upper.is_some(), "it has no upper layer, so there is nothing to apply");
             ensure!(!config.flags.read_only, "it is read-only; leave out -o ro");
             ensure!(

@@ -8,7 +8,7 @@ use plyfs_host::{MountEntry, terminal};
 use plyfs_kernel_overlay::{layers_of, refuse_if_mounted};
 use plyfs_overlay::{Bases, Config, Flaw, Overlay, is_real_root};
 use plyfs_workspace::layers::{self, Created, for_reading};
-use plyfs_workspace::{Held, as_owner, plainly};
+use plyfs_workspace::{Held, as_owner, partial, plainly};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
@@ -83,39 +83,49 @@ impl Target {
                 config.work = None;
                 job.run_unlocked(&config)
             }
-            Self::Layers(config) => match *job {
-                Job::Diff | Job::Apply { dry_run: true, .. } => {
+            Self::Layers(config) => match job {
+                Job::Review(review) => to_read(config)?.review(review).map(Outcome::Shown),
+                Job::Apply { dry_run: true, .. } => {
                     job.suits(config)?;
-                    Held::of(&for_reading(config)?)?.as_written()?.list().map(Outcome::Changes)
+                    to_read(config)?.list().map(Outcome::Changes)
                 }
                 Job::Apply { force, .. } => {
-                    job.suits(config)?;
-                    let config = config.checked()?;
-                    as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
-                    Held::of(&config)?.as_written()?.apply(force).map(Outcome::Changes)
+                    let held = to_change(config, job)?;
+                    partial::finish_interrupted(&held, *force)?;
+                    held.apply(*force).map(Outcome::Changes)
                 }
-                Job::Patch => {
-                    let patch = as_owner(|| on_layers(config, job))?;
-                    note_outside(config)?;
-                    Ok(patch)
+                Job::ApplyOnly { .. } | Job::Discard(_) => {
+                    let held = to_change(config, job)?;
+                    held.with_overlays(|open| job.run_on_paths(&held, &Vec::from_iter(&open)))
                 }
                 _ => as_owner(|| on_layers(config, job)),
             },
         }
     }
+
+    /// The folder from which a user names the changes.
+    pub fn folder(&self) -> PathBuf {
+        match self {
+            Self::Fuse(_, mountpoint) | Self::Kernel(MountEntry { mountpoint, .. }) => {
+                mountpoint.clone()
+            }
+            // The job says what is wrong with a folder that cannot be found.
+            Self::Layers(config) => {
+                config.lowers.first().and_then(|top| top.canonicalize().ok()).unwrap_or("/".into())
+            }
+        }
+    }
 }
 
-fn note_outside(config: &Config) -> Result<()> {
-    let mut held = Held::of(&for_reading(config)?)?;
-    held.layers.remove(0);
-    let left = held.as_written()?.list()?;
-    if !left.is_empty() {
-        let count = left.count();
-        terminal::note(format_args!(
-            "the patch leaves out {count} outside the folder; see `plyfs diff`"
-        ));
-    }
-    Ok(())
+fn to_read(config: &Config) -> Result<Held> {
+    Held::of(&for_reading(config)?)?.as_written()
+}
+
+fn to_change(config: &Config, job: &Job) -> Result<Held> {
+    job.suits(config)?;
+    let config = config.checked()?;
+    as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
+    Held::of(&config)?.as_written()
 }
 
 fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {

@@ -1,39 +1,28 @@
-//! `plyfs diff`, `plyfs apply` and `plyfs refresh`.
+//! `plyfs apply`, `plyfs discard` and `plyfs refresh`.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use plyfs_server::{Job, Outcome, Target};
-use plyfs_workspace::Listing;
+use plyfs_workspace::named::{Applied, Conflicts};
+use plyfs_workspace::{Json, Listing, Review, Text};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::args::TargetArgs;
-use crate::output::{self, Format};
+use super::diff::review;
+use crate::args::{ChangesArgs, Holder};
+use crate::output::{self, Format, inert, lossy};
 
-#[derive(Args)]
-#[command(after_help = "Examples:
-  plyfs diff merged
-  plyfs diff --patch --lower app --upper changes | git -C copy apply
-
-A added   M modified   D deleted   R renamed   m only owner, mode, time or attributes")]
-pub(crate) struct DiffArgs {
-    /// Show the changes to files and symlinks, for git apply or patch -p1
-    #[arg(short, long, conflicts_with_all = ["json", "nul"])]
-    patch: bool,
-    /// End each name with a NUL, and escape nothing
-    #[arg(short = 'z', long = "null", conflicts_with = "json")]
-    nul: bool,
-    #[command(flatten)]
-    format: Format,
-    #[command(flatten)]
-    target: TargetArgs,
-}
+/// The exit status when a workspace's changes clash with those of the real files.
+const CONFLICT: u8 = 3;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
+  plyfs apply -W fix
+  plyfs apply -W fix -- src README.md
   plyfs apply merged
   plyfs apply --dry-run --lower app --upper changes")]
 pub(crate) struct ApplyArgs {
@@ -46,7 +35,19 @@ pub(crate) struct ApplyArgs {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    target: TargetArgs,
+    changes: ChangesArgs,
+}
+
+#[derive(Args)]
+#[command(mut_arg("paths", |arg| arg.required(true).help("The files and folders whose changes go")))]
+#[command(after_help = "Examples:
+  plyfs discard -W fix -- node_modules
+  plyfs discard merged -- build")]
+pub(crate) struct DiscardArgs {
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    changes: ChangesArgs,
 }
 
 #[derive(Args)]
@@ -58,40 +59,78 @@ pub(crate) struct RefreshArgs {
     mountpoint: PathBuf,
 }
 
-pub(crate) fn diff(args: &DiffArgs) -> Result<()> {
-    let job = if args.patch { Job::Patch } else { Job::Diff };
-    let changes = match args.target.find()?.run(&job).context("cannot list the changes")? {
-        Outcome::Patch(patch) if io::stdout().is_terminal() => {
-            return output::print_bytes(without_controls(&patch).as_bytes());
+/// A list of changes, with what JSON says besides.
+#[derive(Serialize)]
+pub(crate) struct Report<'a> {
+    #[serde(skip)]
+    pub listing: &'a Listing,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub applied: Option<bool>,
+    pub changes: Json<'a>,
+    pub outside: Json<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub merged: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files: Option<Vec<Value>>,
+}
+
+impl<'a> Report<'a> {
+    pub(crate) fn of(listing: &'a Listing) -> Self {
+        let (changes, outside) = (listing.json(), listing.outside_json());
+        Self { listing, applied: None, changes, outside, merged: None, files: None }
+    }
+
+    pub(crate) fn print(&self, format: Format) -> Result<()> {
+        match io::stdout().is_terminal() {
+            true => output::print(format, self, self.listing.for_terminal()),
+            false => output::print(format, self, self.listing),
         }
-        Outcome::Patch(patch) => return output::print_bytes(&patch),
-        other => listing(other)?,
+    }
+}
+
+pub(crate) fn apply(args: &ApplyArgs) -> Result<ExitCode> {
+    let &ApplyArgs { dry_run, force, format, .. } = args;
+    let (holder, paths) = args.changes.find()?;
+    let outcome = match &holder {
+        Holder::Workspace(client) => {
+            client.apply(paths, force, dry_run).map(|it| (it.changes, Some(it.merged)))
+        }
+        Holder::Overlay(target) => match (paths.is_all(), dry_run) {
+            (true, _) => listing(target, &Job::Apply { dry_run, force }),
+            (false, false) => listing(target, &Job::ApplyOnly { paths, force }),
+            (false, true) => review(&holder, Review::list(&paths), None).map(|shown| shown.changes),
+        }
+        .map(|changes| (changes, None)),
     };
-    match args.nul {
-        true => output::print_bytes(&changes.nul_terminated()),
-        false => print(args.format, &changes, None),
+    let names = |paths: &[Text]| Vec::from_iter(paths.iter().map(|path| lossy(&**path)));
+    if let Err(error) = &outcome
+        && let Some(conflicts) = error.downcast_ref::<Conflicts>()
+    {
+        output::note(conflicts);
+        output::print(format, &json!({"applied": false, "conflicts": names(&conflicts.0)}), "")?;
+        return Ok(CONFLICT.into());
+    }
+    let (changes, merged) = outcome.context("cannot apply")?;
+    let report = Report { merged: merged.as_deref().map(names), ..Report::of(&changes) };
+    Report { applied: Some(!dry_run), ..report }.print(format)?;
+    if !format.json {
+        note_merges(&Applied { changes, merged: merged.unwrap_or_default() });
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn note_merges(applied: &Applied) {
+    for path in &applied.merged {
+        output::note(format_args!("merged with the edits to the real {}", inert(&**path)));
     }
 }
 
-pub(crate) fn apply(args: &ApplyArgs) -> Result<()> {
-    let job = Job::Apply { dry_run: args.dry_run, force: args.force };
-    let changes = listing(args.target.find()?.run(&job).context("cannot apply")?)?;
-    print(args.format, &changes, Some(!args.dry_run))
-}
-
-fn print(format: Format, changes: &Listing, applied: Option<bool>) -> Result<()> {
-    #[derive(Serialize)]
-    struct Report<T> {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        applied: Option<bool>,
-        changes: T,
-        outside: T,
-    }
-    let report = Report { applied, changes: changes.json(), outside: changes.outside_json() };
-    match io::stdout().is_terminal() {
-        true => output::print(format, &report, changes.for_terminal()),
-        false => output::print(format, &report, changes),
-    }
+pub(crate) fn discard(args: &DiscardArgs) -> Result<()> {
+    let dropped = match args.changes.find()? {
+        (Holder::Workspace(client), paths) => client.discard(paths).map(|ended| ended.changes),
+        (Holder::Overlay(target), paths) => listing(&target, &Job::Discard(paths)),
+    };
+    Report::of(&dropped.context("cannot discard")?).print(args.format)
 }
 
 pub(crate) fn refresh(args: &RefreshArgs) -> Result<()> {
@@ -101,19 +140,9 @@ pub(crate) fn refresh(args: &RefreshArgs) -> Result<()> {
     output::print(args.format, &json!({"mountpoint": output::lossy(given)}), "")
 }
 
-fn listing(outcome: Outcome) -> Result<Listing> {
-    let Outcome::Changes(changes) = outcome else { bail!("the server answered another question") };
+fn listing(target: &Target, job: &Job) -> Result<Listing> {
+    let Outcome::Changes(changes) = target.run(job)? else {
+        bail!("the server answered another question")
+    };
     Ok(changes)
-}
-
-/// A file's lines may hold what a terminal would act on.
-fn without_controls(patch: &[u8]) -> String {
-    let mut text = String::new();
-    for character in String::from_utf8_lossy(patch).chars() {
-        match character.is_control() && !matches!(character, '\n' | '\t') {
-            true => text.extend(character.escape_debug()),
-            false => text.push(character),
-        }
-    }
-    text
 }

@@ -12,7 +12,7 @@ use indicatif::HumanBytes;
 use plyfs_image_store::{Platform, Store, Summary, Transfer};
 
 use super::image_progress::Bars;
-use crate::output::{self, Format};
+use crate::output::{self, Format, count};
 
 #[derive(Args)]
 pub(crate) struct ImageArgs {
@@ -148,10 +148,6 @@ fn transfer<T>(
     how.platform = platform.clone();
     how.progress = Some(&show);
     run(&how)
-}
-
-fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
 fn table(images: &[Summary]) -> String {

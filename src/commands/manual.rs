@@ -17,6 +17,7 @@ pub(crate) const EXIT_STATUS: &str = "Exit status:
   0  success
   1  failure, or `check` left a problem
   2  a malformed command line
+  3  `apply` met conflicts in a workspace, and applied nothing
   `run` gives its command's, or 125 if plyfs failed, 126 if the command could not
   be executed, and 127 if it was not found";
 
@@ -44,7 +45,7 @@ pub(crate) fn manual(args: &ManualArgs, plyfs: Command) -> Result<()> {
     for (shell, name) in COMPLETIONS {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut command, "plyfs", &mut script);
-        files.push((name.into(), script));
+        files.push((name.into(), with_workspace_names(shell, &String::from_utf8(script)?).into()));
     }
     let (mut written, mut text) = (Vec::new(), String::new());
     for (name, contents) in files {
@@ -76,5 +77,27 @@ fn add_pages(command: &Command, files: &mut Vec<(String, Vec<u8>)>) -> io::Resul
     }
     page.write_all(rest.control("fi", []).to_roff().as_bytes())?;
     files.push((format!("man/man1/{}", man.get_filename()), page));
-    command.get_subcommands().try_for_each(|inner| add_pages(inner, files))
+    let mut shown = command.get_subcommands().filter(|inner| !inner.is_hide_set());
+    shown.try_for_each(|inner| add_pages(inner, files))
+}
+
+/// clap's scripts know no values that change, so each gets a part that asks plyfs for the names.
+fn with_workspace_names(shell: Shell, script: &str) -> String {
+    match shell {
+        Shell::Bash => script.to_owned() + include_str!("completions/workspaces.bash"),
+        Shell::Fish => script.to_owned() + include_str!("completions/workspaces.fish"),
+        _ => {
+            let takes_name = ["'-W+[", "'--workspace=[", "':workspace --", "'*::workspaces --"];
+            let lines = script.split_inclusive('\n').map(|line| {
+                match takes_name.iter().any(|start| line.starts_with(start)) {
+                    true => line.replace(
+                        ":_default'",
+                        ":{compadd -- $(plyfs workspace list --quiet 2>/dev/null)}'",
+                    ),
+                    false => line.into(),
+                }
+            });
+            lines.collect()
+        }
+    }
 }

@@ -3,7 +3,9 @@
 pub(crate) mod changes;
 pub(crate) mod check;
 pub(crate) mod commit;
+pub(crate) mod diff;
 pub(crate) mod doctor;
+pub(crate) mod history;
 pub(crate) mod image;
 mod image_progress;
 pub(crate) mod manual;
@@ -14,3 +16,4 @@ pub(crate) mod unmount;
 #[cfg_attr(target_os = "macos", path = "needs_linux.rs")]
 pub(crate) mod virtiofs;
 pub(crate) mod vm_disk;
+pub(crate) mod workspace;

@@ -8,7 +8,7 @@ use plyfs_overlay::{ChangeSet, Config, Overlay};
 use rustix::fs::Mode;
 
 use crate::layers::{Created, for_reading};
-use crate::{Listing, as_owner, keep};
+use crate::{Listing, Review, Shown, as_owner, keep};
 
 /// Its user must have no threads, since it may have to enter a user namespace.
 pub struct Held {
@@ -19,16 +19,22 @@ pub struct Held {
 }
 
 impl Held {
+    /// The changes of the checked `config`, whatever `run` has held beside them.
+    pub fn alone(config: &Config) -> Self {
+        let folder = config.lowers.first().cloned().unwrap_or_default();
+        Self { folder, layers: vec![config.clone()] }
+    }
+
     /// The changes of the checked `config`, and of its outside layer if there is one.
     pub fn of(config: &Config) -> Result<Self> {
-        let mut layers = vec![config.clone()];
+        let mut held = Self::alone(config);
         if let Some(outside) = config.outside()
             && let Some(upper) = &outside.upper
             && upper.try_exists().with_context(|| format!("cannot reach {upper:?}"))?
         {
-            layers.push(for_reading(&outside)?);
+            held.layers.push(for_reading(&outside)?);
         }
-        Ok(Self { folder: config.lowers.first().cloned().unwrap_or_default(), layers })
+        Ok(held)
     }
 
     /// With the options that each upper needs, for layers that someone else has written.
@@ -39,33 +45,36 @@ impl Held {
     }
 
     pub fn list(&self) -> Result<Listing> {
+        Ok(self.review(&Review::default())?.changes)
+    }
+
+    pub fn review(&self, review: &Review) -> Result<Shown> {
         as_owner(|| {
-            let mut listing = Listing::default();
-            for layer in &self.layers {
-                let changes = ChangeSet::open(layer)?;
-                let border = self.folder.strip_prefix(self.root_of(layer)).ok();
-                let changes = changes.with_border(border).list()?;
-                listing.add(changes, self.root_of(layer), &self.folder);
-            }
-            Ok(listing)
+            let sets = self.layers.iter().map(|it| Ok((ChangeSet::open(it)?, self.root_of(it))));
+            review.show(sets.collect::<Result<Vec<_>>>()?, &self.folder)
         })
     }
 
     /// Applies all layers or none. `force` overrides conflicts.
     pub fn apply(&self, force: bool) -> Result<Listing> {
-        // The engine gives each file its mode itself.
-        let umask = rustix::process::umask(Mode::empty());
-        let applied = as_owner(|| {
-            let overlays =
-                self.layers.iter().map(|layer| open(layer, umask)).collect::<Result<_>>()?;
-            Overlay::apply_together(overlays, &self.folder, force).map_err(plainly)
-        });
-        rustix::process::umask(umask);
+        let apply =
+            |overlays| Overlay::apply_together(overlays, &self.folder, force).map_err(plainly);
+        let applied = self.with_overlays(apply);
         let mut listing = Listing::default();
         for (changes, layer) in applied?.into_iter().zip(&self.layers) {
             listing.add(changes, self.root_of(layer), &self.folder);
         }
         Ok(listing)
+    }
+
+    /// Opens the layers for `work`, which has them to itself.
+    pub fn with_overlays<T>(&self, work: impl Fn(Vec<Overlay>) -> Result<T>) -> Result<T> {
+        // The engine gives each file its mode itself.
+        let umask = rustix::process::umask(Mode::empty());
+        let outcome =
+            as_owner(|| work(self.layers.iter().map(|it| open(it, umask)).collect::<Result<_>>()?));
+        rustix::process::umask(umask);
+        outcome
     }
 
     /// Moves the changes of the only layer, which lies over `/`, to where the checked `config` has
@@ -75,7 +84,7 @@ impl Held {
         as_owner(|| keep::split(&self.layers[0], config))
     }
 
-    fn root_of<'a>(&'a self, layer: &'a Config) -> &'a Path {
+    pub(crate) fn root_of<'a>(&'a self, layer: &'a Config) -> &'a Path {
         layer.lowers.first().unwrap_or(&self.folder)
     }
 }

@@ -1,5 +1,5 @@
 //! An upper layer as a body of changes: making its folders, and listing, patching, applying or
-//! committing what it holds, in this process.
+//! committing what it holds, in this process. [`named`] keeps such changes as a history of steps.
 //!
 //! Only an apply writes to a lower layer. Much here may enter a user namespace to get at the user's
 //! own files, so call it before starting a thread. Not a stable interface.
@@ -10,13 +10,21 @@ mod held;
 mod keep;
 pub mod layers;
 mod listing;
+pub mod named;
 mod owner;
+pub mod partial;
 pub mod patch;
 mod problem;
+mod review;
 pub mod run;
+mod selection;
+mod text;
 
 pub use commit::{CommitRequest, read_as_written};
 pub use held::{Held, plainly};
-pub use listing::{Json, Listing};
+pub use listing::{Json, Listing, Tally};
 pub use owner::{as_owner, enter_namespace, is_denied};
 pub use problem::Problem;
+pub use review::{Form, Review, Shown};
+pub use selection::Selection;
+pub use text::Text;

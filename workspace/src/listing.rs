@@ -36,6 +36,16 @@ enum Kind {
     Metadata,
 }
 
+/// How many changes there are of each kind.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub added: usize,
+    pub modified: usize,
+    pub deleted: usize,
+    pub renamed: usize,
+    pub metadata: usize,
+}
+
 impl From<Vec<Change>> for Listing {
     fn from(changes: Vec<Change>) -> Self {
         Self(changes.into_iter().map(Line::from).collect())
@@ -91,6 +101,23 @@ impl Listing {
         format!("{} change{}", self.0.len(), if self.0.len() == 1 { "" } else { "s" })
     }
 
+    pub fn tally(&self) -> Tally {
+        let count = |kind| self.0.iter().filter(|line| line.kind == kind).count();
+        let [added, modified, deleted, renamed, metadata] =
+            [Kind::Added, Kind::Modified, Kind::Deleted, Kind::Renamed, Kind::Metadata].map(count);
+        Tally { added, modified, deleted, renamed, metadata }
+    }
+
+    /// With the old names of what was renamed.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().flat_map(Line::names)
+    }
+
+    /// How many of the changes lie outside the folder.
+    pub fn outside(&self) -> usize {
+        self.0.len() - self.inside()
+    }
+
     /// The changes in the folder.
     pub fn json(&self) -> Json<'_> {
         Json(&self.0[..self.inside()])
@@ -107,21 +134,33 @@ impl Listing {
 
     /// The text in which a new or deleted tree is one line with a count.
     pub fn for_terminal(&self) -> String {
-        let (mut text, mut rest) = (String::new(), &self.0[..]);
-        while let [line, after @ ..] = rest {
+        self.trees().map(|(text, _)| text + "\n").collect()
+    }
+
+    /// The lines of [`for_terminal`](Self::for_terminal), each with the paths that stand for it. A
+    /// folder's own attributes cannot be chosen without all that is in it, so they are left out.
+    pub fn choices(&self) -> impl Iterator<Item = (String, Vec<&Path>)> {
+        let trees = self.trees().filter(|(_, line)| !(line.is_dir && line.kind == Kind::Metadata));
+        trees.map(|(text, line)| (text, line.names().collect()))
+    }
+
+    fn trees(&self) -> impl Iterator<Item = (String, &Line)> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (line, after) = rest.split_first()?;
             let is_part = |other: &&Line| {
                 (line.kind, other.kind) == (Kind::Added, Kind::Added)
                     && Path::new(&other.path).starts_with(&line.path)
             };
             let parts = after.iter().take_while(is_part).count();
-            text += &match parts as u64 + line.held {
-                0 => format!("{line}\n"),
-                1 => format!("{line} (1 entry)\n"),
-                count => format!("{line} ({count} entries)\n"),
-            };
             rest = &after[parts..];
-        }
-        text
+            let text = match parts as u64 + line.held {
+                0 => line.to_string(),
+                1 => format!("{line} (1 entry)"),
+                count => format!("{line} ({count} entries)"),
+            };
+            Some((text, line))
+        })
     }
 
     /// Names as they are, each ended by a NUL. As with git, a rename gives the new name first.
@@ -138,6 +177,10 @@ impl Listing {
 }
 
 impl Line {
+    fn names(&self) -> impl Iterator<Item = &Path> {
+        [&self.path].into_iter().chain(&self.from).map(Path::new)
+    }
+
     fn is_outside(&self) -> bool {
         Path::new(&self.path).is_absolute()
     }

@@ -57,6 +57,7 @@ struct State {
     dropping: Option<NodeId>,
     /// With whether only the name's absence is stale.
     names: HashSet<(NodeId, OsString, bool)>,
+    is_dropping_names: bool,
     recent: HashMap<NodeId, Recent>,
     is_stopped: bool,
 }
@@ -134,6 +135,17 @@ impl Invalidations {
         !self.changed.wait_while_for(state, is_due, PATIENCE).timed_out()
     }
 
+    /// Waits until the kernel has heard all that has gone stale so far.
+    pub(super) fn wait_until_told(&self) {
+        let has_news = |state: &mut State| {
+            !(state.files.is_empty() && state.names.is_empty())
+                || state.dropping.is_some()
+                || state.is_dropping_names
+        };
+        // Real files that never rest would otherwise keep it waiting for ever.
+        self.changed.wait_while_for(&mut self.state.lock(), has_news, LONGEST_READ);
+    }
+
     /// Follows the lowers of `overlay` for as long as `session` runs.
     #[cfg(target_os = "linux")]
     pub(super) fn during(
@@ -165,7 +177,9 @@ impl Invalidations {
         let mut state = self.state.lock();
         while !state.is_stopped {
             let names = std::mem::take(&mut state.names);
+            state.is_dropping_names = !names.is_empty();
             if names.is_empty() {
+                self.changed.notify_all();
                 self.changed.wait(&mut state);
             }
             for (dir, name, is_absence) in names {

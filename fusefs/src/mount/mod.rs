@@ -33,11 +33,12 @@ pub use unmount::unmount;
 pub struct Mount {
     session: Life,
     requests: Requests,
+    invalidations: Arc<Invalidations>,
 }
 
 enum Life {
     #[cfg(target_os = "linux")]
-    Waiting(Box<Session<Adapter>>, Arc<crate::workers::Workers>, Arc<Overlay>, Arc<Invalidations>),
+    Waiting(Box<Session<Adapter>>, Arc<crate::workers::Workers>, Arc<Overlay>),
     /// On macOS a mount is only complete once its first requests are answered.
     Running(BackgroundSession),
 }
@@ -84,11 +85,11 @@ impl Mount {
             let workers = Arc::new(crate::workers::Workers::new(overlay.clone()));
             let (session, requests) = start(Some(workers.clone()))?;
             workers.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
-            let session = Life::Waiting(session.into(), workers, overlay, invalidations);
-            return Ok(Self { session, requests });
+            let session = Life::Waiting(session.into(), workers, overlay);
+            return Ok(Self { session, requests, invalidations });
         }
         let (session, requests) = start(None)?;
-        Ok(Self { session: Life::Running(session.spawn()?), requests })
+        Ok(Self { session: Life::Running(session.spawn()?), requests, invalidations })
     }
 
     /// The counts of this mount's requests.
@@ -96,12 +97,18 @@ impl Mount {
         self.requests.clone()
     }
 
+    /// Gives a function that waits until the kernel has dropped what the overlay has reported stale.
+    pub fn cache_barrier(&self) -> impl Fn() + Send + Sync + use<> {
+        let invalidations = self.invalidations.clone();
+        move || invalidations.wait_until_told()
+    }
+
     /// Answers requests on several threads until the filesystem is unmounted.
     pub fn serve(self) -> io::Result<()> {
         match self.session {
             #[cfg(target_os = "linux")]
-            Life::Waiting(session, workers, overlay, invalidations) => {
-                invalidations.during(&overlay, || workers.supervise(|| session.run()))
+            Life::Waiting(session, workers, overlay) => {
+                self.invalidations.during(&overlay, || workers.supervise(|| session.run()))
             }
             Life::Running(session) => session.join(),
         }

@@ -80,11 +80,14 @@ impl Index {
         })
     }
 
-    /// The host's folders that merge into `dir`.
+    /// The host's folders that merge into `dir` and may change.
     #[doc(hidden)]
     pub fn folders_of(&self, dir: &Entry) -> Result<Vec<Arc<Handle>>> {
         let Form::Dir(dir) = &dir.0 else { return Err(Errno::NOTDIR.into()) };
         let folders = dir.parts.iter().filter(|it| !it.is_in_image() && it.covered().is_none());
-        folders.map(|folder| folder.handle(self.descriptors())).collect()
+        folders
+            .filter(|folder| folder.sealed.is_none())
+            .map(|folder| folder.handle(self.descriptors()))
+            .collect()
     }
 }

@@ -4,6 +4,7 @@ mod attributes;
 mod data;
 mod names;
 mod read_ahead;
+mod sealed;
 mod search;
 
 use std::ffi::OsStr;
@@ -27,7 +28,7 @@ type Roots = Vec<Arc<LayerDir>>;
 
 /// A stack of layers as one read-only tree.
 pub struct Index {
-    roots: Roots,
+    /// Its parts are the layers.
     root: RwLock<Arc<Dir>>,
     data_roots: Roots,
     rules: Rules,
@@ -49,7 +50,8 @@ enum Usage {
 impl Index {
     /// Opens `layers`. Beside one descriptor for each folder, at most `descriptors` are kept open.
     pub fn open(layers: &Layers, mut rules: Rules, descriptors: usize) -> Result<Self> {
-        let count = layers.folders.len() + usize::from(layers.image.is_some());
+        let count =
+            layers.sealed.len() + layers.folders.len() + usize::from(layers.image.is_some());
         if count == 0 || count > MOST_LAYERS {
             let cause = format!("an overlay takes 1 to {MOST_LAYERS} lower layers, not {count}");
             return Err(Error::because(Errno::INVAL, cause));
@@ -61,7 +63,11 @@ impl Index {
                 .map(|(path, layer)| LayerDir::open_layer(path, layer, layers));
             roots.collect::<Result<Vec<_>>>()
         };
-        let (mut roots, data_roots) = (open(&layers.folders, 0)?, open(&layers.data, count)?);
+        let sealed =
+            layers.sealed.iter().zip(0..).map(|(path, at)| LayerDir::open_sealed(path, at));
+        let mut roots = sealed.collect::<Result<Roots>>()?;
+        roots.extend(open(&layers.folders, roots.len())?);
+        let data_roots = open(&layers.data, count)?;
         if let Some(image) = &layers.image {
             roots.push(LayerDir::open_image(image, roots.len())?);
         }
@@ -92,9 +98,9 @@ impl Index {
         descriptors: Descriptors,
         usage: Usage,
     ) -> Self {
-        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots.clone()));
+        let root = RwLock::new(Dir::new(None, OsStr::new(""), roots));
         let ahead = Ahead::new(&descriptors);
-        Self { roots, root, data_roots, rules, descriptors, usage, ahead }
+        Self { root, data_roots, rules, descriptors, usage, ahead }
     }
 
     /// Another index, for few lookups, of `top` over these layers without the first `skipped`.
@@ -106,7 +112,7 @@ impl Index {
         let mut roots: Vec<_> = top.into_iter().map(LayerDir::upper_layer).collect();
         let hides_all = |top: &Arc<LayerDir>| top.has(oci::OPAQUE_FILE.as_ref(), &descriptors);
         if !(self.rules.oci_whiteouts && roots.first().map_or(Ok(false), hides_all)?) {
-            for root in self.roots.iter().skip(skipped) {
+            for root in self.top().parts.iter().skip(skipped) {
                 roots.push(root.as_layer(roots.len())?);
             }
         }
@@ -122,7 +128,11 @@ impl Index {
     /// Forgets what was merged, so that entries found from the new [`root`](Self::root) show the
     /// layers as they are now.
     pub fn refresh(&self) {
-        let new = Dir::new(None, OsStr::new(""), self.roots.clone());
+        self.start_from(self.top().parts.to_vec());
+    }
+
+    fn start_from(&self, roots: Roots) {
+        let new = Dir::new(None, OsStr::new(""), roots);
         let old = std::mem::replace(&mut *self.root.write(), new);
         drop(old);
         self.drop_read_ahead();
@@ -131,12 +141,16 @@ impl Index {
     /// How many of the layers are folders.
     #[doc(hidden)]
     pub fn folders(&self) -> usize {
-        self.roots.iter().filter(|root| !root.is_in_image()).count()
+        self.top().parts.iter().filter(|root| !root.is_in_image()).count()
     }
 
     /// The root directory.
     pub fn root(&self) -> Entry {
-        Entry(Form::Dir(self.root.read().clone()))
+        Entry(Form::Dir(self.top()))
+    }
+
+    fn top(&self) -> Arc<Dir> {
+        self.root.read().clone()
     }
 
     /// How the layers are read.
@@ -152,13 +166,13 @@ impl Index {
     /// The attributes of each layer's root, topmost first.
     #[doc(hidden)]
     pub fn layer_metadata(&self) -> Result<Vec<Metadata>> {
-        self.roots.iter().map(|root| root.metadata(&self.descriptors)).collect()
+        self.top().parts.iter().map(|root| root.metadata(&self.descriptors)).collect()
     }
 
     /// Runs `action` on a descriptor from the filesystem of the topmost layer.
     #[doc(hidden)]
     pub fn with_top<T>(&self, action: impl FnOnce(&Handle) -> T) -> Result<T> {
-        let top = &self.roots[0];
+        let top = self.top().parts[0].clone();
         match top.image_span() {
             Some((layer, _)) => Ok(action(layer.image.file())),
             None => Ok(action(&*top.handle(&self.descriptors)?)),

@@ -116,6 +116,7 @@ impl Index {
         self.usage == Usage::Live && dir.parts.len() == 1
             || dir.listing.get().is_none()
                 && (self.usage == Usage::Probing
+                    || self.usage == Usage::Live && dir.parts[0].sealed.is_some()
                     || matches!(&*dir.parts, [only] if only.is_in_image()))
     }
 

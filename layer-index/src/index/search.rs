@@ -117,11 +117,11 @@ impl<'a> Search<'a> {
 
     fn try_path(&mut self, path: &[OsString], layer: usize) -> Result<Option<usize>> {
         let (Some(root), Some((name, ancestors))) =
-            (self.index.roots.get(layer), path.split_last())
+            (self.index.top().parts.get(layer).cloned(), path.split_last())
         else {
             return Ok(None);
         };
-        let mut folder = root.clone();
+        let mut folder = root;
         for (depth, ancestor) in ancestors.iter().enumerate() {
             self.heed_whiteout_file(&folder, ancestor)?;
             match self.index.find_in(&folder, ancestor)? {
@@ -221,8 +221,14 @@ impl<'a> Search<'a> {
         height: usize,
     ) -> Result<()> {
         let follow = self.index.rules().follow_redirects;
-        let searched = if follow { &self.index.roots[..] } else { &self.parent.parts[..] };
-        if searched.last().is_some_and(|last| last.layer == folder.layer) {
+        let top = follow.then(|| self.index.top());
+        if top
+            .as_ref()
+            .unwrap_or(self.parent)
+            .parts
+            .last()
+            .is_some_and(|last| last.layer == folder.layer)
+        {
             return Ok(());
         }
         if markers.opaque {

@@ -19,6 +19,8 @@ pub(crate) struct LayerDir {
     /// The layer's place in the stack; 0 is the top.
     pub(crate) layer: usize,
     pub(crate) crosses_mounts: bool,
+    /// The root of its layer, if that is [sealed](Layers::sealed).
+    pub(crate) sealed: Option<Arc<Path>>,
     /// What is mounted here is no part of a layer's format, so it has no markers.
     pub(crate) is_mount_root: bool,
     /// Its filesystem and inode number, where a lookup read them.
@@ -51,7 +53,16 @@ pub(crate) enum Found {
 
 impl LayerDir {
     fn new(layer: usize, crosses_mounts: bool, place: Place) -> Arc<Self> {
-        Arc::new(Self { layer, crosses_mounts, is_mount_root: false, file: None, place })
+        Self::in_layer(layer, crosses_mounts, None, place)
+    }
+
+    fn in_layer(
+        layer: usize,
+        crosses_mounts: bool,
+        sealed: Option<Arc<Path>>,
+        place: Place,
+    ) -> Arc<Self> {
+        Arc::new(Self { layer, crosses_mounts, sealed, is_mount_root: false, file: None, place })
     }
 
     fn below(
@@ -64,8 +75,8 @@ impl LayerDir {
         let (parent, name, handle) = (Some(self.clone()), name.into(), handle.into());
         let place = Place::Below { parent, name, handle, was_listed: AtomicBool::new(false) };
         let Self { layer, crosses_mounts, .. } = **self;
-        let file = Some((real.filesystem, real.ino));
-        Arc::new(Self { layer, crosses_mounts, is_mount_root, file, place })
+        let (file, sealed) = (Some((real.filesystem, real.ino)), self.sealed.clone());
+        Arc::new(Self { layer, crosses_mounts, sealed, is_mount_root, file, place })
     }
 
     pub(crate) fn open_layer(path: &Path, layer: usize, of: &Layers) -> Result<Arc<Self>> {
@@ -81,6 +92,13 @@ impl LayerDir {
         Ok(Self::new(layer, of.crosses_mounts, place))
     }
 
+    pub(crate) fn open_sealed(path: &Path, layer: usize) -> Result<Arc<Self>> {
+        let blame =
+            |errno| Error::from(errno).during(format_args!("cannot open the layer {path:?}"));
+        let place = Place::Root(Handle::open_root(path).map_err(blame)?.into(), path.into());
+        Ok(Self::in_layer(layer, false, Some(path.into()), place))
+    }
+
     pub(crate) fn upper_layer(root: Arc<Handle>) -> Arc<Self> {
         Self::new(0, false, Place::Root(root, "upper".into()))
     }
@@ -92,7 +110,7 @@ impl LayerDir {
             Place::InImage(image, root) => Place::InImage(image.clone(), *root),
             _ => return Err(Errno::INVAL.into()),
         };
-        Ok(Self::new(layer, self.crosses_mounts, place))
+        Ok(Self::in_layer(layer, self.crosses_mounts, self.sealed.clone(), place))
     }
 
     pub(crate) fn open_image(files: &ImageFiles, layer: usize) -> Result<Arc<Self>> {
@@ -292,6 +310,9 @@ impl LayerDir {
         rules: &Rules,
         descriptors: &Descriptors,
     ) -> Result<Found> {
+        if self.crosses_mounts {
+            return self.find(name, rules, descriptors);
+        }
         match self.handle(descriptors)?.open_dir(name) {
             Ok(opened) => self.enter(name, opened, merged, rules, descriptors),
             Err(_) => self.find(name, rules, descriptors),

@@ -14,6 +14,8 @@ pub(crate) use image::ImageLayer;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Layers {
+    /// Former upper layers, topmost first, above all the others. They never change.
+    pub sealed: Vec<PathBuf>,
     /// Folders, topmost first.
     pub folders: Vec<PathBuf>,
     /// An image under them all.

@@ -98,6 +98,12 @@ impl Entry {
         self.place().0.layer
     }
 
+    /// Whether that layer is [sealed](crate::Layers::sealed).
+    #[doc(hidden)]
+    pub fn is_sealed(&self) -> bool {
+        self.place().0.sealed.is_some()
+    }
+
     /// What the layers after the first `layers` contribute to this directory.
     #[doc(hidden)]
     pub fn beneath(&self, layers: usize) -> Option<Self> {

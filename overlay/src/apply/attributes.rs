@@ -50,7 +50,7 @@ pub(super) fn drop_markers(upper: &Upper, object: Object<'_>, stays_opaque: bool
 }
 
 /// Lets an opaque upper directory merge again.
-pub(super) fn make_transparent(upper: &Upper, dir: Object<'_>) -> Result<()> {
+pub(crate) fn make_transparent(upper: &Upper, dir: Object<'_>) -> Result<()> {
     remove_xattrs(upper, dir, |key| is_opaque_key(upper.rules(), key))
 }
 

@@ -15,7 +15,7 @@ use crate::upper::Upper;
 
 impl Writer<'_> {
     /// Leaves no redirect, no metacopy file and no `.wh.` file.
-    pub(super) fn detach_upper(&self) -> Result<()> {
+    pub(crate) fn detach_upper(&self) -> Result<()> {
         if self.tree.root().is_all_upper() {
             return Err(Error::because(
                 Errno::INVAL,

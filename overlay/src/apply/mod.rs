@@ -24,6 +24,7 @@ use std::path::Path;
 
 use plyfs_layer_index::Result;
 
+pub(crate) use self::attributes::make_transparent;
 use self::locks::FolderLocks;
 use self::obstacles::refuse_overlaps;
 use self::phases::{Apply, carry_out};
@@ -45,7 +46,7 @@ impl Overlay {
 
     /// As [`apply`](Self::apply). With `force`, it overwrites later changes.
     pub fn apply_with(&self, force: bool) -> Result<Vec<Change>> {
-        let writer = self.writer()?;
+        let (writer, _turn) = (self.writer()?, self.turn.lock());
         let _locks = FolderLocks::take([self.recorder.top_lower()?.duplicate()?])?;
         let apply =
             |reports: &mut Reports| apply_all(&[writer], writer.lower_path(), force, reports);

@@ -19,7 +19,7 @@ use crate::sys;
 pub struct Bases {
     lower: Handle,
     pub(super) upper: Handle,
-    work: Handle,
+    pub(super) work: Handle,
     binding: Binding,
     pub(super) rules: Rules,
 }
@@ -73,6 +73,21 @@ impl Bases {
         let survey = changes.survey(changes.records().unsettled, Unused::Find)?;
         let gone = survey.unused.iter().map(|path| Record::Forgot(path));
         bases.add(survey.records().chain(gone).chain([Record::Settled]))
+    }
+
+    /// Takes the lower layers, as they are now, for what the upper was made from.
+    #[doc(hidden)]
+    pub fn take_now(config: &Config) -> Result<()> {
+        let Some(bases) = Self::of(config)? else { return Ok(()) };
+        let log = bases.restart()?;
+        let changes = ChangeSet { is_fresh: true, ..ChangeSet::open(config)? };
+        log.add(changes.survey(None, Unused::Skip)?.records())
+    }
+
+    /// Whether an apply of the upper has begun to change the lower folder, and has not ended.
+    #[doc(hidden)]
+    pub fn is_half_applied(config: &Config) -> Result<bool> {
+        Self::of(config)?.map_or(Ok(false), |bases| Ok(bases.read()?.is_applying))
     }
 
     /// Whether the view that wrote `upper` showed the mounts inside its lowers.

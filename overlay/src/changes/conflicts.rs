@@ -166,14 +166,16 @@ impl ChangeSet<'_> {
         self.records.bases.get(path).copied().or(was_absent.then_some(Base::Absent))
     }
 
-    /// Whether the lower entry already is what the upper one would make it.
+    /// Whether the lower entry already is what the upper one would make it, but for its time.
     fn is_applied(&self, old: &Seen, new: &Seen) -> Result<bool> {
         let (a, b) = (&old.metadata, &new.metadata);
         // An interrupted apply may have lacked the right to give the owner.
         let is_own = self.records.is_applying
             && a.permissions & 0o1777 == b.permissions & 0o1777
             && (a.is_dir() || a.mtime == b.mtime);
-        Ok((is_own || self.has_same_attributes(old, new)?) && self.has_same_contents(old, new)?)
+        let timeless = Seen { metadata: Metadata { mtime: a.mtime, ..*b }, ..new.clone() };
+        Ok((is_own || self.has_same_attributes(old, &timeless)?)
+            && self.has_same_contents(old, new)?)
     }
 
     /// Judges what is in the lower directory `top`, which the upper layer deletes.
@@ -209,7 +211,9 @@ impl ChangeSet<'_> {
 
     /// When the upper entry at `path` was made, as well as its filesystem can say.
     fn time_taken(&self, path: &Path, above: Option<&Above>) -> Result<Timestamp> {
-        let Some((above, name)) = above.zip(path.file_name()) else { return Ok(Timestamp::now()) };
+        let Some((above, name)) = above.zip(path.file_name()).filter(|_| !self.is_fresh) else {
+            return Ok(Timestamp::now());
+        };
         if above.entry.layer() >= self.top {
             return Ok(above.time);
         }

@@ -9,8 +9,12 @@ mod compare;
 mod conflicts;
 mod folders;
 mod ids;
+mod imitate;
 mod layer;
+mod paths;
 mod renames;
+mod rewrite;
+mod sealed;
 mod split;
 mod walk;
 
@@ -27,7 +31,12 @@ pub use self::check::{Finding, Flaw, check};
 pub(crate) use self::conflicts::{Survey, Unused};
 pub(crate) use self::folders::Edits;
 pub use self::ids::visit_ids;
+pub(crate) use self::imitate::{imitate, readable_mode};
 pub use self::layer::Step;
+pub use self::paths::Paths;
+use self::paths::Relation;
+pub use self::rewrite::{LayerSize, Part, Settlement, Settlements};
+pub use self::sealed::{Basis, Original};
 use self::walk::Pair;
 use crate::options::{Config, rules_for};
 use crate::overlay::Overlay;
@@ -107,7 +116,15 @@ pub struct ChangeSet<'a> {
     after: Index,
     /// How many of the topmost layers of `after` make the changes.
     top: usize,
+    /// How many of the topmost layers of `before` are not in `after`.
+    undone: usize,
     records: Records,
+    /// The work folders of the sealed layers and the upper, which hold the originals.
+    works: Vec<Handle>,
+    /// Those that are compared.
+    paths: Paths,
+    /// An entry without a record was taken just now.
+    is_fresh: bool,
     /// No rename is seen into or out of this directory.
     border: Option<PathBuf>,
     _hold: Option<Frozen<'a>>,
@@ -148,7 +165,7 @@ impl ChangeSet<'static> {
             Some(Err(error)) if error.is(Errno::NOENT) || error.is(Errno::ACCESS) => None,
             other => other.transpose()?,
         };
-        Self::of(upper, &lowers, records.unwrap_or_default())
+        Self::of(upper, &lowers, records.unwrap_or_default())?.with_sealed(config)
     }
 
     /// Those of a tree that the caller has frozen.
@@ -162,9 +179,19 @@ impl ChangeSet<'static> {
     }
 
     fn of(upper: Option<Arc<Handle>>, lowers: &Index, records: Records) -> Result<Self> {
-        let top = upper.iter().len();
-        let (before, after) = (lowers.restacked(None, 0)?, lowers.restacked(upper, 0)?);
-        Ok(Self { before, after, top, records, border: None, _hold: None })
+        let sealed = lowers.sealed_layers();
+        Ok(Self {
+            top: upper.iter().len() + sealed,
+            undone: 0,
+            before: lowers.restacked(None, sealed)?,
+            after: lowers.restacked(upper, 0)?,
+            records,
+            works: Vec::new(),
+            paths: Paths::all(),
+            is_fresh: false,
+            border: None,
+            _hold: None,
+        })
     }
 }
 
@@ -177,6 +204,12 @@ impl ChangeSet<'_> {
         Self { border, ..self }
     }
 
+    /// Leaves out of [`list`](Self::list) what is not at or beneath one of `paths`.
+    #[must_use]
+    pub fn with_paths(self, paths: Paths) -> Self {
+        Self { paths, ..self }
+    }
+
     pub(crate) fn records(&self) -> &Records {
         &self.records
     }
@@ -184,7 +217,7 @@ impl ChangeSet<'_> {
     /// The changes, sorted by path. A file that was copied up but is as it was is none.
     pub fn list(&self) -> Result<Vec<Change>> {
         let mut changes = Vec::new();
-        for pair in self.pairs_with_renames()? {
+        for pair in self.without_bystanders(self.pairs_with_renames()?) {
             let is_dir =
                 pair.new.as_ref().or(pair.old.as_ref()).is_some_and(|seen| seen.metadata.is_dir());
             let difference = match (&pair.old, &pair.new) {
@@ -207,6 +240,20 @@ impl ChangeSet<'_> {
         }
         changes.sort_unstable_by(|a, b| (&a.path, a.kind).cmp(&(&b.path, b.kind)));
         Ok(changes)
+    }
+
+    /// Of the directories above the chosen paths, it keeps only the new ones that a change needs.
+    fn without_bystanders(&self, mut pairs: Vec<Pair>) -> Vec<Pair> {
+        let is_chosen = |pair: &Pair| self.paths.relation(&pair.path) == Relation::Within;
+        let (mut chosen, above): (Vec<_>, Vec<_>) = pairs.drain(..).partition(is_chosen);
+        for pair in above {
+            let is_new =
+                walk::directory(&pair.old).is_none() && walk::directory(&pair.new).is_some();
+            if is_new && chosen.iter().any(|other| other.path.starts_with(&pair.path)) {
+                chosen.push(pair);
+            }
+        }
+        chosen
     }
 
     fn count_held(&self, top: &Seen) -> Result<u64> {

@@ -13,7 +13,7 @@ use plyfs_layer_index::{Metadata, Result};
 use rustix::io::Errno;
 
 use super::walk::Pair;
-use super::{ChangeSet, Seen};
+use super::{ChangeSet, Relation, Seen};
 use crate::tree::source_path;
 
 impl ChangeSet<'_> {
@@ -45,21 +45,39 @@ impl ChangeSet<'_> {
 
     fn is_on_one_side(&self, a: &Path, b: &Path) -> bool {
         let is_inside = |path: &Path, border| path.starts_with(border) && path != border;
-        self.border.as_deref().is_none_or(|it| {
-            is_inside(a, it) == is_inside(b, it) && !it.starts_with(a) && !it.starts_with(b)
-        })
+        let is_chosen = |path| self.paths.relation(path) == Relation::Within;
+        is_chosen(a)
+            && is_chosen(b)
+            && self.border.as_deref().is_none_or(|it| {
+                is_inside(a, it) == is_inside(b, it) && !it.starts_with(a) && !it.starts_with(b)
+            })
     }
 
     /// Where the markers of `new` say that it was. `old_path` is its name in its old directory.
     pub(super) fn origin(&self, old_path: &Path, new: &Seen) -> Result<Option<PathBuf>> {
+        let (mut origin, mut layer) = (None, new.entry.layer());
+        let mut next = if layer < self.top { self.marked_origin(old_path, new)? } else { None };
+        // A sealed layer may have had it from another.
+        while let Some(path) = next.take() {
+            if layer + 1 < self.top
+                && let Some(earlier) = self.after.restacked(None, layer + 1)?.resolve(&path)?
+            {
+                layer += 1 + earlier.0.layer();
+                if layer < self.top {
+                    next = self.marked_origin(&path, &Seen::new(earlier))?;
+                }
+            }
+            origin = Some(path);
+        }
+        Ok(origin)
+    }
+
+    fn marked_origin(&self, old_path: &Path, new: &Seen) -> Result<Option<PathBuf>> {
         let marker =
             |name| match self.after.xattr(&new.entry, &self.after.rules().namespace.key(name)) {
                 Err(error) if error.is(Errno::ACCESS) || error.is(Errno::NOTSUP) => Ok(None),
                 other => other,
             };
-        if new.entry.layer() >= self.top {
-            return Ok(None);
-        }
         Ok(match marker(REDIRECT)?.as_deref().and_then(Redirect::parse) {
             Some(Redirect::Absolute(names)) => Some(names.into_iter().collect()),
             Some(Redirect::Sibling(name)) => Some(old_path.with_file_name(name)),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use plyfs_layer_index::oci_markers::hidden_by;
 use plyfs_layer_index::{Entry, Error, Index, Result};
 
-use super::{ChangeSet, Seen, is_same_file};
+use super::{ChangeSet, Relation, Seen, is_same_file};
 use crate::upper::is_temporary;
 
 /// What the two trees have for one entry. At least one has something.
@@ -44,10 +44,6 @@ impl ChangeSet<'_> {
         mut trace: impl FnMut(&mut Pair) -> Result<()>,
         matter: impl Fn(&Pair) -> Result<bool>,
     ) -> Result<Vec<Pair>> {
-        let root = |index: &Index| -> Result<Option<Seen>> {
-            let root = index.root().beneath(0);
-            root.map(|entry| Ok(Seen { metadata: index.metadata(&entry)?, entry })).transpose()
-        };
         let (old, new, (path, old_path)) =
             (root(&self.before)?, root(&self.after)?, Default::default());
         let (mut pairs, mut pending) =
@@ -68,37 +64,64 @@ impl ChangeSet<'_> {
     }
 
     fn children(&self, pair: &Pair, found: &mut Vec<Pair>) -> Result<()> {
-        let Some(new_dir) = directory(&pair.new) else { return Ok(()) };
-        let old_dir = directory(&pair.old);
+        let (old_dir, new_dir) = (directory(&pair.old), directory(&pair.new));
+        // What a deleted directory held is listed only where it was chosen alone.
+        if new_dir.is_none() && self.paths.relation(&pair.path) != Relation::Above {
+            return Ok(());
+        }
         for name in self.candidates(old_dir, new_dir)? {
-            let old =
-                old_dir.map_or(Ok(None), |dir| self.before.lookup(dir, &name))?.map(Seen::new);
-            let new = self.after.lookup(new_dir, &name)?.map(Seen::new);
-            let unchanged = match (&old, &new) {
-                (Some(old), Some(new)) => is_same_file(&old.metadata, &new.metadata),
-                (old, new) => old.is_none() && new.is_none(),
-            };
-            if !unchanged {
-                let (path, old_path) = (join(&pair.path, &name), join(&pair.old_path, &name));
+            let path = join(&pair.path, &name);
+            if self.paths.relation(&path) == Relation::Apart {
+                continue;
+            }
+            let (old, new) = self.look_up((old_dir, new_dir), &name)?;
+            if !self.is_unchanged(&old, &new) {
+                let old_path = join(&pair.old_path, &name);
                 found.push(Pair { path, old_path, old, new, renamed: false });
             }
         }
         Ok(())
     }
 
-    /// Whether the directory `new` shows the entries of `old`.
+    pub(super) fn look_up(
+        &self,
+        (old_dir, new_dir): (Option<&Entry>, Option<&Entry>),
+        name: &OsStr,
+    ) -> Result<(Option<Seen>, Option<Seen>)> {
+        let old = old_dir.map_or(Ok(None), |dir| self.before.lookup(dir, name))?;
+        let new = new_dir.map_or(Ok(None), |dir| self.after.lookup(dir, name))?;
+        Ok((old.map(Seen::new), new.map(Seen::new)))
+    }
+
+    /// Whether both trees have the very same entry, with all beneath it.
+    pub(super) fn is_unchanged(&self, old: &Option<Seen>, new: &Option<Seen>) -> bool {
+        match (old, new) {
+            (Some(old), _) if old.entry.is_dir() && old.entry.layer() < self.undone => false,
+            (Some(old), Some(new)) => is_same_file(&old.metadata, &new.metadata),
+            (old, new) => old.is_none() && new.is_none(),
+        }
+    }
+
+    /// Whether the directory `new` shows the entries of `old` that both trees' layers hold.
     pub(super) fn merges(&self, old: &Entry, new: &Entry) -> Result<bool> {
         let Some(beneath) = new.beneath(self.top) else { return Ok(false) };
-        Ok(is_same_file(&self.before.metadata(old)?, &self.after.metadata(&beneath)?))
+        let old = if self.undone == 0 { Some(old.clone()) } else { old.beneath(self.undone) };
+        let Some(old) = old else { return Ok(false) };
+        Ok(is_same_file(&self.before.metadata(&old)?, &self.after.metadata(&beneath)?))
     }
 
     /// The names under which two directories may differ.
-    fn candidates(&self, old: Option<&Entry>, new: &Entry) -> Result<BTreeSet<OsString>> {
-        let continues = old.map_or(Ok(false), |old| self.merges(old, new))?;
-        let mut names =
-            self.after.names_in_top(new, if continues { self.top } else { usize::MAX })?;
-        if let Some(old) = old.filter(|_| !continues) {
-            names.extend(self.before.names_in_top(old, usize::MAX)?);
+    pub(super) fn candidates(
+        &self,
+        old: Option<&Entry>,
+        new: Option<&Entry>,
+    ) -> Result<BTreeSet<OsString>> {
+        let continues = old.zip(new).map_or(Ok(false), |(old, new)| self.merges(old, new))?;
+        let mut names = Vec::new();
+        for (index, dir, own) in [(&self.after, new, self.top), (&self.before, old, self.undone)] {
+            if let Some(dir) = dir {
+                names.extend(index.names_in_top(dir, if continues { own } else { usize::MAX })?);
+            }
         }
         let meant = |name: OsString| match hidden_by(&name) {
             Some(hidden) if self.after.rules().oci_whiteouts => hidden.into(),
@@ -108,6 +131,11 @@ impl ChangeSet<'_> {
     }
 }
 
+pub(super) fn root(index: &Index) -> Result<Option<Seen>> {
+    let root = index.root().beneath(0);
+    root.map(|entry| Ok(Seen { metadata: index.metadata(&entry)?, entry })).transpose()
+}
+
 /// Unlike `Path::join`, it leaves no spare room.
 fn join(dir: &Path, name: &OsStr) -> PathBuf {
     let mut path = PathBuf::with_capacity(dir.as_os_str().len() + 1 + name.len());
@@ -115,6 +143,6 @@ fn join(dir: &Path, name: &OsStr) -> PathBuf {
     path
 }
 
-fn directory(seen: &Option<Seen>) -> Option<&Entry> {
+pub(super) fn directory(seen: &Option<Seen>) -> Option<&Entry> {
     seen.as_ref().map(|seen| &seen.entry).filter(|entry| entry.is_dir())
 }

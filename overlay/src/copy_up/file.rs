@@ -12,7 +12,7 @@ use plyfs_layer_index::stored_stat::StoredStat;
 use plyfs_layer_index::{Entry, Error, FileKind, Result};
 use rustix::io::Errno;
 
-use super::Writer;
+use super::{Writer, copy_xattrs};
 use crate::inode::{Anchor, Backing, Layer, Node, Place, UpperFile};
 use crate::records::Cover;
 use crate::sys;
@@ -176,11 +176,13 @@ impl Writer<'_> {
         // After the data and in this order, because a write or a new owner clears setuid bits and
         // capabilities.
         let stat = self.upper.give_owner(&file, &wanted)?;
-        let bare = self.copy_xattrs(source, &file)?;
+        let bare =
+            copy_xattrs((&self.tree.index, source), self.tree.lower_xattr_names(source)?, &file)?;
         let (shown, own) = (node.state().ino, self.tree.inodes.numbering.of(&real));
         // A copy of just one name of a hard-linked file is another file, and must not share its number.
-        let keeps_number =
-            self.tree.policy.index || !lower.is_hard_linked() || self.tree.inodes.is_pinned(shown);
+        let keeps_number = self.tree.keeps_links_of(source)
+            || !lower.is_hard_linked()
+            || self.tree.inodes.is_pinned(shown);
         let (ino, is_found_again) = match keeps_number {
             // A merged directory finds its number by merging.
             true => (

@@ -20,13 +20,15 @@ impl Writer<'_> {
     pub(crate) fn shares_names(&self, node: &Node) -> bool {
         // Without an index, only a file that was applied while in use has one node for several names.
         let state = node.state();
-        state.is_lower_link() && (self.tree.policy.index || state.places.len() > 1)
+        let keeps_links = || state.lower().is_some_and(|lower| self.tree.keeps_links_of(lower));
+        state.is_lower_link() && (state.places.len() > 1 || keeps_links())
     }
 
     /// Makes every name of the lower file `node` known. No layer says where they are, so this
     /// searches the merged tree, once for all files.
     pub(super) fn find_all_names(&self, node: &Arc<Node>) -> Result<()> {
-        let Some(lower) = self.tree.lower_only(node).filter(|_| self.tree.policy.index) else {
+        let Some(lower) = self.tree.lower_only(node).filter(|it| self.tree.keeps_links_of(it))
+        else {
             return Ok(());
         };
         let links = self.tree.index.metadata(&lower)?.nlink;
@@ -54,7 +56,11 @@ impl Writer<'_> {
             };
             for name in names {
                 match self.tree.child(&dir, &name) {
-                    Ok(Some(child)) if child.is_dir() => pending.push(child),
+                    Ok(Some(child)) if child.is_dir() => {
+                        let lower = child.visible_lower();
+                        let may_hold_some = lower.is_none_or(|it| self.tree.keeps_links_of(&it));
+                        pending.extend(may_hold_some.then_some(child));
+                    }
                     Ok(Some(child)) if self.shares_names(&child) => {
                         drop(files.insert(Arc::as_ptr(&child), child))
                     }

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use plyfs_layer_index::Result;
 
 pub(crate) use self::file::Need;
+pub(crate) use self::xattr::copy_xattrs;
 use crate::records::Recorder;
 use crate::tree::Tree;
 use crate::upper::Upper;

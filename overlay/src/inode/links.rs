@@ -54,6 +54,16 @@ impl Links {
         named
     }
 
+    /// Before the upper is sealed, or other layers come. A node that was copied up is still known
+    /// by its lower file too, which may show again.
+    pub(crate) fn forget_copies(&self) {
+        self.searched.lock().take();
+        let known = std::mem::take(&mut *self.by_real_file.lock());
+        let is_lower = |node: &Weak<Node>| node.upgrade().is_some_and(|node| !node.has_upper());
+        let kept: Vec<_> = known.into_iter().filter(|(_, node)| is_lower(node)).collect();
+        self.by_real_file.lock().extend(kept);
+    }
+
     /// Takes back those of `named` that were not found again.
     pub(crate) fn restore(&self, named: Vec<(RealFile, Weak<Node>)>) {
         let mut known = self.by_real_file.lock();

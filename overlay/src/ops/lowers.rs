@@ -42,6 +42,24 @@ impl Overlay {
         self.tree.catch_up()
     }
 
+    /// For a program that is about to start: it is to see all that the lowers have by now.
+    #[doc(hidden)]
+    pub fn catch_up_fully(&self) -> Result<()> {
+        if !self.tree.is_live() {
+            return self.refresh();
+        }
+        self.tree.catch_up()?;
+        self.tree.check_all_unwatched();
+        Ok(())
+    }
+
+    /// Says that no program which has used the view is still running. So none can write what it read
+    /// of a lower file that has changed since.
+    #[doc(hidden)]
+    pub fn forget_readers(&self) {
+        self.recorder.begin_anew();
+    }
+
     /// How long the client may keep what it is told of `id` and of the names in it, if it will not
     /// hear of their changes.
     pub fn cache_limit(&self, id: NodeId) -> Option<Duration> {

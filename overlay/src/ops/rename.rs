@@ -198,6 +198,9 @@ impl Writer<'_> {
         let mut anchor = None;
         if let Some(replaced) = replaced {
             self.recorder.stamp_removal(self.tree, replaced)?;
+            if let Some(lower) = self.tree.lower_only(replaced) {
+                self.recorder.keep_original(self.tree, &lower)?;
+            }
             if replaced.is_dir() {
                 self.empty_for_replacing(locked.dir(replaced)?)?;
             }

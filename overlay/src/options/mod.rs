@@ -13,7 +13,7 @@ mod tests;
 mod work_folder;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use plyfs_layer_index::{ImageFiles, Layers, StatOverride};
@@ -35,6 +35,13 @@ pub(crate) use self::work_folder::{INCOMPATIBLE, VOLATILE, WORK, feature_marker,
 pub struct Config {
     /// The read-only layers, topmost first.
     pub lowers: Vec<PathBuf>,
+    /// Former uppers, topmost first, which lie between the upper and the lowers and count among the
+    /// changes. Each is a folder as for [`Config::writing_to`].
+    #[doc(hidden)]
+    pub sealed: Vec<PathBuf>,
+    /// Keep the text that a lower file had when the view took it, for a later merge.
+    #[doc(hidden)]
+    pub keeps_originals: bool,
     /// An imported image under the folders.
     pub image: Option<ImageFiles>,
     /// The image that `image=` names, which the caller looks up in a store.
@@ -113,9 +120,17 @@ impl Config {
         (layers.folders, layers.data) = (self.lowers.clone(), self.data_lowers.clone());
         (layers.image, layers.crosses_mounts) = (self.image.clone(), self.crosses_mounts);
         layers.live = self.live_lowers;
+        layers.sealed = self.sealed.iter().map(|home| upper_in(home)).collect();
         let own = self.upper.iter().chain(&self.work).filter(|_| self.crosses_mounts);
         layers.hidden = self.hidden.iter().chain(own).cloned().collect();
         layers
+    }
+
+    /// The same lowers under an upper and a work folder that lie in `home`, with nothing sealed.
+    #[doc(hidden)]
+    pub fn writing_to(&self, home: &Path) -> Self {
+        let (upper, work) = (Some(upper_in(home)), Some(work_in(home)));
+        Self { upper, work, sealed: Vec::new(), hidden: self.layers().hidden, ..self.clone() }
     }
 
     /// The overlay that holds what `plyfs run` changed outside the top lower of this
@@ -143,6 +158,14 @@ impl Config {
     pub fn volatile_marker(&self) -> Option<PathBuf> {
         self.work.as_deref().map(volatile_marker)
     }
+}
+
+pub(crate) fn upper_in(home: &Path) -> PathBuf {
+    home.join("upper")
+}
+
+pub(crate) fn work_in(home: &Path) -> PathBuf {
+    home.join("work")
 }
 
 /// Whether renamed lower directories are recorded as redirects, and whether those are followed.

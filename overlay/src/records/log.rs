@@ -13,9 +13,10 @@ use rustix::io::Errno;
 
 use super::binding::{Binding, VERSION, require_version};
 use super::stamp::{Base, Stamp};
+use crate::upper::write_all;
 use crate::work::{Shape, make};
 
-const FILE: &str = "bases";
+pub(crate) const FILE: &str = "bases";
 const MAGIC: &str = "plyfs bases ";
 
 /// Paths are relative to the root, which has the empty one.
@@ -80,7 +81,7 @@ impl Log {
         discard(work)?;
         let log =
             Self::appending(make((work, FILE.as_ref()), Shape::plain(FileKind::File), 0o600)?)?;
-        log.write(header(binding).as_bytes())?;
+        write_all(&log.0, header(binding).as_bytes())?;
         Ok(log)
     }
 
@@ -92,14 +93,7 @@ impl Log {
     pub(crate) fn add<'a>(&self, records: impl IntoIterator<Item = Record<'a>>) -> Result<()> {
         let mut bytes = Vec::with_capacity(256);
         records.into_iter().try_for_each(|record| record.encode(&mut bytes))?;
-        self.write(&bytes)
-    }
-
-    fn write(&self, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            bytes = &bytes[rustix::io::retry_on_intr(|| rustix::io::write(&self.0, bytes))?..];
-        }
-        Ok(())
+        write_all(&self.0, &bytes)
     }
 
     pub(crate) fn file(&self) -> &Handle {
@@ -176,6 +170,25 @@ impl Records {
                 self.bases.remove(path);
             }
         }
+    }
+
+    /// Adds the records of a layer that lies above. A name that was free in its view may only have
+    /// been deleted in ours, and its root only carries on ours.
+    pub(crate) fn add_later(&mut self, mut later: Self) {
+        let is_root = |path: &Path| path.as_os_str().is_empty();
+        later.bases.retain(|path, base| {
+            !(self.bases.contains_key(path) && (*base == Base::Absent || is_root(path)))
+        });
+        later.made.retain(|path, _| later.bases.contains_key(path));
+        self.overrule(later);
+    }
+
+    /// Takes `other`'s word wherever it has one.
+    pub(crate) fn overrule(&mut self, other: Self) {
+        self.made.retain(|path, _| !other.bases.contains_key(path));
+        self.bases.extend(other.bases);
+        self.made.extend(other.made);
+        self.started = self.started.into_iter().chain(other.started).min();
     }
 
     /// Those of one path.

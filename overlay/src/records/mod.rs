@@ -4,6 +4,7 @@
 
 mod binding;
 mod log;
+pub(crate) mod originals;
 mod recorder;
 mod stamp;
 
@@ -14,7 +15,7 @@ use plyfs_layer_index::{Error, Result, Rules};
 use rustix::io::Errno;
 
 pub(crate) use self::binding::Binding;
-pub(crate) use self::log::{Log, Record, Records};
+pub(crate) use self::log::{FILE as RECORDS_FILE, Log, Record, Records};
 pub(crate) use self::recorder::{Cover, Recorder};
 pub(crate) use self::stamp::{
     Base, Stamp, belongs_to_place, has_changed, is_same_id, is_unknown_id,

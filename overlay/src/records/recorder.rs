@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::binding::Binding;
 use super::log::{Log, Record};
 use super::stamp::{Base, Stamp, has_changed, hash};
-use super::{root_records, unless_full};
+use super::{originals, root_records, unless_full};
 use crate::inode::Node;
 use crate::options::Config;
 use crate::sys;
@@ -32,6 +32,7 @@ pub(crate) struct Recorder {
     refreshed: Mutex<Timestamp>,
     crosses_mounts: bool,
     is_on: bool,
+    keeps_originals: bool,
     state: Mutex<State>,
     /// Where the lowers may change: when each file was last read, by the hash of its path.
     reads: Option<Mutex<HashMap<u64, Timestamp>>>,
@@ -67,6 +68,7 @@ impl Recorder {
             refreshed,
             crosses_mounts: config.crosses_mounts,
             is_on,
+            keeps_originals: config.keeps_originals,
             state: Mutex::new(State { since, log: None }),
             reads: is_live.then(Mutex::default),
         })
@@ -91,9 +93,15 @@ impl Recorder {
         *self.refreshed.lock() = time;
     }
 
+    /// No program that is to change the view has seen it before now.
+    pub(crate) fn begin_anew(&self) {
+        let now = sys::starting_time();
+        self.state.lock().since = now;
+    }
+
     /// The client is about to read the data of `lower`.
     pub(crate) fn note_read(&self, lower: &Entry) -> Result<()> {
-        let Some(reads) = &self.reads else { return Ok(()) };
+        let Some(reads) = self.reads.as_ref().filter(|_| !lower.is_sealed()) else { return Ok(()) };
         let (key, mut reads) = (hash(lower.path()?.as_os_str().as_bytes()), reads.lock());
         if reads.len() < MOST_READS || reads.contains_key(&key) {
             reads.insert(key, Timestamp::now());
@@ -110,8 +118,9 @@ impl Recorder {
         now: &Metadata,
         cover: Cover,
     ) -> Result<()> {
+        self.keep_original(tree, lower)?;
         let places = node.state().places.clone();
-        if !self.is_on || places.len() < 2 {
+        if !self.takes(lower) || places.len() < 2 {
             return self.stamp(tree, lower, now, cover);
         }
         let base = self.base_of(tree, lower, now, cover)?;
@@ -122,9 +131,29 @@ impl Recorder {
         Ok(())
     }
 
+    /// A sealed layer has its own records of what it covers.
+    fn takes(&self, lower: &Entry) -> bool {
+        self.is_on && !lower.is_sealed()
+    }
+
+    /// `lower` is about to be covered by a file that may stem from it.
+    pub(crate) fn keep_original(&self, tree: &Tree, lower: &Entry) -> Result<()> {
+        if !self.keeps_originals || !self.takes(lower) || lower.is_dir() {
+            return Ok(());
+        }
+        let stamp = match tree.index.metadata(lower) {
+            Err(error) if error.is(Errno::STALE) || error.is(Errno::NOENT) => return Ok(()),
+            now => Stamp::of(&tree.index, lower, &now?)?,
+        };
+        match originals::is_wanted(&lower.path()?, &stamp) {
+            true => originals::take(tree.upper()?.work_parent(), (&tree.index, lower), &stamp),
+            false => Ok(()),
+        }
+    }
+
     /// `lower` is about to be covered.
     fn stamp(&self, tree: &Tree, lower: &Entry, now: &Metadata, cover: Cover) -> Result<()> {
-        if !self.is_on {
+        if !self.takes(lower) {
             return Ok(());
         }
         self.record(tree, &lower.path()?, self.base_of(tree, lower, now, cover)?)
@@ -139,8 +168,8 @@ impl Recorder {
 
     /// `node` is about to lose its name.
     pub(crate) fn stamp_removal(&self, tree: &Tree, node: &Node) -> Result<()> {
-        let is_taken = self.is_on && !node.has_upper();
-        let Some(lower) = node.visible_lower().filter(|_| is_taken) else { return Ok(()) };
+        let is_taken = |lower: &Entry| self.takes(lower) && !node.has_upper();
+        let Some(lower) = node.visible_lower().filter(is_taken) else { return Ok(()) };
         // A file's `ctime` vouches for a stored owner too, which saves a call to look for one.
         let now = match node.is_dir() || tree.index.rules().stat_override.is_some() {
             true => tree.index.metadata(&lower),
@@ -203,11 +232,17 @@ impl Recorder {
         Binding::to(self.top_lower()?, &self.lowers[0], self.crosses_mounts)
     }
 
-    /// The upper layer has just been emptied.
+    /// The upper layer has just been applied.
     pub(crate) fn restart_records(&self, upper: &Upper) -> Result<()> {
+        self.state.lock().since = Timestamp::now();
+        self.begin_next_log(upper)
+    }
+
+    /// The upper layer has just been emptied.
+    pub(crate) fn begin_next_log(&self, upper: &Upper) -> Result<()> {
         // Entries without a record are judged by the age of the whiteout that hides them.
         upper.work().renew_whiteout();
-        *self.state.lock() = State { since: Timestamp::now(), log: None };
+        self.state.lock().log = None;
         let (binding, root) = (self.binding()?, &**upper.root());
         let records = root_records(self.top_lower()?, root, upper.rules())?;
         let restart =

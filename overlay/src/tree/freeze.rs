@@ -32,6 +32,11 @@ impl Freezer {
         Frozen { _reads: None, _writes: self.writes.write() }
     }
 
+    /// For one who has frozen the writes.
+    pub(crate) fn freeze_reads(&self, _writes: &Frozen<'_>) -> RwLockWriteGuard<'_, ()> {
+        self.reads.write()
+    }
+
     /// Reads go on until the writes that are under way, which may be long, have ended.
     pub(super) fn freeze_all(&self) -> Frozen<'_> {
         let _writes = self.writes.write();

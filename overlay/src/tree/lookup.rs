@@ -112,11 +112,17 @@ impl Tree {
             return Ok(Slot::Empty);
         };
         let hard_linked = real.is_hard_linked();
+        let shared = hard_linked && self.keeps_links_of(&entry);
         let backing = Backing::Lower { entry: Some(entry), hard_linked };
         let node = Node::new(real.kind, self.inodes.numbering.of(&real), backing);
-        let shared = self.policy.index && hard_linked;
         let node = if shared { self.inodes.links.share(&real, node) } else { node };
         settle(dir, name, node, real)
+    }
+
+    /// Whether the names of a lower file stay one file when it is copied up. Those in a sealed layer
+    /// did so while that was the upper.
+    pub(crate) fn keeps_links_of(&self, lower: &Entry) -> bool {
+        self.policy.index || lower.is_sealed()
     }
 
     pub(super) fn find_lower(

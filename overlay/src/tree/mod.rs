@@ -13,15 +13,17 @@ mod metadata;
 mod names;
 mod open;
 mod refresh;
+mod restack;
 mod source;
 mod stale;
 mod whiteout_files;
 mod xattr;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
+use plyfs_host::Handle;
 use plyfs_layer_index::{Index, Result};
 use rustix::io::Errno;
 
@@ -33,7 +35,7 @@ pub(crate) use self::locking::{Dir, Locked};
 pub use self::lookup::Found;
 pub(crate) use self::lookup::{NAME_MAX, Slot, check_name};
 pub(crate) use self::refresh::{Cause, Reports};
-pub(crate) use self::source::source_path;
+pub(crate) use self::source::{source_marker, source_path};
 use self::stale::Observer;
 pub use self::stale::Stale;
 use crate::inode::{Inodes, Node};
@@ -57,6 +59,8 @@ pub(crate) struct Tree {
     pins: Arc<()>,
     most_pins: usize,
     observer: OnceLock<Observer>,
+    /// The roots of sealed layers that have left the stack.
+    retired: Mutex<Vec<Weak<Handle>>>,
     /// Keeps the process's descriptor table at its full size.
     _last_descriptor: Option<OwnedFd>,
 }

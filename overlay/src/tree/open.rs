@@ -23,7 +23,7 @@ const MOST_CACHED_DESCRIPTORS: u64 = 2048;
 /// How many descriptors each of the two budgets gets: that for the cache, and that for removed files.
 fn descriptor_share(config: &Config) -> Result<usize, OpenError> {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let layers = (config.lowers.len() + config.data_lowers.len()) as u64;
+    let layers = (config.sealed.len() + config.lowers.len() + config.data_lowers.len()) as u64;
     let needed = layers + RESERVED_DESCRIPTORS + FEWEST_DESCRIPTORS;
     if limit < needed {
         return Err(OpenError::TooFewDescriptors { layers, needed, limit });
@@ -84,6 +84,7 @@ impl Tree {
             pins: Arc::default(),
             most_pins: share,
             observer: OnceLock::new(),
+            retired: Mutex::default(),
             _last_descriptor,
         })
     }

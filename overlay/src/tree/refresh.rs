@@ -19,6 +19,8 @@ use crate::sys::catch_panic;
 pub(crate) enum Cause {
     /// Files have moved between layers, and the merged view is as it was.
     Applied,
+    /// Some entries have left the upper layer. The lower layers have them now if they were `applied`.
+    Dropped { applied: bool },
     /// Anything in the lower layers may have changed after this time.
     ChangedSince(Timestamp),
 }
@@ -26,8 +28,8 @@ pub(crate) enum Cause {
 /// What the client must be told, once its requests can be answered again.
 #[derive(Default)]
 pub(crate) struct Reports {
-    nodes: Vec<(Arc<Node>, Stale<'static>)>,
-    names: Vec<(Arc<Node>, Box<OsStr>)>,
+    pub(super) nodes: Vec<(Arc<Node>, Stale<'static>)>,
+    pub(super) names: Vec<(Arc<Node>, Box<OsStr>)>,
     /// Held only so that they are bound anew.
     moving: Vec<Arc<Node>>,
 }
@@ -45,13 +47,18 @@ impl Tree {
             self.close_named_files();
         }
         drop(held);
+        self.report_all(reports);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// No request may be held back.
+    pub(crate) fn report_all(&self, reports: Reports) {
         for (dir, name) in reports.names {
             self.report(&dir, Stale::Name(&name));
         }
         for (node, stale) in reports.nodes {
             self.report(&node, stale);
         }
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Gives each upper file a node with all its names, before the files move to a lower layer. What
@@ -150,8 +157,15 @@ impl Tree {
             }
         };
         let found = found.filter(|(fresh, _)| {
-            let follows_name = node.is_dir() || had_upper || matches!(cause, Cause::Applied);
-            fresh.kind == node.kind && (follows_name || fresh.state().ino == old_ino)
+            let follows_name = match cause {
+                _ if node.is_dir() => true,
+                // Another name of it may have stayed in the upper layer.
+                Cause::Dropped { applied } if had_upper && !fresh.has_upper() => {
+                    applied && node.state().places.len() == 1
+                }
+                _ => had_upper || matches!(cause, Cause::Applied) || fresh.state().ino == old_ino,
+            };
+            fresh.kind == node.kind && follows_name
         });
         let Some((fresh, real)) = found else {
             dir.node.disown(name, node, None);
@@ -175,7 +189,7 @@ impl Tree {
         let stale = match cause {
             _ if node.is_dir() => None,
             Cause::ChangedSince(time) if real.ctime >= time && !had_upper => Some(Stale::Data),
-            Cause::Applied if had_upper => Some(Stale::Attributes),
+            Cause::Applied | Cause::Dropped { .. } if had_upper => Some(Stale::Attributes),
             _ => None,
         };
         reports.nodes.extend(stale.map(|stale| (node.clone(), stale)));
@@ -184,7 +198,11 @@ impl Tree {
 
     /// The client may remember that any of these was missing.
     fn report_new_names(&self, dir: &Dir<'_>, cause: Cause, reports: &mut Reports) -> Result<()> {
-        let (Cause::ChangedSince(_), Some(lower)) = (cause, &dir.lower) else { return Ok(()) };
+        let (Cause::ChangedSince(_) | Cause::Dropped { applied: false }, Some(lower)) =
+            (cause, &dir.lower)
+        else {
+            return Ok(());
+        };
         let names = match self.index.names(lower, 0) {
             Err(error) if error.is(Errno::ACCESS) => return Ok(()),
             names => names?.filter(|(_, name)| dir.node.known_child(name).is_none()),

@@ -86,6 +86,12 @@ impl Tree {
     }
 }
 
+/// The marker for the file `real` of a layer that is written anew, unless `path` is too long.
+pub(crate) fn source_marker(real: &Metadata, path: &Path) -> Option<Vec<u8>> {
+    let path = Some(path.as_os_str().as_bytes()).filter(|path| path.len() < LONGEST_SOURCE)?;
+    Some([&[SOURCE_BY_PATH][..], &real.ino.to_le_bytes(), b"/", path].concat())
+}
+
 /// The lower path in the source marker of the upper file `real`.
 pub(crate) fn source_path<'a>(marker: &'a [u8], real: &Metadata) -> Option<&'a [u8]> {
     let after_stamp = || payload(marker, SOURCE_WITH_LINKS, real)?.get(STAMP..);

@@ -55,6 +55,13 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
     Ok(copied)
 }
 
+pub(crate) fn write_all(file: &Handle, mut bytes: &[u8]) -> Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[rustix::io::retry_on_intr(|| rustix::io::write(file, bytes))?..];
+    }
+    Ok(())
+}
+
 fn copy_through_memory(from: &Contents, to: &Handle, offset: u64, end: u64) -> Result<usize> {
     let mut buffer = vec![0; (end - offset).min(CHUNK) as usize];
     match from.read_at(&mut buffer, offset)? {

@@ -25,7 +25,7 @@ use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
 use self::arrivals::Arrivals;
-pub(crate) use self::copy_data::copy_data;
+pub(crate) use self::copy_data::{copy_data, write_all};
 pub use self::error::OpenError;
 pub(crate) use self::portable_format::check_layers;
 pub use self::resemble::{resemble, stand_for};

@@ -19,7 +19,7 @@ use plyfs_fusefs::{IfBusy, Mount};
 use plyfs_overlay::{Config, PORTABLE};
 
 use crate::services::reachable_sockets;
-use crate::{Backend, Command, Ending, Failure, Network, OpenOverlay, Sandbox, View};
+use crate::{Backend, Command, Ending, Entrance, Failure, Network, OpenOverlay, Sandbox, View};
 use confinement::Confined;
 
 /// How long a server gets to end after its unmount. Any program of the user can keep it busy.
@@ -57,7 +57,8 @@ pub(crate) fn prepare(sandbox: &Sandbox<'_>, backend: Backend) -> Result<Waiting
             "kernel overlayfs needs a Linux mount namespace"
         )));
     };
-    let (command, limits) = lead_into_view(sandbox).map_err(Failure::Unavailable)?;
+    let (command, limits) =
+        lead_into_view(sandbox, sandbox.scratch.mountpoints()).map_err(Failure::Unavailable)?;
     // First, since it may fork.
     let confined = Confined::prepare(command, limits).map_err(Failure::Unavailable)?;
     let mut mounts = Mounts(Vec::new());
@@ -72,14 +73,21 @@ pub(crate) fn prepare(sandbox: &Sandbox<'_>, backend: Backend) -> Result<Waiting
     Ok(Waiting { confined, mounts })
 }
 
+pub(crate) fn join(sandbox: &Sandbox<'_>, entrance: &Entrance) -> Result<Waiting> {
+    let mountpoints = [&entrance.mountpoint; 2].map(Into::into);
+    let (mut command, mut limits) = lead_into_view(sandbox, mountpoints)?;
+    limits.sockets.push(entrance.socket.clone());
+    command.environment.push((Entrance::SOCKET_VARIABLE.into(), entrance.socket.clone().into()));
+    Ok(Waiting { confined: Confined::prepare(command, limits)?, mounts: Mounts(Vec::new()) })
+}
+
 /// Where `view`, which shows the folder `top`, has the real `path`.
 fn inside(view: &Path, path: &Path, top: &Path) -> PathBuf {
     view.components().chain(path.components().skip(top.components().count())).collect()
 }
 
-fn lead_into_view(sandbox: &Sandbox<'_>) -> Result<(Command, Limits)> {
+fn lead_into_view(sandbox: &Sandbox<'_>, mountpoints: [PathBuf; 2]) -> Result<(Command, Limits)> {
     let mut command = sandbox.command.clone();
-    let mountpoints = sandbox.scratch.mountpoints();
     let [view, folders_view] = &mountpoints;
     let mut writable = [&mountpoints[..sandbox.view.overlays().len()], sandbox.allowed].concat();
     let (top, folder) = match sandbox.view {

@@ -13,6 +13,9 @@ use super::stage::{Stage, Tree, set_mode};
 use crate::services::DEVICES;
 use crate::sys;
 
+/// Where `/dev` has the socket of a shared view's server.
+pub(super) const SOCKET: &str = "plyfs";
+
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -41,6 +44,7 @@ pub(super) fn make(stage: &mut Stage) -> Result<[(PathBuf, Tree); 2]> {
     {
         bind(std::ffi::OsStr::from_bytes(name.as_bytes()).as_ref(), &dev.join("console"))?;
     }
+    stage.socket.iter().try_for_each(|socket| bind(socket, &dev.join(SOCKET)))?;
     for (name, target) in LINKS {
         symlink(target, dev.join(name))?;
     }

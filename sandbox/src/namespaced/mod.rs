@@ -17,6 +17,7 @@ mod plan;
 mod privileges;
 mod root;
 mod server;
+mod shared;
 mod skeleton;
 mod ssh;
 mod stage;
@@ -33,6 +34,7 @@ use crate::{Backend, Ending, Failure, Identity, Network, Sandbox, View, enter_na
 use plan::{Part, Source};
 use root::Root;
 use server::Server;
+pub(crate) use shared::{connect_shared, join};
 use stage::Stage;
 
 /// In the order in which they end.
@@ -110,6 +112,16 @@ fn build(
             overlays::mount_fuse(sandbox.view, parts, &server, &mut stage)?;
         }
     }
+    keep(sandbox, backend, stage, supervisor)
+}
+
+/// Starts the keeper, and waits until it has ended.
+fn keep(
+    sandbox: &Sandbox<'_>,
+    backend: Backend,
+    stage: Stage,
+    supervisor: &Channel,
+) -> Result<(), Failure> {
     let forked = sys::fork().context("cannot start a process").map_err(Failure::Unavailable)?;
     let Some(keeper) = forked else {
         sys::exit_after(|| match move_in(sandbox, backend, stage) {

@@ -33,7 +33,7 @@ pub(super) fn mount_fuse(
     add_to_served(view, parts, &mountpoints, stage).map_err(Failure::Unavailable)
 }
 
-fn add_to_served(
+pub(super) fn add_to_served(
     view: View<'_>,
     parts: &[Part],
     mountpoints: &[PathBuf],

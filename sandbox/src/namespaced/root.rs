@@ -45,7 +45,9 @@ impl Root {
 
         // The engine leaves the run's own folders out, but the kernel and an allowed path do not.
         let overlays = sandbox.view.overlays();
-        let own = overlays.iter().flat_map(|config| config.upper.iter().chain(&config.work));
+        let own = overlays
+            .iter()
+            .flat_map(|config| config.upper.iter().chain(&config.work).chain(&config.hidden));
         let shows_real_files =
             matches!((backend, sandbox.view), (Backend::Kernel(_), View::Machine { .. }));
         for path in [sandbox.scratch.path()].into_iter().chain(own.map(AsRef::as_ref)) {

@@ -88,7 +88,7 @@ fn serve(view: View<'_>, open: OpenOverlay, builder: &Channel) -> Result<()> {
     .context("the view's server failed")
 }
 
-fn for_view(config: &Config, view: View<'_>) -> Config {
+pub(super) fn for_view(config: &Config, view: View<'_>) -> Config {
     let mut config = config.clone();
     if !matches!(view, View::Image(_)) {
         config.live_lowers = true;

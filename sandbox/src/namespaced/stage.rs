@@ -63,6 +63,8 @@ pub(super) struct Stage {
     /// The real trees of the allowed paths.
     pub allowed: Vec<(PathBuf, Tree)>,
     pub claims: Vec<Claim>,
+    /// The socket of a shared view's server, which `/dev` shows.
+    pub socket: Option<PathBuf>,
 }
 
 impl Stage {
@@ -75,7 +77,14 @@ impl Stage {
         let [path, _] = sandbox.scratch.mountpoints();
         fs::create_dir_all(&path)?;
         sys::mount_tmpfs(&path, c"mode=700").context("cannot mount a tmpfs")?;
-        Ok(Self { path, names_used: 0, parts: Vec::new(), allowed, claims: Vec::new() })
+        Ok(Self {
+            path,
+            names_used: 0,
+            parts: Vec::new(),
+            allowed,
+            claims: Vec::new(),
+            socket: None,
+        })
     }
 
     fn new_name(&mut self) -> PathBuf {

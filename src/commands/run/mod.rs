@@ -1,8 +1,10 @@
 //! `plyfs run`: chooses the layers, has the sandbox run the command, and deals with its changes.
 
+mod ask;
 mod memory;
 mod step;
 mod summary;
+mod workspace;
 
 use std::env;
 use std::io::ErrorKind;
@@ -21,7 +23,7 @@ use plyfs_workspace::layers::{self, Created};
 use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply, image_root};
 use plyfs_workspace::{as_owner, enter_namespace};
 
-use crate::args::OverlayArgs;
+use crate::args::{OverlayArgs, WorkspaceArg};
 use crate::output::{self, Format};
 use memory::Memory;
 use step::Step;
@@ -33,7 +35,12 @@ pub(crate) const OWN_FAILURE: u8 = 125;
 #[derive(Args)]
 pub(crate) struct RunArgs {
     #[command(flatten)]
+    workspace: WorkspaceArg,
+    #[command(flatten)]
     overlay: OverlayArgs,
+    /// At the end, show the changes and ask what to do with them
+    #[arg(long, conflicts_with_all = ["apply", "commit", "json"])]
+    ask: bool,
     /// If the command succeeds, make its changes to the real files
     #[arg(long)]
     apply: bool,
@@ -51,8 +58,8 @@ pub(crate) struct RunArgs {
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     json: bool,
-    /// The program and its arguments [default with an image: its own]
-    #[arg(required_unless_present_any = ["image", "options"], trailing_var_arg = true)]
+    /// The program and its arguments [default: a shell in a workspace, or an image's own]
+    #[arg(required_unless_present_any = ["image", "options", "workspace", "ask"], trailing_var_arg = true)]
     command: Vec<std::ffi::OsString>,
 }
 
@@ -62,6 +69,15 @@ enum Network {
     Host,
     /// Only a loopback of its own
     None,
+}
+
+impl From<Network> for sandbox::Network {
+    fn from(network: Network) -> Self {
+        match network {
+            Network::Host => Self::Host,
+            Network::None => Self::Loopback,
+        }
+    }
 }
 
 /// What the user asked for, checked.
@@ -75,6 +91,9 @@ struct Request<'a> {
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
+    if let Some(name) = workspace::name(args) {
+        return workspace::run(args, &name);
+    }
     let request = Request::new(args)?;
     let step = Step::plan(args, request.command.words(), &request.config)?;
     // The server needs the image's owners, and a tmpfs must outlast the command.
@@ -205,10 +224,7 @@ impl<'a> Request<'a> {
             view: layout.view(),
             scratch: &layout.scratch,
             allowed: &self.allowed,
-            network: match self.args.network {
-                Network::Host => sandbox::Network::Host,
-                Network::None => sandbox::Network::Loopback,
-            },
+            network: self.args.network.into(),
         };
         let view =
             server::unmarking_on_failure(&sandbox.view.overlays(), || sandbox.prepare(maker))?;

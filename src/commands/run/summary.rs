@@ -13,6 +13,8 @@ use crate::output::{self, Format, inert, lossy};
 pub(super) enum Fate<'a> {
     Discarded,
     Kept(&'a Path),
+    /// With the workspace's name and the step's number.
+    Step(&'a str, usize),
     Applied,
 }
 
@@ -23,6 +25,9 @@ pub(super) fn print(changes: &Listing, fate: Fate<'_>, format: Format) {
         match fate {
             Fate::Discarded => {}
             Fate::Kept(upper) => report["upper"] = lossy(upper).into(),
+            Fate::Step(name, step) => {
+                (report["workspace"], report["step"]) = (name.into(), step.into())
+            }
             Fate::Applied => report["applied"] = true.into(),
         }
         return output::to_stderr(&format!("{report}\n"));
@@ -34,6 +39,9 @@ pub(super) fn print(changes: &Listing, fate: Fate<'_>, format: Format) {
     });
     output::note(match fate {
         _ if changes.is_empty() => "no changes".into(),
+        Fate::Step(name, step) => {
+            format!("{} kept in the workspace {name}, as step {step}", changes.count())
+        }
         Fate::Discarded => format!("{} discarded", changes.count()),
         Fate::Kept(upper) => format!("{} kept in {}", changes.count(), inert(upper)),
         Fate::Applied => format!("{} applied", changes.count()),

@@ -9,8 +9,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plyfs_overlay::{ChangeKind, ChangeSet, FileKind, Side};
-use similar::TextDiff;
+use plyfs_overlay::{Change, ChangeKind, ChangeSet, FileKind, Original, Side};
+use serde::{Deserialize, Serialize};
+use similar::{ChangeTag, TextDiff};
+
+use crate::Text;
 
 /// A larger file counts as binary.
 const LARGEST_TEXT: usize = 16 << 20;
@@ -23,6 +26,8 @@ const SYMLINK: u32 = 0o120000;
 /// A file or symlink, as git knows it.
 struct Blob<'a> {
     path: &'a Path,
+    /// Its path in the patch.
+    name: &'a Path,
     mode: u32,
     size: u64,
     set: &'a ChangeSet<'a>,
@@ -31,22 +36,57 @@ struct Blob<'a> {
     text: Option<Vec<u8>>,
 }
 
-#[derive(Default)]
-struct Patch {
+#[derive(Default, Serialize, Deserialize)]
+pub struct Patch {
+    pub text: Vec<u8>,
+    /// Sorted by path.
+    pub files: Vec<FileStat>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileStat {
+    pub path: Text,
+    /// Only for a rename.
+    pub from: Option<Text>,
+    /// `None` unless it is text.
+    pub lines: Option<Lines>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Lines {
+    pub added: usize,
+    pub removed: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    Counts,
+    Text,
+}
+
+struct Writer {
+    detail: Detail,
+    files: Vec<FileStat>,
     /// These come first, since a new folder may take a deleted file's name, and the reverse.
     deletions: Vec<u8>,
     rest: Vec<u8>,
 }
 
-pub fn of(set: &ChangeSet<'_>) -> Result<Vec<u8>> {
+/// For those of `changes` that lie in the directory `inner`.
+pub(crate) fn of(
+    set: &ChangeSet<'_>,
+    changes: &[Change],
+    inner: &Path,
+    detail: Detail,
+) -> Result<Patch> {
     let (mut paths, mut moves) = (BTreeSet::new(), BTreeMap::new());
     // Those whose contents are known to be what they were.
     let mut same_data = BTreeSet::new();
-    for change in set.list()? {
+    for change in changes.iter().filter(|change| change.path.starts_with(inner)) {
         match (change.kind, &change.from) {
             (ChangeKind::Metadata, None) if !change.is_dir => {
                 same_data.insert(change.path.clone());
-                paths.insert(change.path);
+                paths.insert(change.path.clone());
             }
             (ChangeKind::Metadata | ChangeKind::Added, _) if change.is_dir => {}
             (kind, from) => {
@@ -65,13 +105,14 @@ pub fn of(set: &ChangeSet<'_>) -> Result<Vec<u8>> {
         }
     }
     // Only a move between names that are otherwise unused means the same to every tool.
-    let (mut patch, mut moved) = (Patch::default(), BTreeSet::<&PathBuf>::new());
+    let mut patch = Writer { detail, files: Vec::new(), deletions: Vec::new(), rest: Vec::new() };
+    let mut moved = BTreeSet::<&PathBuf>::new();
     for (from, to) in &moves {
         if !moved.contains(to)
             && set.metadata(Side::After, from)?.is_none()
             && set.metadata(Side::Before, to)?.is_none()
             && let (Some(old), Some(new)) =
-                (blob(set, Side::Before, from)?, blob(set, Side::After, to)?)
+                (blob((set, inner), Side::Before, from)?, blob((set, inner), Side::After, to)?)
             && old.mode != SYMLINK
             && new.mode != SYMLINK
         {
@@ -80,7 +121,7 @@ pub fn of(set: &ChangeSet<'_>) -> Result<Vec<u8>> {
         }
     }
     for path in paths.iter().filter(|path| !moved.contains(path)) {
-        match (blob(set, Side::Before, path)?, blob(set, Side::After, path)?) {
+        match (blob((set, inner), Side::Before, path)?, blob((set, inner), Side::After, path)?) {
             (Some(old), Some(new)) if same_data.contains(path) => {
                 let bare = |blob| Blob { text: Some(Vec::new()), ..blob };
                 patch.add(Some(&bare(old)), Some(&bare(new)))?;
@@ -92,7 +133,10 @@ pub fn of(set: &ChangeSet<'_>) -> Result<Vec<u8>> {
             (old, new) => patch.add(old.as_ref(), new.as_ref())?,
         }
     }
-    Ok([patch.deletions, patch.rest].concat())
+    patch.files.sort_by(|a, b| a.path.cmp(&b.path));
+    let text =
+        if detail == Detail::Text { [patch.deletions, patch.rest].concat() } else { Vec::new() };
+    Ok(Patch { text, files: patch.files })
 }
 
 /// Everything but folders at or under `top`.
@@ -111,12 +155,24 @@ fn leaves(set: &ChangeSet<'_>, side: Side, top: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-fn blob<'a>(set: &'a ChangeSet<'a>, side: Side, path: &'a Path) -> Result<Option<Blob<'a>>> {
+fn blob<'a>(
+    (set, inner): (&'a ChangeSet<'a>, &Path),
+    side: Side,
+    path: &'a Path,
+) -> Result<Option<Blob<'a>>> {
+    let name = path.strip_prefix(inner)?;
+    let mode_of = |permissions| if permissions & 0o100 != 0 { 0o100755 } else { 0o100644 };
+    // A later edit of the real file will be merged, so it must not show as one that is taken back.
+    if side == Side::Before
+        && let Some(Original { text, permissions }) = set.original(path)?
+    {
+        let (mode, size) = (mode_of(permissions), text.len() as u64);
+        return Ok(Some(Blob { path, name, mode, size, set, side, text: Some(text) }));
+    }
     let Some(metadata) = set.metadata(side, path)? else { return Ok(None) };
     let mode = match metadata.kind {
         FileKind::Symlink => SYMLINK,
-        FileKind::File if metadata.permissions & 0o100 != 0 => 0o100755,
-        FileKind::File => 0o100644,
+        FileKind::File => mode_of(metadata.permissions),
         _ => return Ok(None),
     };
     let read =
@@ -124,7 +180,7 @@ fn blob<'a>(set: &'a ChangeSet<'a>, side: Side, path: &'a Path) -> Result<Option
     let data = (metadata.size <= LARGEST_TEXT as u64).then(read).transpose()?;
     let text = data.filter(|data| !data.contains(&0));
     let size = text.as_ref().map_or(metadata.size, |text| text.len() as u64);
-    Ok(Some(Blob { path, mode, size, set, side, text }))
+    Ok(Some(Blob { path, name, mode, size, set, side, text }))
 }
 
 impl Blob<'_> {
@@ -160,11 +216,11 @@ fn binary_section(old: Option<&Blob<'_>>, new: Option<&Blob<'_>>) -> io::Result<
     Ok(section)
 }
 
-impl Patch {
+impl Writer {
     fn add(&mut self, old: Option<&Blob<'_>>, new: Option<&Blob<'_>>) -> Result<()> {
         let (Some(a), Some(b)) = (old.or(new), new.or(old)) else { return Ok(()) };
         let label = |prefix, blob: Option<&Blob<'_>>| match blob {
-            Some(blob) => quoted(prefix, blob.path),
+            Some(blob) => quoted(prefix, blob.name),
             None => "/dev/null".into(),
         };
         let (old_label, new_label) = (label("a/", old), label("b/", new));
@@ -175,15 +231,17 @@ impl Patch {
             _ => String::new(),
         };
         if a.path != b.path {
-            let (from, to) = (quoted("", a.path), quoted("", b.path));
+            let (from, to) = (quoted("", a.name), quoted("", b.name));
             header += &format!("rename from {from}\nrename to {to}\n");
         }
         let out = if new.is_none() { &mut self.deletions } else { &mut self.rest };
-        let title = format!("diff --git {} {}\n", quoted("a/", a.path), quoted("b/", b.path));
+        let title = format!("diff --git {} {}\n", quoted("a/", a.name), quoted("b/", b.name));
+        let from = (a.name != b.name).then(|| Text::new(a.name));
+        let mut stat = FileStat { path: Text::new(b.name), from, lines: None };
         let [Some(before), Some(after)] =
             [old, new].map(|blob| blob.map_or(Some(&[][..]), |blob| blob.text.as_deref()))
         else {
-            let section = match a.size.max(b.size) < LARGEST_FILE {
+            let section = match a.size.max(b.size) < LARGEST_FILE && self.detail == Detail::Text {
                 true => {
                     binary_section(old, new).with_context(|| format!("cannot read {:?}", b.path))?
                 }
@@ -192,6 +250,7 @@ impl Patch {
             };
             if !(header.is_empty() && section.is_empty()) {
                 out.extend([title.as_bytes(), header.as_bytes(), &section].into_iter().flatten());
+                self.files.push(stat);
             }
             return Ok(());
         };
@@ -205,15 +264,18 @@ impl Patch {
             _ => {}
         }
         write!(out, "{title}{header}")?;
+        let lines = stat.lines.insert(Lines::default());
         if before != after {
             writeln!(out, "--- {old_label}\n+++ {new_label}")?;
-            write_hunks(out, before, after)?;
+            *lines = write_hunks(out, before, after)?;
         }
+        self.files.push(stat);
         Ok(())
     }
 }
 
-fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8]) -> Result<()> {
+fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8]) -> Result<Lines> {
+    let mut lines = Lines::default();
     // Split here, because the crate also ends a line at a lone carriage return.
     let [before, after] =
         [before, after].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
@@ -221,6 +283,8 @@ fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8]) -> Result<()> {
     for hunk in diff.unified_diff().iter_hunks() {
         writeln!(out, "{}", hunk.header())?;
         for line in hunk.iter_changes() {
+            lines.added += usize::from(line.tag() == ChangeTag::Insert);
+            lines.removed += usize::from(line.tag() == ChangeTag::Delete);
             write!(out, "{}", line.tag())?;
             out.extend(line.value());
             if !line.value().ends_with(b"\n") {
@@ -228,7 +292,7 @@ fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8]) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(lines)
 }
 
 /// A name as git writes it: in quotes and with octal escapes, unless it is plain ASCII.

@@ -106,6 +106,16 @@ impl Tree {
         Ok(())
     }
 
+    /// Finds what has changed in the folders that are not watched, whatever the client still keeps.
+    pub(crate) fn check_all_unwatched(&self) {
+        if self.live.as_ref().is_some_and(|live| live.watches.any_unwatched.load(Relaxed)) {
+            let _request = self.freezer.start_read();
+            self.recheck_all_in(
+                self.inodes.all().into_iter().filter(|it| is_unwatched(it)).collect(),
+            );
+        }
+    }
+
     pub(crate) fn cache_limit(&self, id: NodeId) -> Option<Duration> {
         self.live.as_ref().filter(|live| live.watches.any_unwatched.load(Relaxed))?;
         let node = self.inodes.get(id).ok()?;
