@@ -56,7 +56,7 @@ fn as_root(program: &str) -> Command {
         return Command::new(program);
     }
     let mut sudo = Command::new("sudo");
-    sudo.args(["--non-interactive", "--preserve-env=PLYFS_FIXTURES", program]);
+    sudo.args(["--non-interactive", "--preserve-env=PLYFS_FIXTURES,PLYFS_SEED", program]);
     sudo
 }
 

@@ -12,7 +12,6 @@ use rustix::thread::move_into_link_name_space;
 use super::plan::{self, Part, Source};
 use super::stage::Stage;
 use super::{Waiting, devices, enter, keep, overlays, server};
-use crate::channel::Channel;
 use crate::keeper::{self, Report};
 use crate::supervisor::Child;
 use crate::{Backend, Entrance, Failure, Identity, Sandbox, View, enter_namespace, sys};

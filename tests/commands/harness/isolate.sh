@@ -44,7 +44,7 @@ cd /tmp/case
 umask 022
 # Not `exec`: this shell is process 1, and must reap detached servers.
 env -i PATH=/tmp/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/tmp/home LC_ALL=C.UTF-8 \
-    IDENTITY="$identity" PLAIN_UID="$user" HAS_LIBFUSE3="$has_libfuse3" \
+    IDENTITY="$identity" PLAIN_UID="$user" HAS_LIBFUSE3="$has_libfuse3" SEED="${PLYFS_SEED:-1}" \
     "${become[@]}" bash /tmp/tests/harness/scenario.sh "$topic" "$name" && exit
 status=$?
 cat /tmp/home/.local/state/plyfs/server.log 2>/dev/null || true

@@ -33,6 +33,11 @@ prepare() {
     is_mounted merged || plyfs mount --lower base merged
 }
 
+new_workspace() {
+    plyfs workspace list --quiet | xargs -r plyfs workspace remove
+    plyfs run -W one --lower base -- touch new 2>/dev/null
+}
+
 # use SUBCOMMAND...: sets `call` to a use that succeeds and reports. It is empty for a server.
 use() {
     local arguments
@@ -48,8 +53,13 @@ use() {
     'image list' | 'image prune' | doctor) arguments= ;;
     vm-disk) arguments='--image one --size 64M out' ;;
     manual) arguments=out ;;
+    discard) arguments='--lower base --upper upper -- new' ;;
+    log | undo) new_workspace && arguments='-W one' ;;
+    'workspace list') arguments= ;;
+    'workspace fork') new_workspace && arguments='one two' ;;
+    'workspace remove') new_workspace && arguments=one ;;
     # run.sh and virtiofs_process.sh read their reports.
-    image | run | virtiofs) call=() && return ;;
+    image | run | virtiofs | workspace) call=() && return ;;
     *) fail "add a use of '$*' here" ;;
     esac
     read -ra call <<<"plyfs $* $arguments"

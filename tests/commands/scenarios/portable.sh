@@ -193,3 +193,18 @@ test_run() { # as root user
     same "$(find /tmp -maxdepth 1 -name 'plyfs-run-*')$(sockets)" 0
     contains "$(plyfs doctor)" 'fuse    plyfs run    works'
 }
+
+test_workspaces() { # as root user
+    cd base || return
+    exits 0 plyfs run -W fix -- sh -c 'echo one >>both; rm -r dir; ln both twin; chmod 0 twin'
+    exits 0 plyfs run -W fix -- sh -c 'chmod 644 both; echo two >>twin; mkdir dir'
+    plyfs workspace fork fix other
+    plyfs undo -W fix --to 0 >/dev/null
+    same "$(exits 0 plyfs run -W fix -- cat both dir/file | xargs)" 'base deep'
+    same "$(plyfs diff -W other | xargs)" 'M both D dir/file A twin'
+    plyfs discard -W other -- dir >/dev/null
+    plyfs apply -W other >/dev/null
+    same "$(cat both dir/file | xargs) $(stat -c %h twin)" 'base one two deep 2'
+    plyfs workspace remove fix other
+    same "$(findmnt -t fuse,fuse.plyfs)" ''
+}

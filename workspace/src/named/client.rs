@@ -227,7 +227,8 @@ fn start(server: &mut process::Command) -> Result<()> {
     if ready.is_empty() {
         let status = child.wait()?;
         let cause = said.trim().trim_start_matches("plyfs: ");
-        ensure!(status.success(), "{}", if cause.is_empty() { &status.to_string() } else { cause });
+        let cause = if cause.is_empty() { status.to_string() } else { cause.into() };
+        ensure!(status.success(), cause);
     }
     terminal::to_stderr(&said);
     Ok(())
