@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the server's log tells.
 
-test_debug_tells_one_requests_story() {
+test_debug_tells_one_requests_story() { # as root
     local id story
     PLYFS_LOG=debug PLYFS_LOG_FILE=log plyfs mount --backend fuse --lower base --upper upper merged
     mv merged/dir/file merged/dir/moved
@@ -18,7 +18,7 @@ test_debug_tells_one_requests_story() {
     exits 1 grep private log
 }
 
-test_requests_are_not_logged_by_default() {
+test_requests_are_not_logged_by_default() { # as root
     PLYFS_LOG_FILE=log plyfs mount --backend fuse --lower base --upper upper merged
     mv merged/dir/file merged/dir/moved
     exits 1 rmdir merged/dir
