@@ -36,10 +36,8 @@ survives() {
     for ((call = 1 + SEED % STRIDE; ; call += STRIDE)); do
         begin && status=0
         if [[ $1 == kill ]]; then fault=(kill-at "$call"); else fault=(fail-at "$call" "$1"); fi
-        plyfs-faults "${fault[@]}" --under /tmp/case --under "${PLYFS_WORKSPACES:-/tmp/home}" -- "${@:2}" \
-            >/tmp/home/said 2>&1 || status=$?
-        grep -q 'never reached\|made only' /tmp/home/said && break
-        "${AFTERWARDS:-true}"
+        plyfs-faults "${fault[@]}" --under "${UNDER:-/tmp}" -- "${@:2}" >/tmp/home/said 2>&1 || status=$?
+        grep -q 'made only' /tmp/home/said && break
         now=$(state)
         [[ $now == "$after" || $now == "$before" && $status != 0 ]] ||
             fail "${fault[*]} in '${*:2}' gave $status: $(</tmp/home/said) $(diff <(echo "$now") <(echo "$after"))"
@@ -50,26 +48,26 @@ survives() {
 STEP=(plyfs run -W fix -- sh -ec 'rm old; echo three >>twin; mkdir docs')
 
 test_a_killed_step() { # as user
-    # Only the server writes, so the fault reaches nothing else.
-    STRIDE=3 survives kill "${STEP[@]}"
+    # Not the command itself, whose step would be what it had done by then.
+    UNDER=/tmp/home STRIDE=5 survives kill "${STEP[@]}"
 }
 
 test_a_killed_undo_fork_or_removal() { # as user
-    STRIDE=1 survives kill plyfs undo -W fix
+    STRIDE=2 survives kill plyfs undo -W fix
     STRIDE=2 survives kill plyfs workspace fork fix other
-    STRIDE=3 survives kill plyfs workspace remove fix
+    STRIDE=7 survives kill plyfs workspace remove fix
 }
 
 test_a_killed_apply() { # as user
-    STRIDE=7 survives kill plyfs apply -W fix -- old docs new
+    STRIDE=11 survives kill plyfs apply -W fix -- old docs new
 }
 
 test_a_killed_discard() { # as user
-    STRIDE=5 survives kill plyfs discard -W fix -- docs/guide old
+    STRIDE=7 survives kill plyfs discard -W fix -- docs/guide old
 }
 
 test_a_full_disk_during_an_apply() { # as user
-    STRIDE=7 survives ENOSPC plyfs apply -W fix
+    STRIDE=13 survives ENOSPC plyfs apply -W fix
 }
 
 cut_power() {

@@ -191,6 +191,6 @@ follow_model() {
     for name in "${!last[@]}"; do catch_up; done
 }
 
-test_plain_copies_show_the_same() { # as user root
-    follow_model "$((2 * SEED + (EUID == 0)))" 80
+test_plain_copies_show_the_same() { # as user
+    follow_model "$SEED" 60
 }

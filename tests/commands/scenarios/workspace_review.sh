@@ -136,8 +136,8 @@ test_ask_offers_each_way() { # as user
 
 test_apply_merges_as_git_does() { # as root user
     new_project
-    local way ways=('sed -i s/^3$/three/ src/main.c' 'echo 31 >>src/main.c; chmod +x src/main.c'
-        'sed 2d src/main.c >../t; rm src/main.c; cat ../t >src/main.c; rm ../t') round=0
+    local way ways=('sed -i s/^3$/three/ src/main.c' 'sed 2d src/main.c >../t; rm src/main.c; cat ../t >src/main.c; rm ../t'
+        'echo 31 >>src/main.c; chmod +x src/main.c') round=0
     for way in "${ways[@]}"; do
         cp src/main.c ../base.c
         step fix "$way"
