@@ -127,13 +127,16 @@ test_a_full_disk_loses_nothing() { # as root
     same "$(plyfs workspace list --quiet) $(plyfs diff -W fix | xargs) $(echo l*)" 'fix A large A small link'
 }
 
+has_step() {
+    [[ $(log_of fix '.steps[0].state') == killed ]]
+}
+
 test_a_killed_command_is_a_step() { # as user
     new_project
     mkfifo ../ready
     PLYFS_WORKSPACE_IDLE=60 plyfs run -W fix --allow ../ready -- sh -c 'touch made; echo >../ready; exec sleep 100' &
     read -r _ <../ready
     kill -KILL $!
-    has_step() { [[ $(log_of fix '.steps[0].state') == killed ]]; }
     eventually has_step
     same "$(plyfs diff -W fix)" 'A  made'
 }

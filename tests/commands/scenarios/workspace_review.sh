@@ -8,26 +8,27 @@
 CHANGE='sed -i s/^15$/fifteen/ src/main.c; rm -r docs; mkdir -p new/inner; echo new >new/inner/file
     echo other >new/other; rm -r src/deep; mkdir src/deep; echo again >src/deep/a; mv old renamed'
 
-# in_each_target FUNCTION: calls it with TARGET holding CHANGE, and with `view` describing that.
+# in_each_target FUNCTION: calls it with a TARGET that holds CHANGE.
 in_each_target() {
-    local kind
     for kind in workspace layers mount; do
         cd /tmp/case && rm -rf project up up.work && new_project
         case $kind in
-        workspace) TARGET=(-W fix) && step fix "$CHANGE" && view() { view_of fix; } ;;
-        layers)
-            TARGET=(--lower . --upper ../up) && exits 0 plyfs run --upper ../up -- bash -ec "$CHANGE"
-            view() { exits 0 plyfs run --upper ../up -- bash -c "$DESCRIBE"; }
-            ;;
-        mount)
-            TARGET=(../merged) && plyfs mount --lower . --upper ../up ../merged
-            (cd ../merged && bash -ec "$CHANGE")
-            view() { described ../merged; }
-            ;;
+        workspace) TARGET=(-W fix) ;;
+        layers) TARGET=(--lower . --upper ../up) ;;
+        mount) TARGET=(../merged) && plyfs mount --lower . --upper ../up ../merged ;;
         esac
         echo "on the $kind" >&2
+        in_target -ec "$CHANGE"
         "$1"
     done
+}
+
+in_target() {
+    if [[ $kind == mount ]]; then env -C ../merged bash "$@"; else exits 0 plyfs run "${TARGET[@]}" -- bash "$@"; fi
+}
+
+view() {
+    in_target -c "$DESCRIBE"
 }
 
 apply_parts() {

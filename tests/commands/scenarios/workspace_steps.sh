@@ -256,7 +256,7 @@ test_odd_words_and_long_paths_work() { # as user
     new_project
     PLYFS_WORKSPACES=/tmp/home/$(printf 'x%.0s' {1..120})
     export PLYFS_WORKSPACES
-    mkdir $'\xff \e[2J' && cd $'\xff \e[2J'
+    mkdir $'\xff \e[2J' && cd $'\xff \e[2J' || return
     exits 0 plyfs run -W größe -- touch $'\xfe\e[2J'
     same "$(plyfs log -W größe | grep -c $'\e' || true)$(plyfs workspace list | grep -c $'\e' || true)" 00
     plyfs apply -W größe -- $'\xfe\e[2J' >/dev/null

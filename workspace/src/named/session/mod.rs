@@ -13,8 +13,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use plyfs_overlay::{ChangeSet, Config, Overlay, Pause};
+use rustix::io::Errno;
 
 use super::journal::{self, Action, Journal, Layer, Step};
 use super::protocol::{Answer, Reply, Request};
@@ -55,10 +56,12 @@ impl Session {
             is_usable: true,
             _lock: lock,
         };
-        session.paused(|session, pause| {
-            session.undo_interrupted_run(pause)?;
-            session.finish_interrupted_apply(pause)
-        })?;
+        session
+            .paused(|session, pause| {
+                session.undo_interrupted_run(pause)?;
+                session.finish_interrupted_apply(pause)
+            })
+            .map_err(explain)?;
         Ok(session)
     }
 
@@ -97,11 +100,10 @@ impl Session {
     }
 
     pub(super) fn reply(&mut self, answer: Result<Answer>) -> Reply {
-        let explain = |error: anyhow::Error| match is_full(&error) {
-            true => format!("{error:#}; nothing is lost, so make room on that disk and try again"),
-            false => format!("{error:#}"),
-        };
-        Reply { notes: std::mem::take(&mut self.notes), answer: answer.map_err(explain) }
+        Reply {
+            notes: std::mem::take(&mut self.notes),
+            answer: answer.map_err(|error| format!("{:#}", explain(error))),
+        }
     }
 
     fn paused<T>(
@@ -170,13 +172,16 @@ impl Session {
     }
 }
 
-fn is_full(error: &anyhow::Error) -> bool {
-    use rustix::io::Errno;
-    error.chain().any(|cause| {
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    let is_full = error.chain().any(|cause| {
         let engine = cause
             .downcast_ref::<plyfs_overlay::Error>()
             .map(|it| Errno::from_raw_os_error(it.errno()));
         let errno = engine.or_else(|| Errno::from_io_error(cause.downcast_ref()?));
         matches!(errno, Some(Errno::NOSPC | Errno::DQUOT))
-    })
+    });
+    match is_full {
+        true => anyhow!("{error:#}; nothing is lost, so make room on that disk and try again"),
+        false => error,
+    }
 }
