@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use plyfs_overlay::Config;
 use plyfs_server::{Backend, Target};
@@ -155,7 +155,13 @@ impl ChangesArgs {
             let paths = Selection::parse(&self.paths, client.folder())?;
             return Ok((Holder::Workspace(client), paths));
         }
-        let target = self.target.find()?;
+        let target = self.target.find().map_err(|error| {
+            let name = mountpoint.as_ref().and_then(|given| given.to_str());
+            match name.filter(|name| Client::open(name).is_ok()) {
+                Some(name) => anyhow!("{error:#}; for the workspace, write -W {name}"),
+                None => error,
+            }
+        })?;
         let paths = Selection::parse(&self.paths, &target.folder())?;
         Ok((Holder::Overlay(target), paths))
     }

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use plyfs_server::{Job, Outcome, Target};
 use plyfs_workspace::named::{Applied, Conflicts};
@@ -40,6 +40,7 @@ pub(crate) struct ApplyArgs {
 
 #[derive(Args)]
 #[command(mut_arg("paths", |arg| arg.required(true).help("The files and folders whose changes go")))]
+#[command(override_usage = "plyfs discard [OPTIONS] (-W NAME | LAYERS | MOUNTPOINT) -- PATH...")]
 #[command(after_help = "Examples:
   plyfs discard -W fix -- node_modules
   plyfs discard merged -- build")]
@@ -91,6 +92,12 @@ impl<'a> Report<'a> {
 pub(crate) fn apply(args: &ApplyArgs) -> Result<ExitCode> {
     let &ApplyArgs { dry_run, force, format, .. } = args;
     let (holder, paths) = args.changes.find()?;
+    // As from `-- $paths`, where that is empty.
+    let ends_with_dashes = std::env::args_os().next_back().is_some_and(|word| word == "--");
+    ensure!(
+        !(paths.is_all() && ends_with_dashes),
+        "no path follows `--`; leave it out to apply all changes"
+    );
     let outcome = match &holder {
         Holder::Workspace(client) => {
             client.apply(paths, force, dry_run).map(|it| (it.changes, Some(it.merged)))

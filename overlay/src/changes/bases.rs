@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use plyfs_host::Handle;
-use plyfs_layer_index::{Error, Result, Rules};
+use plyfs_layer_index::{Error, Result, Rules, Timestamp};
+use rustix::io::Errno;
 
 use super::ChangeSet;
-use super::conflicts::Unused;
+use super::conflicts::{Survey, Unused};
 use crate::options::{Config, rules_for};
 use crate::records::{
     Base, Binding, Log, REFUSED, Record, Records, Stamp, root_records, unless_full,
@@ -75,13 +76,18 @@ impl Bases {
         bases.add(survey.records().chain(gone).chain([Record::Settled]))
     }
 
-    /// Takes the lower layers, as they are now, for what the upper was made from.
+    /// Takes the lower layers, as they are now, for what the upper was made from. An entry that
+    /// cannot be read, or comes later, is a conflict if it has changed since `time`.
     #[doc(hidden)]
-    pub fn take_now(config: &Config) -> Result<()> {
+    pub fn take_now(config: &Config, time: Timestamp) -> Result<()> {
         let Some(bases) = Self::of(config)? else { return Ok(()) };
         let log = bases.restart()?;
         let changes = ChangeSet { is_fresh: true, ..ChangeSet::open(config)? };
-        log.add(changes.survey(None, Unused::Skip)?.records())
+        let survey = match changes.survey(None, Unused::Skip) {
+            Err(error) if error.is(Errno::ACCESS) => Survey::default(),
+            survey => survey?,
+        };
+        log.add(survey.records().chain([Record::Served(time)]))
     }
 
     /// Whether an apply of the upper has begun to change the lower folder, and has not ended.
@@ -138,7 +144,7 @@ impl Bases {
         Log::restart((&self.upper, &self.work), &self.binding, self.rules.namespace)
     }
 
-    fn add<'a>(&self, records: impl IntoIterator<Item = Record<'a>>) -> Result<()> {
+    pub(super) fn add<'a>(&self, records: impl IntoIterator<Item = Record<'a>>) -> Result<()> {
         let log = Log::open((&self.upper, &self.work), &self.binding, self.rules.namespace);
         unless_full(log.and_then(|log| log.add(records)))
     }

@@ -18,6 +18,7 @@ mod sealed;
 mod split;
 mod walk;
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -121,6 +122,8 @@ pub struct ChangeSet<'a> {
     records: Records,
     /// The work folders of the sealed layers and the upper, which hold the originals.
     works: Vec<Handle>,
+    /// Originals that count over those.
+    originals: HashMap<PathBuf, Original>,
     /// Those that are compared.
     paths: Paths,
     /// An entry without a record was taken just now.
@@ -187,6 +190,7 @@ impl ChangeSet<'static> {
             after: lowers.restacked(upper, 0)?,
             records,
             works: Vec::new(),
+            originals: HashMap::new(),
             paths: Paths::all(),
             is_fresh: false,
             border: None,

@@ -117,6 +117,13 @@ impl ChangeSet<'_> {
 }
 
 impl Pair {
+    /// Whether the directory that `side` has takes the place of another type of file. Only an opaque
+    /// one may take that of a symlink.
+    fn replaces_by_folder(&self, side: Side) -> bool {
+        let other = if side == Side::Before { &self.new } else { &self.old };
+        other.as_ref().is_some_and(|other| !other.entry.is_dir())
+    }
+
     fn on(&self, side: Side) -> &Option<Seen> {
         if side == Side::Before { &self.old } else { &self.new }
     }
@@ -186,6 +193,9 @@ impl Rewrite<'_> {
         }
         let is_needed = !matches!(self.part, Part::Only(..)) && is_dir && self.differs(&pair)?;
         let dir = make((&level.dir, name), Shape::plain(FileKind::Directory), 0o700)?;
+        if pair.replaces_by_folder(model) {
+            self.mark(&dir, OPAQUE, b"y")?;
+        }
         Ok(Some(Level { is_needed, ..self.level(pair, dir, model)? }))
     }
 
@@ -202,7 +212,7 @@ impl Rewrite<'_> {
                 (Some(old), Some(new)) => !is_reverse && !self.set.merges(old, new)?,
                 _ => false,
             };
-            if is_opaque && !level.hides {
+            if (is_opaque || pair.replaces_by_folder(side)) && !level.hides {
                 self.mark(&dir, OPAQUE, b"y")?;
             }
             self.mark_source(&dir, &pair, side)?;
@@ -322,8 +332,8 @@ impl Rewrite<'_> {
                     records.push(Record::Took(path, self.set.basis(path)?.0));
                 }
                 Base::Was(stamp) if !matches!(self.part, Part::Only(..) | Part::Reverse) => {
-                    let text = self.set.kept_text(path, stamp)?;
-                    text.map_or(Ok(()), |text| originals::keep(work, stamp, &text))?;
+                    let data = self.set.kept_data(stamp)?;
+                    data.map_or(Ok(()), |data| originals::keep(work, stamp, &data))?;
                 }
                 _ => {}
             }

@@ -3,21 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::{Entry, FileKind, Result};
+use rustix::io::Errno;
 
 use super::bases::open;
-use super::{ChangeSet, Seen, Side};
+use super::{Bases, ChangeSet, Seen, Side};
 use crate::options::{Config, upper_in, work_in};
-use crate::records::{Base, Records, Stamp, originals};
+use crate::records::{Base, Record, Records, Stamp, originals};
 
 /// A lower entry as it was at one moment, or its absence.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct Basis(pub(super) Base);
 
-/// A text file as the view took it from the lowers.
+/// A file as the view took it from the lowers.
 #[doc(hidden)]
+#[derive(Clone, PartialEq)]
 pub struct Original {
-    pub text: Vec<u8>,
+    pub data: Vec<u8>,
     pub permissions: u32,
 }
 
@@ -73,6 +75,9 @@ impl ChangeSet<'_> {
 
     /// The file that the view took at `path`, if the real one has changed since and that was kept.
     pub fn original(&self, path: &Path) -> Result<Option<Original>> {
+        if let Some(original) = self.originals.get(path) {
+            return Ok(Some(original.clone()));
+        }
         let Some(Base::Was(stamp)) =
             self.records.bases.get(path).filter(|_| !self.works.is_empty())
         else {
@@ -84,7 +89,25 @@ impl ChangeSet<'_> {
             return Ok(None);
         }
         let permissions = stamp.mode & 0o7777;
-        Ok(self.kept_text(path, stamp)?.map(|text| Original { text, permissions }))
+        Ok(self.kept_data(stamp)?.map(|data| Original { data, permissions }))
+    }
+
+    /// Makes [`original`](Self::original) give this for `path`.
+    pub fn set_original(&mut self, path: PathBuf, original: Original) {
+        self.originals.insert(path, original);
+    }
+
+    /// Records in `layer` that it was made from the files that the merged view has at
+    /// `paths`. What the real ones have besides then counts as a later edit.
+    pub fn record_as_originals(&self, layer: &Config, paths: &[PathBuf]) -> Result<()> {
+        let bases = Bases::of(layer)?.ok_or(Errno::INVAL)?;
+        for path in paths {
+            let (entry, found) = self.after.resolve(path)?.ok_or(Errno::NOENT)?;
+            let stamp = Stamp::of(&self.after, &entry, &found)?;
+            originals::take(&bases.work, (&self.after, &entry), &stamp)?;
+            bases.add([Record::Took(path, Base::Was(stamp))])?;
+        }
+        Ok(())
     }
 
     /// It also holds where a side has nothing at `path`.
@@ -96,8 +119,8 @@ impl ChangeSet<'_> {
         self.has_same_attributes(&Seen::new(old), &Seen::new(new))
     }
 
-    pub(super) fn kept_text(&self, path: &Path, stamp: &Stamp) -> Result<Option<Vec<u8>>> {
-        let works = self.works.iter().filter(|_| originals::is_wanted(path, stamp));
+    pub(super) fn kept_data(&self, stamp: &Stamp) -> Result<Option<Vec<u8>>> {
+        let works = self.works.iter().filter(|_| originals::is_wanted(stamp));
         works.filter_map(|work| originals::find(work, stamp).transpose()).next().transpose()
     }
 
@@ -107,9 +130,9 @@ impl ChangeSet<'_> {
         let real = self.before.restacked(None, self.before.sealed_layers())?;
         for (path, base) in &self.records.bases {
             if let (Base::Was(stamp), Some(work)) = (base, self.works.first())
-                && originals::is_wanted(path, stamp)
+                && originals::is_wanted(stamp)
                 && self.metadata(Side::After, path)?.is_some_and(|new| new.kind == FileKind::File)
-                && self.kept_text(path, stamp)?.is_none()
+                && self.kept_data(stamp)?.is_none()
                 && let Some((entry, _)) = real.resolve(path)?.filter(|(it, _)| !Entry::is_dir(it))
             {
                 originals::take(work, (&real, &entry), stamp)?;

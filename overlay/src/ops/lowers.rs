@@ -1,5 +1,6 @@
 //! Following changes to the lower layers: on request, or as they happen.
 
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -51,6 +52,12 @@ impl Overlay {
         self.tree.catch_up()?;
         self.tree.check_all_unwatched();
         Ok(())
+    }
+
+    /// Says that the lowers have just got, at `path`, the file that the view showed there.
+    #[doc(hidden)]
+    pub fn note_applied(&self, path: &Path) {
+        self.recorder.note_seen(&Path::new("/").join(path));
     }
 
     /// Says that no program which has used the view is still running. So none can write what it read

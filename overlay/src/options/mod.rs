@@ -39,7 +39,7 @@ pub struct Config {
     /// changes. Each is a folder as for [`Config::writing_to`].
     #[doc(hidden)]
     pub sealed: Vec<PathBuf>,
-    /// Keep the text that a lower file had when the view took it, for a later merge.
+    /// Keep the contents that a small lower file had when the view took it, for a later merge.
     #[doc(hidden)]
     pub keeps_originals: bool,
     /// An imported image under the folders.

@@ -1,9 +1,8 @@
-//! The text that lower files had when the view took them, which a merge starts from.
+//! The contents that small lower files had when the view took them, which a merge starts from.
 //!
 //! Each is a file in the work folder, named after its stamp, so none is taken for another version's.
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use plyfs_host::{Access, Handle};
 use plyfs_layer_index::{Entry, FileKind, Index, Result, Timestamp};
@@ -18,28 +17,20 @@ pub(crate) const FOLDER: &str = "originals";
 /// No larger file is merged.
 pub const LARGEST_MERGED: u64 = 4 << 20;
 
-/// Whether the file at `path` may be merged line by line, if it is text. Git's own files may not.
-pub fn may_be_merged(path: &Path) -> bool {
-    path.iter().all(|name| !name.eq_ignore_ascii_case(".git"))
+pub(crate) fn is_wanted(stamp: &Stamp) -> bool {
+    FileKind::from_mode(stamp.mode) == Some(FileKind::File) && stamp.size <= LARGEST_MERGED
 }
 
-pub(crate) fn is_wanted(path: &Path, stamp: &Stamp) -> bool {
-    FileKind::from_mode(stamp.mode) == Some(FileKind::File)
-        && stamp.size <= LARGEST_MERGED
-        && may_be_merged(path)
-}
-
-/// Keeps the text of `entry`, if that is text and still has `stamp`.
+/// Keeps the contents of `entry`, if that still has `stamp`.
 pub(crate) fn take(work: &Handle, (index, entry): (&Index, &Entry), stamp: &Stamp) -> Result<()> {
     let read = || -> Result<_> {
-        let mut text = vec![0; stamp.size as usize];
-        let length = index.open_data(entry)?.read_at(&mut text, 0)?;
+        let mut data = vec![0; stamp.size as usize];
+        let length = index.open_data(entry)?.read_at(&mut data, 0)?;
         let now = Stamp::of(index, entry, &index.metadata(entry)?)?;
-        Ok(Some(text).filter(|text| length == text.len() && name_of(&now) == name_of(stamp)))
+        Ok(Some(data).filter(|data| length == data.len() && name_of(&now) == name_of(stamp)))
     };
     match read() {
-        Ok(Some(text)) if !text.contains(&0) => keep(work, stamp, &text),
-        Ok(_) => Ok(()),
+        Ok(data) => data.map_or(Ok(()), |data| keep(work, stamp, &data)),
         // Without an original, a later change to the real file is a conflict.
         Err(error)
             if [Errno::ACCESS, Errno::NOENT, Errno::STALE].iter().any(|&it| error.is(it)) =>
@@ -50,7 +41,7 @@ pub(crate) fn take(work: &Handle, (index, entry): (&Index, &Entry), stamp: &Stam
     }
 }
 
-pub(crate) fn keep(work: &Handle, stamp: &Stamp, text: &[u8]) -> Result<()> {
+pub(crate) fn keep(work: &Handle, stamp: &Stamp, data: &[u8]) -> Result<()> {
     let write = || {
         let folder = match make((work, FOLDER.as_ref()), Shape::plain(FileKind::Directory), 0o700) {
             Err(error) if error.is(Errno::EXIST) => work.open_dir(FOLDER.as_ref())?,
@@ -58,7 +49,7 @@ pub(crate) fn keep(work: &Handle, stamp: &Stamp, text: &[u8]) -> Result<()> {
         };
         match make((&folder, &name_of(stamp)), Shape::plain(FileKind::File), 0o600) {
             Err(error) if error.is(Errno::EXIST) => Ok(()),
-            made => write_all(&made?, text),
+            made => write_all(&made?, data),
         }
     };
     unless_full(write())
@@ -70,10 +61,10 @@ pub(crate) fn find(work: &Handle, stamp: &Stamp) -> Result<Option<Vec<u8>>> {
         Err(Errno::NOENT) => return Ok(None),
         opened => opened?,
     };
-    let mut text = vec![0; stamp.size.min(LARGEST_MERGED) as usize];
-    let length = file.read_at(&mut text, 0)?;
-    // A crash or a full disk may have left it short, or with a hole.
-    Ok(Some(text).filter(|text| length as u64 == stamp.size && !text.contains(&0)))
+    let mut data = vec![0; stamp.size.min(LARGEST_MERGED) as usize];
+    let length = file.read_at(&mut data, 0)?;
+    // A crash or a full disk may have left it short. With a hole it is no text, and equals no version.
+    Ok(Some(data).filter(|_| length as u64 == stamp.size))
 }
 
 fn name_of(

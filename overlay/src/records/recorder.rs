@@ -101,12 +101,19 @@ impl Recorder {
 
     /// The client is about to read the data of `lower`.
     pub(crate) fn note_read(&self, lower: &Entry) -> Result<()> {
-        let Some(reads) = self.reads.as_ref().filter(|_| !lower.is_sealed()) else { return Ok(()) };
-        let (key, mut reads) = (hash(lower.path()?.as_os_str().as_bytes()), reads.lock());
+        if self.reads.is_some() && !lower.is_sealed() {
+            self.note_seen(&lower.path()?);
+        }
+        Ok(())
+    }
+
+    /// The client has what the lowers have at `path`, which starts with a `/`.
+    pub(crate) fn note_seen(&self, path: &Path) {
+        let Some(reads) = &self.reads else { return };
+        let (key, mut reads) = (hash(path.as_os_str().as_bytes()), reads.lock());
         if reads.len() < MOST_READS || reads.contains_key(&key) {
             reads.insert(key, Timestamp::now());
         }
-        Ok(())
     }
 
     /// `lower` is about to be covered by a copy, under every name of `node`.
@@ -145,7 +152,7 @@ impl Recorder {
             Err(error) if error.is(Errno::STALE) || error.is(Errno::NOENT) => return Ok(()),
             now => Stamp::of(&tree.index, lower, &now?)?,
         };
-        match originals::is_wanted(&lower.path()?, &stamp) {
+        match originals::is_wanted(&stamp) {
             true => originals::take(tree.upper()?.work_parent(), (&tree.index, lower), &stamp),
             false => Ok(()),
         }

@@ -45,9 +45,10 @@ impl<'a> Dir<'a> {
         Ok(self.upper.as_deref().ok_or_else(missing)?)
     }
 
-    /// Waits until its entries are on the disk. One that was removed meanwhile has none.
+    /// Waits until its upper entries are on the disk. It has none if it was removed meanwhile, or if
+    /// they were applied or sealed.
     pub(crate) fn sync(&self, upper: &Upper) -> Result<()> {
-        if self.node.is_removed() { Ok(()) } else { upper.sync(self.writable()?) }
+        self.upper.as_ref().map_or(Ok(()), |handle| upper.sync(handle))
     }
 }
 

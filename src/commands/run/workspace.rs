@@ -132,6 +132,8 @@ fn run_step(
     command.environment.extend(here.is_none().then(|| ("PWD".into(), folder.into())));
     command.environment.push((Client::NAME_VARIABLE.into(), (&workspace.name).into()));
     command.environment.push((Client::FOLDER_VARIABLE.into(), folder.into()));
+    // `git status` would rewrite the index, which then hides and clashes with the real one.
+    command.environment.insert(0, ("GIT_OPTIONAL_LOCKS".into(), "0".into()));
     let view = match config.crosses_mounts {
         true => View::Machine { machine: &config, folder, own: None },
         false => View::Folder(&config),

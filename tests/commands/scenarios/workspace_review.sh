@@ -4,6 +4,8 @@
 
 # shellcheck source=tests/commands/harness/workspaces.sh
 . /tmp/tests/harness/workspaces.sh
+# shellcheck source=tests/commands/harness/session.sh
+. /tmp/tests/harness/session.sh
 
 CHANGE='sed -i s/^15$/fifteen/ src/main.c; rm -r docs; mkdir -p new/inner; echo new >new/inner/file
     echo other >new/other; rm -r src/deep; mkdir src/deep; echo again >src/deep/a; mv old renamed'
@@ -233,4 +235,64 @@ test_the_example_applies_the_attempt_that_passes() { # as user
     same "$(<answer) $(echo j*) $(plyfs workspace list)" 'right j* no workspaces'
     exits 1 /tmp/examples/three-attempts.sh false 'touch junk'
     test ! -e junk
+}
+
+test_an_undo_past_an_apply_spares_the_users_own_work() { # as user
+    new_project
+    step fix 'mkdir made; touch made/ours; sed -i s/^3$/three/ src/main.c'
+    sed -i 's/^18$/by hand/' src/main.c
+    plyfs apply -W fix >/dev/null 2>&1
+    plyfs undo -W fix --to 1 >/dev/null 2>&1
+    plyfs apply -W fix >/dev/null
+    same "$(grep -v '^[0-9]' src/main.c | xargs)" 'three by hand'
+    touch made/mine
+    plyfs undo -W fix --to 0 >/dev/null 2>&1
+    same "$(exits 3 plyfs apply -W fix --json | jq -c .conflicts)" '["made/mine"]'
+    plyfs apply -W fix -- src >/dev/null 2>&1
+    same "$(grep -v '^[0-9]' src/main.c | xargs)" 'by hand'
+}
+
+test_a_running_command_may_write_again_what_was_applied() { # as user
+    new_project
+    begin_run plyfs run -W fix
+    for round in 1 2 3; do
+        inside "echo $round >f; echo $round >t; mv t old"
+        plyfs apply -W fix >/dev/null
+        same "$(cat f old | xargs)" "$round $round"
+    done
+    end_run
+}
+
+test_folders_of_any_kind_are_applied() { # as user
+    new_project
+    ln -s src way
+    step fix 'mkdir shut; touch shut/file; chmod 0 shut; rm way; mkdir way; touch way/in'
+    exits 0 plyfs apply -W fix >/dev/null
+    same "$(</tmp/home/stderr)$(stat -c '%a %F' shut way | xargs)" '0 directory 755 directory'
+    same "$(log_of fix '.steps[1].action') $(plyfs diff -W fix)" 'apply '
+}
+
+test_what_was_only_touched_is_no_conflict() { # as user
+    new_project
+    printf '\0one' | tee ours >theirs
+    git init --quiet && git add .
+    step fix 'printf "\0two" >ours; touch theirs old; git status' >/dev/null
+    touch ours && printf '\0three' >theirs && git add theirs
+    plyfs apply -W fix >/dev/null
+    same "$(cat ours theirs | tr -d '\0') $(git diff --name-only)" 'twothree ours'
+}
+
+test_a_fork_may_delete_what_its_sibling_applied() { # as user
+    new_project
+    step a 'mkdir -p made/inner; echo x >made/inner/x; seq 9 >list'
+    plyfs workspace fork a b
+    step a 'sed -i s/1/one/ list'
+    step b 'rm -r made; sed -i s/9/nine/ list'
+    plyfs apply -W a >/dev/null
+    same "$(plyfs diff --patch -W b -- list | grep '^[-+][^-+]' | xargs)" '-9 +nine'
+    touch made/inner/mine
+    same "$(exits 3 plyfs apply -W b --json | jq -c .conflicts)" '["made/inner/mine"]'
+    rm made/inner/mine
+    plyfs apply -W b >/dev/null 2>&1
+    test ! -e made
 }

@@ -111,6 +111,23 @@ test_commands_share_one_live_view() { # as root user
     end_run
 }
 
+test_a_writer_never_notices_a_step() { # as user
+    new_project
+    plyfs run -W fix -- python3 -c 'if True:
+        import os, sqlite3
+        db = sqlite3.connect("src/deep/db", isolation_level=None)
+        db.executescript("pragma journal_mode = wal; create table t (x)")
+        count = 0
+        while not os.path.exists("stop"):
+            db.execute("insert into t values (1)")
+            count += 1
+        assert db.execute("select count(*) from t").fetchone() == (count,)
+        assert db.execute("pragma integrity_check").fetchone() == ("ok",)' 2>/tmp/home/writer &
+    for _ in {1..30}; do step fix true; done
+    step fix 'touch stop'
+    wait $! || fail "$(</tmp/home/writer)"
+}
+
 test_open_files_keep_what_an_undo_takes_away() { # as user
     new_project
     begin_run plyfs run -W fix
@@ -229,6 +246,10 @@ test_bad_input_gets_a_way_out() { # as user
     said 'nothing has changed at "mad"'
     exits 1 plyfs apply -W fix made
     said 'put paths after `--`'
+    exits 1 plyfs apply -W fix --
+    said 'no path follows'
+    exits 1 plyfs apply fix
+    said 'write -W fix'
     exits 125 plyfs run -W fix --upper up -- true
     said 'leave out --upper'
     exits 125 plyfs run -W fix --lower .. -- true

@@ -51,6 +51,10 @@ impl<'a> Lineage<'a> {
         Ok(Self { folder: workspace.folder(), ancestors: ancestors(steps), notes })
     }
 
+    pub(super) fn has_notes(&self) -> bool {
+        !self.notes.is_empty()
+    }
+
     /// The number of the newest step whose version of the absolute `path` a fork has carried on, and
     /// applied.
     pub(super) fn shared_step(&self, path: &Path) -> Option<usize> {

@@ -3,71 +3,73 @@
 use std::path::Path;
 
 use anyhow::Result;
-use plyfs_overlay::{
-    ChangeSet, FileKind, LARGEST_MERGED, Original, Settlement, Side, may_be_merged,
-};
+use plyfs_overlay::{ChangeSet, FileKind, LARGEST_MERGED, Original, Settlement, Side};
 use sha1::{Digest, Sha1};
 
-/// One side's file or symlink, or its absence.
+/// What one side has at a path.
 #[derive(PartialEq)]
 pub(super) enum Version {
     Absent,
-    Text {
-        text: Vec<u8>,
-        permissions: u32,
-    },
+    Small(Original),
     /// Known by a digest.
-    Binary {
+    Large {
         digest: Vec<u8>,
         permissions: u32,
     },
     Symlink(Vec<u8>),
+    /// Its entries are settled one by one.
+    Folder {
+        permissions: u32,
+    },
 }
 
 impl Version {
-    /// `None` for what is never settled, such as a folder.
+    /// `None` for what is never settled, such as a device.
     pub(super) fn read(set: &ChangeSet<'_>, side: Side, path: &Path) -> Result<Option<Self>> {
         let Some((entry, found)) = set.tree(side).resolve(path)? else {
             return Ok(Some(Self::Absent));
         };
         let (read, permissions) =
             (|| set.read(side, path, LARGEST_MERGED as usize), found.permissions);
-        match found.kind {
-            FileKind::Symlink => return Ok(Some(Self::Symlink(read()?))),
-            FileKind::File => {}
+        Ok(Some(match found.kind {
+            FileKind::Directory => Self::Folder { permissions },
+            FileKind::Symlink => Self::Symlink(read()?),
+            FileKind::File if found.size <= LARGEST_MERGED => {
+                Self::Small(Original { data: read()?, permissions })
+            }
+            FileKind::File => {
+                let mut digest = Sha1::new();
+                set.tree(side).open_data(&entry)?.copy_to(&mut digest, found.size)?;
+                Self::Large { digest: digest.finalize().to_vec(), permissions }
+            }
             _ => return Ok(None),
-        }
-        let text = (found.size <= LARGEST_MERGED && may_be_merged(path)).then(read).transpose()?;
-        if let Some(text) = text.filter(|text| !text.contains(&0)) {
-            return Ok(Some(Self::Text { text, permissions }));
-        }
-        let mut digest = Sha1::new();
-        set.tree(side).open_data(&entry)?.copy_to(&mut digest, found.size)?;
-        Ok(Some(Self::Binary { digest: digest.finalize().to_vec(), permissions }))
-    }
-}
-
-impl From<Original> for Version {
-    fn from(Original { text, permissions }: Original) -> Self {
-        Self::Text { text, permissions }
+        }))
     }
 }
 
 /// `None` if the two sides clash.
-pub(super) fn settle(base: &Version, ours: &Version, theirs: &Version) -> Option<Settlement> {
-    use Version::Text;
+pub(super) fn settle(
+    path: &Path,
+    base: &Version,
+    ours: &Version,
+    theirs: &Version,
+) -> Option<Settlement> {
+    use Version::{Folder, Small};
     match (base, ours, theirs) {
+        // What the workspace has in it must not go with it, nor come over what is there.
+        (_, Folder { .. }, _) => None,
         _ if theirs == base => Some(Settlement::Ours),
+        (_, _, Folder { .. }) => None,
         _ if ours == base => Some(Settlement::Theirs),
-        (
-            Text { text: base, permissions: base_mode },
-            Text { text: ours, permissions: our_mode },
-            Text { text: theirs, permissions: their_mode },
-        ) => {
+        (Small(base), Small(ours), Small(theirs)) => {
+            let is_text = [base, ours, theirs].iter().all(|file| !file.data.contains(&0));
+            let is_gits = path.iter().any(|name| name.eq_ignore_ascii_case(".git"));
+            let text = (is_text && !is_gits)
+                .then(|| diffy::merge_bytes(&base.data, &ours.data, &theirs.data));
             // A bit cannot change in two ways.
-            let permissions = base_mode ^ ((base_mode ^ our_mode) | (base_mode ^ their_mode));
-            let text = diffy::merge_bytes(base, ours, theirs).ok()?;
-            Some(Settlement::Merged { text, permissions })
+            let changed =
+                (base.permissions ^ ours.permissions) | (base.permissions ^ theirs.permissions);
+            Some(Settlement::Merged { text: text?.ok()?, permissions: base.permissions ^ changed })
         }
         _ => None,
     }

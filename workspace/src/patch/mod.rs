@@ -164,7 +164,8 @@ fn blob<'a>(
     let mode_of = |permissions| if permissions & 0o100 != 0 { 0o100755 } else { 0o100644 };
     // A later edit of the real file will be merged, so it must not show as one that is taken back.
     if side == Side::Before
-        && let Some(Original { text, permissions }) = set.original(path)?
+        && let Some(Original { data: text, permissions }) = set.original(path)?
+        && !text.contains(&0)
     {
         let (mode, size) = (mode_of(permissions), text.len() as u64);
         return Ok(Some(Blob { path, name, mode, size, set, side, text: Some(text) }));

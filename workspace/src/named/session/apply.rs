@@ -3,22 +3,20 @@
 //! They are merged and copied into a draft, which is applied as any upper is. Its intent is written
 //! first, so that whoever opens the workspace after a crash finishes the apply.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use plyfs_host::remove_tree;
-use plyfs_overlay::{
-    Bases, ChangeSet, Part, Paths, Pause, Settlement, Settlements, Side, Timestamp,
-};
+use plyfs_overlay::{Bases, ChangeSet, Part, Pause, Settlement, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Session;
 use super::layers::sync;
-use crate::named::journal::{Action, Layer, Step, Summary};
-use crate::named::lineage::{Lineage, leave_note};
-use crate::named::merge::{Version, settle};
+use crate::named::journal::{self, Action, Layer, Step, Summary};
+use crate::named::lineage::leave_note;
 use crate::named::protocol::{Answer, Applied, Conflicts};
 use crate::named::store::sync_folder;
 use crate::partial::{draft_in, is_half_applied};
@@ -37,6 +35,10 @@ struct Intent {
     paths: Selection,
     reverse: Layer,
     summary: Summary,
+    /// Relative to the layers' root.
+    merged: Vec<Text>,
+    /// When it began, in seconds since 1970.
+    time: u64,
 }
 
 impl Session {
@@ -55,18 +57,18 @@ impl Session {
         let _turn = self.workspace.store.lock_applies()?;
         let (changes, set) = (self.list_chosen(&paths)?, self.changes()?);
         let chosen = paths.in_layer(self.root(), folder);
-        let (settled, conflicts) = self.settle_all(&set, &chosen, how.force)?;
-        if !conflicts.0.is_empty() {
-            return Ok(Answer::Conflicts(conflicts));
+        let (settled, clashes) = self.settle_all(&set, &chosen, how.force)?;
+        if !clashes.is_empty() {
+            return Ok(Answer::Conflicts(Conflicts(self.as_listed(&clashes))));
         }
-        let merged =
+        let merges =
             settled.iter().filter(|(_, (how, _))| matches!(how, Settlement::Merged { .. }));
-        let mut merged = Vec::from_iter(merged.map(|(path, _)| self.as_listed(path)));
-        merged.sort_by(|a, b| a.cmp(b));
+        let merges = BTreeSet::from_iter(merges.map(|(path, _)| path.clone()));
+        let merged = self.as_listed(&merges);
         if how.dry_run || self.layers().is_empty() {
             return Ok(Answer::Applied(Applied { changes, merged }));
         }
-        let prepared = self.prepare(&set, Part::Only(&chosen, &settled), paths);
+        let prepared = self.prepare(&set, Part::Only(&chosen, &settled), (paths, &merges));
         let outcome = prepared.context("applied nothing").and_then(|intent| {
             let drafts = self.drafts();
             let applied =
@@ -77,6 +79,14 @@ impl Session {
             Ok((applied?, intent))
         });
         let (changes, intent) = outcome.or_else(|error| self.abandon().and(Err(error)))?;
+        // A command that is still running has seen these, and may write them again.
+        for path in changes.paths().filter(|_| !self.running.is_empty()) {
+            let whole = self.workspace.folder().join(path);
+            let inner = whole.strip_prefix(self.root())?;
+            if !settled.contains_key(inner) {
+                self.overlay.note_applied(inner);
+            }
+        }
         self.conclude(pause, intent)?;
         Ok(Answer::Applied(Applied { changes, merged }))
     }
@@ -101,61 +111,12 @@ impl Session {
         self.conclude(pause, intent)
     }
 
-    /// With `force`, the workspace wins where the two sides clash.
-    fn settle_all(
-        &self,
-        set: &ChangeSet<'_>,
-        chosen: &Paths,
-        force: bool,
-    ) -> Result<(Settlements, Conflicts)> {
-        let steps = self.workspace.steps()?;
-        let lineage = Lineage::of(&self.workspace, &steps)?;
-        let (mut settled, mut conflicts) = (Settlements::new(), Vec::new());
-        for path in set.conflicts(Timestamp::now())?.into_iter().filter(|path| chosen.covers(path))
-        {
-            // Before the file is read, so that a later change to it stops the apply.
-            let basis = set.basis(&path)?;
-            let shared =
-                lineage.shared_step(&self.root().join(&path)).map(|number| &steps[number - 1]);
-            let settlement = self
-                .settle(set, &path, shared)
-                .with_context(|| format!("cannot merge {path:?}"))?;
-            match settlement.or(force.then_some(Settlement::Ours)) {
-                Some(settlement) => _ = settled.insert(path, (settlement, basis)),
-                None => conflicts.push(self.as_listed(&path)),
-            }
-        }
-        Ok((settled, Conflicts(conflicts)))
-    }
-
-    /// `shared` is a step whose version of `path` the real one stems from, if that step had one.
-    fn settle(
-        &self,
-        set: &ChangeSet<'_>,
-        path: &Path,
-        shared: Option<&Step>,
-    ) -> Result<Option<Settlement>> {
-        let mut base = set.original(path)?.map(Version::from);
-        if let Some(step) = shared {
-            let then = self.between(&[], &step.layers)?;
-            if then.tree(Side::After).resolve(path)?.is_some_and(|(entry, _)| entry.is_sealed()) {
-                base = Version::read(&then, Side::After, path)?;
-            }
-        }
-        // Nothing says what those were at the start.
-        let has_same_extras = set.has_same_owner_and_xattrs(path)?;
-        let Some(base) = base.filter(|_| has_same_extras) else {
-            return Ok(None);
-        };
-        let sides =
-            Version::read(set, Side::After, path)?.zip(Version::read(set, Side::Before, path)?);
-        Ok(sides.and_then(|(ours, theirs)| settle(&base, &ours, &theirs)))
-    }
-
-    fn as_listed(&self, path: &Path) -> Text {
-        let whole = self.root().join(path);
-        let inner = whole.strip_prefix(self.workspace.folder()).unwrap_or(&whole);
-        Text::new(if inner.as_os_str().is_empty() { Path::new(".") } else { inner })
+    fn as_listed(&self, paths: &BTreeSet<PathBuf>) -> Vec<Text> {
+        let listed = paths.iter().map(|path| self.root().join(path)).map(|whole| {
+            let inner = whole.strip_prefix(self.workspace.folder()).unwrap_or(&whole);
+            Text::new(if inner.as_os_str().is_empty() { Path::new(".") } else { inner })
+        });
+        listed.collect()
     }
 
     fn drafts(&self) -> Held {
@@ -163,13 +124,20 @@ impl Session {
         Held { folder: self.workspace.folder().into(), layers }
     }
 
-    fn prepare(&self, set: &ChangeSet<'_>, part: Part<'_>, paths: Selection) -> Result<Intent> {
+    fn prepare(
+        &self,
+        set: &ChangeSet<'_>,
+        part: Part<'_>,
+        (paths, merged): (Selection, &BTreeSet<PathBuf>),
+    ) -> Result<Intent> {
         let (drafts, home) = (self.drafts(), self.workspace.path(DRAFT));
         remove_tree(&home)?;
         sync(&home, set.write_layer(&drafts.layers[0], part)?)?;
         let drafted = ChangeSet::open(&drafts.layers[0])?;
         let reverse = self.write_layer(&drafted, Part::Reverse, self.next_layer("-reverse"))?;
-        let intent = Intent { paths, reverse, summary: Summary::of(&drafts.list()?) };
+        let (summary, merged) =
+            (Summary::of(&drafts.list()?), merged.iter().map(Text::new).collect());
+        let intent = Intent { paths, reverse, summary, merged, time: journal::now() };
         let mut file = File::create(home.join("new"))?;
         file.write_all(&serde_json::to_vec(&intent)?).and_then(|()| file.sync_all())?;
         fs::rename(home.join("new"), self.workspace.path(INTENT))?;
@@ -178,11 +146,29 @@ impl Session {
 
     /// The real files have the changes, so the workspace lets go of them.
     fn conclude(&mut self, pause: &mut Pause<'_>, intent: Intent) -> Result<()> {
-        // Until the step counts, only the intent says what has happened.
+        let step = match self.step_of(intent) {
+            Ok(step) => step,
+            // The view is right without it, and the workspace must stay usable.
+            Err(error) => {
+                self.notes.push(format!("the changes are applied, but that is no step: {error:#}"));
+                return self.abandon();
+            }
+        };
+        // The view is to meet the new real files, and not the events of their coming.
+        self.overlay.catch_up()?;
+        // No later step may come before the next holder has finished this one.
         self.is_usable = false;
-        let Intent { paths, reverse, summary } = intent;
+        self.move_to(pause, &step)?;
+        self.remove_draft()
+    }
+
+    fn step_of(&self, Intent { paths, reverse, summary, merged, time }: Intent) -> Result<Step> {
         let home = self.workspace.store.layer(&reverse.name);
-        Bases::take_now(&draft_in(&home, &self.config))?;
+        let layer = draft_in(&home, &self.config);
+        Bases::take_now(&layer, Timestamp { seconds: time as i64, nanoseconds: 0 })?;
+        // An undo is not to take the user's own edits out of these again.
+        let merged = Vec::from_iter(merged.iter().map(|path| path.to_path_buf()));
+        self.changes()?.record_as_originals(&layer, &merged)?;
         sync(&home.join("work"), Default::default())?;
         let chosen = paths.in_layer(self.root(), self.workspace.folder());
         let mut step = self.next_step(Action::Apply { paths: paths.clone(), reverse });
@@ -192,10 +178,7 @@ impl Session {
             false => self.write_stack(&self.changes()?, Part::Unapplied(&chosen))?,
         };
         (step.summary, step.serial) = (Some(summary), step.serial + 1);
-        // The view is to meet the new real files, and not the events of their coming.
-        self.overlay.catch_up()?;
-        self.move_to(pause, &step)?;
-        self.remove_draft()
+        Ok(step)
     }
 
     fn abandon(&self) -> Result<()> {

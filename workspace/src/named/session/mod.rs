@@ -6,6 +6,7 @@
 mod apply;
 mod layers;
 mod runs;
+mod settle;
 mod travel;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,7 @@ use super::journal::{self, Action, Journal, Layer, Step};
 use super::protocol::{Answer, Reply, Request};
 use super::store::Workspace;
 use crate::layers::{Created, open};
-use crate::{Listing, Review, Selection, Shown};
+use crate::{Form, Listing, Review, Selection, Shown};
 pub(super) use runs::RunId;
 use runs::Running;
 
@@ -73,11 +74,7 @@ impl Session {
                 Answer::Shown(self.review_step(&review, step)?)
             }
             Request::Review { review, step: None } => {
-                Answer::Shown(self.paused(|session, _| {
-                    let mut config = session.config.clone();
-                    config.sealed = session.homes(session.layers());
-                    session.show(ChangeSet::open(&config)?, &review)
-                })?)
+                Answer::Shown(self.paused(|session, _| session.review(&review))?)
             }
             Request::Undo { to } => Answer::Ended(self.at_rest(|it, pause| it.undo(pause, to))?),
             Request::Discard(paths) => {
@@ -159,6 +156,18 @@ impl Session {
 
     fn root(&self) -> &Path {
         &self.workspace.header.root
+    }
+
+    /// Also what has been written since the last step.
+    fn review(&self, review: &Review) -> Result<Shown> {
+        self.workspace.has_its_folder()?;
+        let mut config = self.config.clone();
+        config.sealed = self.homes(self.layers());
+        let mut set = ChangeSet::open(&config)?;
+        if review.form != Form::List {
+            self.start_from_shared(&mut set)?;
+        }
+        self.show(set, review)
     }
 
     fn show(&self, set: ChangeSet<'_>, review: &Review) -> Result<Shown> {
