@@ -28,6 +28,8 @@ use crate::work::{Shape, make, make_whiteout};
 #[derive(Clone, Copy)]
 pub enum Part<'a> {
     All,
+    /// All, and no directory hides what the lower one gets later.
+    Transparent,
     /// Those at these paths, to be applied.
     Only(&'a Paths, &'a Settlements),
     /// Those that are left once these paths show the lower entries again.
@@ -168,7 +170,7 @@ impl Rewrite<'_> {
         let pair = Pair { old_path: path.clone(), path, old, new, renamed: false };
         let (was_dir, is_dir) = (directory(&pair.old).is_some(), directory(&pair.new).is_some());
         let relation = match self.part {
-            Part::All | Part::Reverse => Relation::Apart,
+            Part::All | Part::Transparent | Part::Reverse => Relation::Apart,
             Part::Only(paths, _) | Part::Except(paths) | Part::Unapplied(paths) => {
                 paths.relation(&pair.path)
             }
@@ -209,7 +211,11 @@ impl Rewrite<'_> {
         if is_dir {
             let dir = make(at, Shape::plain(FileKind::Directory), 0o700)?;
             let is_opaque = match (directory(&pair.old), directory(&pair.new)) {
-                (Some(old), Some(new)) => !is_reverse && !self.set.merges(old, new)?,
+                (Some(old), Some(new))
+                    if !matches!(self.part, Part::Reverse | Part::Transparent) =>
+                {
+                    !self.set.merges(old, new)?
+                }
                 _ => false,
             };
             if (is_opaque || pair.replaces_by_folder(side)) && !level.hides {
@@ -217,11 +223,12 @@ impl Rewrite<'_> {
             }
             self.mark_source(&dir, &pair, side)?;
             let hides = level.hides || is_opaque;
-            let is_needed = hides || self.differs(&pair)?;
+            let is_needed = hides || is_reverse || self.differs(&pair)?;
             return Ok(Some(Level { hides, is_needed, ..self.level(pair, dir, side)? }));
         }
         let is_change = match side {
-            Side::Before => is_reverse && self.differs(&pair)?,
+            // Also one that stays the same, since the apply may put another inode there.
+            Side::Before => is_reverse,
             Side::After => self.differs(&pair)?,
         };
         match pair.on(side) {

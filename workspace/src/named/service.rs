@@ -29,8 +29,8 @@ pub(super) const VIEW: &str = "view";
 pub(super) const SCRATCH: &str = "runs";
 /// The portable build cannot tell a client what is stale, so each command gets a new mount.
 const IDLE: Duration = Duration::from_secs(if PORTABLE { 0 } else { 300 });
-/// For the client that has started the server.
-const FIRST_WAIT: Duration = Duration::from_secs(10);
+/// For the client that has started the server, and for one that has yet to read its answer.
+const PATIENCE: Duration = Duration::from_secs(10);
 /// Above what a command line can hold.
 const LONGEST_REQUEST: usize = 32 << 20;
 
@@ -39,6 +39,8 @@ struct Service {
     view: SharedView,
     /// Shared for as long as a client is being served.
     clients: RwLock<()>,
+    /// Shared while an answer is on its way.
+    answers: RwLock<()>,
     events: Sender<Event>,
 }
 
@@ -82,8 +84,13 @@ pub fn serve(workspace: &Workspace, ready: impl FnOnce(&Path) -> Result<()>) -> 
     let view = unserved
         .serve((session.overlay.clone(), &config), ended)
         .context("cannot mount the view")?;
-    let service =
-        Arc::new(Service { session: session.into(), view, clients: RwLock::default(), events });
+    let service = Arc::new(Service {
+        session: session.into(),
+        view,
+        clients: RwLock::default(),
+        answers: RwLock::default(),
+        events,
+    });
     spawn(move || on_signal(sys::stop_signals().wait().map(drop).map_err(Into::into)))?;
     for (socket, side) in sockets {
         let service = service.clone();
@@ -94,6 +101,7 @@ pub fn serve(workspace: &Workspace, ready: impl FnOnce(&Path) -> Result<()>) -> 
     let saved = session.save();
     // Nothing more may happen to the workspace, whose lock goes with this process.
     std::mem::forget(session);
+    drop(service.answers.try_write_for(PATIENCE));
     outcome.and(saved).and(service.view.unmount())
 }
 
@@ -115,7 +123,7 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
 
 impl Service {
     fn wait(&self, events: &Receiver<Event>, idle: Duration) -> Result<()> {
-        let mut patience = Some(idle.max(FIRST_WAIT));
+        let mut patience = Some(idle.max(PATIENCE));
         loop {
             match events.recv_timeout(patience.unwrap_or(Duration::MAX)) {
                 Ok(Event::Stop(outcome)) => return outcome,
@@ -188,6 +196,7 @@ impl Service {
         let mut session = self.session.lock();
         let answer = work(&mut session);
         let reply = session.reply(answer);
+        let _on_its_way = self.answers.read();
         drop(session);
         self.view.wait_until_fresh();
         Ok(client.send(&reply)?)

@@ -24,7 +24,8 @@ impl Session {
         if !reverses.is_empty() {
             let mut set = self.between(&[], &step.layers)?;
             self.homes(&reverses).iter().try_for_each(|home| set.prefer_records_of(home))?;
-            (step.layers, step.serial) = (self.write_stack(&set, Part::All)?, step.serial + 1);
+            (step.layers, step.serial) =
+                (self.write_stack(&set, Part::Transparent)?, step.serial + 1);
             self.notes
                 .push("the real files stay as they were applied, until you apply again".into());
         } else if step.layers == self.layers() {
