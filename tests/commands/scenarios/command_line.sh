@@ -38,7 +38,7 @@ new_workspace() {
     plyfs run -W one --lower base -- touch new 2>/dev/null
 }
 
-# use SUBCOMMAND...: sets `call` to a use that succeeds and reports. It is empty for a server.
+# use SUBCOMMAND...: sets `call` to a use that succeeds and reports JSON. It is empty for a server.
 use() {
     local arguments
     case $* in
@@ -62,7 +62,7 @@ use() {
     image | run | virtiofs | workspace) call=() && return ;;
     *) fail "add a use of '$*' here" ;;
     esac
-    read -ra call <<<"plyfs $* $arguments"
+    read -ra call <<<"plyfs $* --json $arguments"
 }
 
 on_terminal() {
@@ -100,13 +100,13 @@ test_a_flag_has_one_form_everywhere() { # as user
 check_reports() {
     prepare && use "$@"
     ((${#call[@]})) || return 0
-    exits 0 "${call[@]}" --json >report
+    exits 0 "${call[@]}" >report
     same "$*: $(jq --slurp length report) $(</tmp/home/stderr)" "$*: 1 "
     prepare && use "$@"
-    exits 0 "${call[@]}" --json >&3
+    exits 0 "${call[@]}" >&3
     same "$*: $(</tmp/home/stderr)" "$*: "
     prepare && use "$@"
-    exits 1 "${call[@]}" --json >/dev/full
+    exits 1 "${call[@]}" >/dev/full
     said "cannot write to stdout"
 }
 
