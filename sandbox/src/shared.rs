@@ -18,6 +18,7 @@ pub struct Entrance {
     /// The command can reach this socket of the server.
     pub(crate) socket: PathBuf,
     /// Those in which the view is mounted, if not in ours.
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "there are none"))]
     pub(crate) namespaces: Vec<OwnedFd>,
 }
 

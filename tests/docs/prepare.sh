@@ -33,6 +33,7 @@ unmount_all() {
 prepare_block() {
     cd /tmp || exit
     unmount_all || [[ ! $(findmnt --types fuse.plyfs) ]]
+    [[ ! -d tester ]] || as_user bash -ec 'plyfs workspace list --quiet | xargs -r plyfs workspace remove --force'
     rm -rf tester /vms
     install -d -o tester -g 4242 tester tester/project /vms
     cd tester/project || exit
