@@ -25,7 +25,7 @@ pick() {
 # pick_path VARIABLE AREA
 pick_path() {
     local inner
-    pick inner a b c a/a a/b b/a b/b a/a/a a/b/c
+    pick inner a b c d a/a a/b a/c b/a a/a/a a/b/c
     printf -v "$1" %s "$2/$inner"
 }
 
@@ -33,7 +33,7 @@ pick_path() {
 make_script() {
     local count area from to edit
     script=
-    for ((count = RANDOM % 4; count >= 0; count--)); do
+    for ((count = 2 + RANDOM % 6; count >= 0; count--)); do
         pick area "$@" && pick_path from "$area"
         [[ $area == links ]] || pick area "$@"
         [[ $area != links || $from == links/* ]] || area=${from%%/*}
@@ -117,15 +117,16 @@ carry_out() {
 
 # Sets `path` to one that has a change, and fails if it finds none.
 pick_changed() {
-    local area
-    pick area "${AREAS[@]}" && pick_path path "$area"
-    pick path "$path" "$(dirname "$path")" "$area"
+    local changed
+    mapfile -t changed < <(plyfs diff --json -W "$name" -- "${AREAS[@]}" | jq -r '.changes[].path')
+    ((${#changed[@]})) && pick path "${changed[@]}" || return
+    pick path "$path" "$path" "$path/a" "${path%/*}"
     [[ $(plyfs diff -W "$name" -- "$path") ]]
 }
 
 take_turn() {
     local action script path area steps target
-    pick action step step step step undo undo discard apply apply fork edit restart
+    pick action step step step step step step undo undo discard discard apply apply fork edit restart
     begin_next
     case $action in
     step)
