@@ -93,6 +93,10 @@ pub(crate) struct Args {
     /// Keep this run out of the history
     #[arg(long)]
     pub(crate) no_history: bool,
+
+    /// Be the plain user who runs the jobs
+    #[arg(long, hide = true)]
+    pub(crate) stopwatch: bool,
 }
 
 fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {

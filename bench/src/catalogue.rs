@@ -3,6 +3,7 @@
 use crate::calls::KIB;
 use crate::driver::Work::{self, *};
 use crate::fio::Job;
+use crate::jobs::{self, View};
 use crate::lifecycle::Which;
 use crate::mix::{FILES_OF_A_SIZE, MAKE_SMALL, Mix, SIZES};
 use crate::programs::Program;
@@ -13,8 +14,31 @@ use crate::workload::Group::{
 use crate::workload::{Timed, Workload};
 
 const fn other(group: Group, name: &'static str, tree: Tree, timed: Timed) -> Workload {
-    let before = &[];
-    Workload { group, name, tree, before, timed, on_tmpfs: false, snapshots: false, target: None }
+    let (before, target, is_aside) = (&[], None, false);
+    Workload {
+        group,
+        name,
+        tree,
+        before,
+        timed,
+        on_tmpfs: false,
+        snapshots: false,
+        target,
+        is_aside,
+    }
+}
+
+const fn job(name: &'static str, job: jobs::Job) -> Workload {
+    let timed = Timed::Job(job, View::Fresh);
+    Workload { target: Some(3.0), ..other(Group::Jobs, name, Tree::Small, timed) }
+}
+
+const fn job_aside(name: &'static str, aside: jobs::Job) -> Workload {
+    Workload { target: None, is_aside: true, ..job(name, aside) }
+}
+
+const fn repeated(name: &'static str, job: jobs::Job) -> Workload {
+    other(Group::Workspace, name, Tree::Small, Timed::Job(job, View::Warm))
 }
 
 const fn pass(group: Group, name: &'static str, before: &'static [Work], timed: Work) -> Workload {
@@ -59,6 +83,22 @@ const WRITTEN: &[Work] = &[WriteLargeBlocks];
 const OVERWRITTEN: &[Work] = &[WriteLargeBlocks, overwrite(2), overwrite(3)];
 
 pub(crate) static CATALOGUE: &[Workload] = &[
+    job("git-status", jobs::GIT_STATUS),
+    job("grep", jobs::GREP),
+    job("untar", jobs::UNTAR),
+    job("checkout", jobs::CHECKOUT),
+    job("remove", jobs::REMOVE),
+    job("venv", jobs::VENV),
+    job("make", jobs::MAKE),
+    job_aside("npm-install", jobs::NPM_INSTALL),
+    job_aside("cargo-build", jobs::CARGO_BUILD),
+    repeated("git-status", jobs::GIT_STATUS),
+    repeated("grep", jobs::GREP),
+    repeated("untar", jobs::UNTAR),
+    repeated("checkout", jobs::CHECKOUT),
+    repeated("remove", jobs::REMOVE),
+    repeated("venv", jobs::VENV),
+    repeated("make", jobs::MAKE),
     pass(Warm, "list", &[List; 2], List),
     pass(Warm, "read", &[Read; 2], Read),
     pass(Warm, "read-threads", &[ReadThreads; 2], ReadThreads),

@@ -48,7 +48,7 @@ impl Fingerprint {
         Ok(())
     }
 
-    fn note(&mut self, path: &Path, facts: &str) {
+    pub(crate) fn note(&mut self, path: &Path, facts: &str) {
         self.0.entry(path.to_owned()).or_default().push_str(facts);
     }
 

@@ -14,16 +14,19 @@ mod fingerprint;
 mod fio;
 mod history;
 mod history_path;
+mod jobs;
 mod lifecycle;
 mod mix;
 mod mounted;
 mod plain;
 mod programs;
+mod project;
 mod report;
 mod scratch;
 mod server;
 mod stage;
 mod stats;
+mod stopwatch;
 mod sys;
 mod table;
 mod trees;
@@ -57,6 +60,9 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<()> {
+    if args.stopwatch {
+        return stopwatch::serve();
+    }
     let workloads = workload::select(&args.only)?;
     let contenders = contender::from_args(args)?;
     let with_peers = contenders.iter().any(|contender| contender.kind == Kind::FuseOverlayfs);
@@ -132,6 +138,9 @@ fn measure(
     for repeat in 0..workload.group.samples_per_round() {
         for place in 0..all.len() {
             let index = (turn + repeat + place) % all.len();
+            if !workload.group.suits(&all[index]) {
+                continue;
+            }
             let context = || format!("{workload} on {}", all[index].label);
             let mut seen = (check && repeat == 0).then(Fingerprint::default);
             stage

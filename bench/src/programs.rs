@@ -65,7 +65,7 @@ impl Program {
 }
 
 /// A command that the user's settings do not reach.
-fn isolated(program: &str, arguments: &[&str], dir: &Path) -> Command {
+pub(crate) fn isolated(program: &str, arguments: &[&str], dir: &Path) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).current_dir(dir).env_clear().env("GIT_CONFIG_NOSYSTEM", "1");
     command.envs(env::var_os("PATH").map(|path| ("PATH", path)));

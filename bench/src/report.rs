@@ -70,7 +70,11 @@ pub(crate) struct Report {
 pub(crate) struct Row {
     pub(crate) name: String,
     pub(crate) group: Group,
+    /// Whose time the ratios are to.
+    baseline: Kind,
     pub(crate) target: Option<f64>,
+    #[serde(skip)]
+    is_aside: bool,
     items: usize,
     bytes: usize,
     /// In the order of the contenders.
@@ -83,7 +87,7 @@ pub(crate) struct Figures {
     samples_ms: Vec<f64>,
     pub(crate) median_ms: Option<f64>,
     pub(crate) spread: Option<f64>,
-    /// This median over the kernel's.
+    /// This median over the baseline's.
     pub(crate) ratio: Option<f64>,
     /// Given only for plyfs, and for a workload with a target of its own on the standard corpus.
     pub(crate) met: Option<bool>,
@@ -92,7 +96,7 @@ pub(crate) struct Figures {
     /// With the programs that the caller ran.
     pub(crate) caller_cpu_ms: Option<f64>,
     pub(crate) server_cpu_ms: Option<f64>,
-    /// The server's largest resident size in any round.
+    /// The largest resident size in any round: the server's, or that of any process of a job.
     pub(crate) peak_memory_bytes: Option<u64>,
     /// From the round that sent the most.
     pub(crate) requests: Option<Requests>,
@@ -150,13 +154,12 @@ impl Report {
 
 impl Row {
     fn new(results: &Results, contenders: &[Contender], standard: bool) -> Self {
-        let baseline =
-            contenders.iter().position(|contender| contender.kind == Kind::Kernel).and_then(
-                |kernel| median_ms(&results.samples[kernel], |sample| Some(sample.pass.elapsed)),
-            );
+        let &Workload { group, target, timed, is_aside, .. } = results.workload;
+        let baseline = contenders.iter().position(|contender| contender.kind == group.baseline());
+        let baseline = baseline
+            .and_then(|at| median_ms(&results.samples[at], |sample| Some(sample.pass.elapsed)));
         let first = results.samples.iter().flatten().next();
         let tally = first.map(|sample| sample.pass.tally).unwrap_or_default();
-        let &Workload { target, timed, .. } = results.workload;
         let figures = |(contender, samples): (&Contender, &Vec<Sample>)| {
             let figures = Figures::new(&contender.label, samples, baseline);
             let judged = figures.ratio.filter(|_| standard && contender.kind == Kind::Plyfs);
@@ -169,8 +172,10 @@ impl Row {
         };
         Self {
             name: results.workload.to_string(),
-            group: results.workload.group,
+            group,
+            baseline: group.baseline(),
             target,
+            is_aside,
             items: tally.items,
             bytes: tally.bytes,
             results: contenders.iter().zip(&results.samples).map(figures).collect(),
@@ -202,7 +207,7 @@ impl Figures {
 impl Summary {
     fn new(group: Group, rows: &[Row], contenders: &[Contender], standard: bool) -> Option<Self> {
         let whole = whole_group(group, rows);
-        let rows: Vec<_> = rows.iter().filter(|row| row.group == group).collect();
+        let rows: Vec<_> = rows.iter().filter(|row| row.group == group && !row.is_aside).collect();
         let verdict = |(index, contender): (usize, &Contender)| {
             let ratios: Vec<_> = rows.iter().filter_map(|row| row.results[index].ratio).collect();
             let ratio = group_ratio(group, &ratios);

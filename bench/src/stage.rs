@@ -10,17 +10,19 @@ use crate::contender::{Contender, Layers};
 use crate::corpus::{Corpus, Scale};
 use crate::driver::Driver;
 use crate::fingerprint::Fingerprint;
+use crate::jobs::Jobs;
 use crate::plain::Plain;
 use crate::scratch::Scratch;
 use crate::trees::Tree;
 use crate::trial::{Sample, Trial};
-use crate::workload::Workload;
+use crate::workload::{Timed, Workload};
 
 pub(crate) struct Stage<'a> {
     scratch: &'a Scratch,
     trees: BTreeMap<Tree, (Corpus, Driver)>,
     /// By tree, and by whether it is on tmpfs.
     plain: BTreeMap<(Tree, bool), Plain>,
+    jobs: Option<Jobs<'a>>,
 }
 
 impl<'a> Stage<'a> {
@@ -33,7 +35,10 @@ impl<'a> Stage<'a> {
         let find = |kind| contenders.iter().find(|contender| contender.kind == kind);
         let scale = Scale { files: args.files };
         let (mut trees, mut plain) = (BTreeMap::new(), BTreeMap::new());
-        for &&Workload { tree, on_tmpfs, .. } in workloads {
+        let is_job = |workload: &&&Workload| matches!(workload.timed, Timed::Job(..));
+        let jobs = workloads.iter().find(is_job).map(|_| Jobs::prepare(scratch, scale));
+        let jobs = jobs.transpose()?;
+        for &&Workload { tree, on_tmpfs, .. } in workloads.iter().filter(|it| !is_job(it)) {
             if let Entry::Vacant(place) = trees.entry(tree) {
                 let mut corpus = Corpus::open(scratch.home(), tree, scale, args.layers)?;
                 if args.image {
@@ -50,7 +55,7 @@ impl<'a> Stage<'a> {
             }
         }
         scratch.sync()?;
-        Ok(Self { scratch, trees, plain })
+        Ok(Self { scratch, trees, plain, jobs })
     }
 
     /// Takes one sample. With `seen`, it then reads back what the workload read or changed.
@@ -60,6 +65,9 @@ impl<'a> Stage<'a> {
         contender: &Contender,
         seen: Option<&mut Fingerprint>,
     ) -> Result<Sample> {
+        if let (Timed::Job(job, view), Some(jobs)) = (workload.timed, &mut self.jobs) {
+            return jobs.measure((job, view), contender, seen);
+        }
         let (corpus, driver) = &self.trees[&workload.tree];
         let plain = self.plain.get_mut(&(workload.tree, workload.on_tmpfs));
         let plain = plain.filter(|_| contender.kind == Kind::Bare);

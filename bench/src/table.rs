@@ -19,7 +19,7 @@ pub(crate) fn render(report: &Report) -> String {
             let server = figures.server_cpu_ms.map(|ms| format!(" + {ms:6.1}")).unwrap_or_default();
             Some(format!("{:.1}{server}", figures.caller_cpu_ms?))
         }),
-        by_workload(report, "Server's peak memory, MB", |figures| {
+        by_workload(report, "Peak memory, MB", |figures| {
             Some(format!("{:.1}", figures.peak_memory_bytes? as f64 / 1e6))
         }),
         by_workload(report, "Steps per hour", |figures| {
@@ -82,7 +82,7 @@ fn summary(report: &Report) -> String {
         let name = format!("{} (target {})", row.name, row.target?);
         Some((name, row.results.iter().map(|each| cell(each.met, each.ratio)).collect()))
     });
-    table(report, "Ratio to the kernel", groups.chain(workloads))
+    table(report, "Ratio to the kernel, or for jobs to bare", groups.chain(workloads))
 }
 
 fn overheads(report: &Report) -> String {

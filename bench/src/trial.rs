@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::calls::Pass;
 use crate::contender::{Contender, Layers};
@@ -51,6 +51,7 @@ impl Trial<'_> {
             }),
             Timed::BuildSteps => lifecycle::build_steps(self, seen),
             Timed::Unmount(which) => lifecycle::unmount(self, which, seen),
+            Timed::Job(..) => bail!("a job makes its own view"),
         }
     }
 

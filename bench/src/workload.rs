@@ -5,8 +5,11 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use crate::args::Kind;
 use crate::catalogue::CATALOGUE;
+use crate::contender::Contender;
 use crate::driver::Work;
+use crate::jobs::{Job, View};
 use crate::lifecycle::Which;
 use crate::mix::Mix;
 use crate::programs::Program;
@@ -15,6 +18,8 @@ use crate::trees::Tree;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Group {
+    Jobs,
+    Workspace,
     Warm,
     Cold,
     Write,
@@ -28,7 +33,9 @@ pub(crate) enum Group {
 }
 
 impl Group {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 12] = [
+        Self::Jobs,
+        Self::Workspace,
         Self::Warm,
         Self::Cold,
         Self::Write,
@@ -43,6 +50,8 @@ impl Group {
 
     pub(crate) fn name(self) -> &'static str {
         match self {
+            Self::Jobs => "jobs",
+            Self::Workspace => "workspace",
             Self::Warm => "warm",
             Self::Cold => "cold",
             Self::Write => "write",
@@ -56,12 +65,27 @@ impl Group {
         }
     }
 
-    /// The most that plyfs may take, as a ratio to the kernel's time.
+    /// Whose time its ratios are to.
+    pub(crate) fn baseline(self) -> Kind {
+        if matches!(self, Self::Jobs | Self::Workspace) { Kind::Bare } else { Kind::Kernel }
+    }
+
+    pub(crate) fn suits(self, contender: &Contender) -> bool {
+        match (self, contender.kind) {
+            (_, Kind::Bare | Kind::Plyfs) => true,
+            (Self::Jobs, _) => !contender.runner.as_os_str().is_empty(),
+            _ => self != Self::Workspace,
+        }
+    }
+
+    /// The most that plyfs may take, as a ratio to the baseline's time.
     pub(crate) fn target(self) -> Option<f64> {
         match self {
-            Self::Warm => Some(0.9),
-            Self::Cold => Some(3.0),
-            Self::Write => Some(2.0),
+            Self::Jobs => Some(1.6),
+            Self::Workspace => Some(1.3),
+            Self::Warm => Some(0.8),
+            Self::Cold => Some(2.0),
+            Self::Write => Some(1.6),
             Self::Mount => Some(3.0),
             _ => None,
         }
@@ -89,6 +113,7 @@ pub(crate) enum Timed {
     Mount,
     BuildSteps,
     Unmount(Which),
+    Job(Job, View),
 }
 
 /// One measurement. Each gets a fresh mount and an empty upper, so none depends on another.
@@ -104,8 +129,10 @@ pub(crate) struct Workload {
     pub(crate) timed: Timed,
     /// Whether the upper is on tmpfs, whatever holds the lower layers.
     pub(crate) on_tmpfs: bool,
-    /// The most that plyfs may take on this workload alone, as a ratio to the kernel's time.
+    /// The most that plyfs may take on this workload alone, as a ratio to the baseline's time.
     pub(crate) target: Option<f64>,
+    /// Whether it is left out of its group's figure.
+    pub(crate) is_aside: bool,
 }
 
 impl fmt::Display for Workload {

@@ -47,7 +47,11 @@ pub(crate) fn draw(series: &Series, all: &[&Contender], first_bad: Option<&Run>)
         let root = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
         let (left, right) = root.split_horizontally(SIZE.0 / 2);
         let panel = Panel { points, first_bad };
-        panel.draw(&left, "Ratio to the kernel", &ratios, &|&ratio| style::tick(ratio) + "×")?;
+        let title = match series.newest().baseline_kind() {
+            Kind::Bare => "Ratio to bare",
+            _ => "Ratio to the kernel",
+        };
+        panel.draw(&left, title, &ratios, &|&ratio| style::tick(ratio) + "×")?;
         panel.draw(&right, "Time", &times, &time_tick)?;
         root.present()?;
     }

@@ -39,7 +39,7 @@ pub(crate) fn summary(outcome: &Outcome) -> String {
     }
     if outcome.unjudged > 0 {
         sentences.push(format!(
-            "Not judged: {} with fewer than {} runs of plyfs and the kernel in the newest environment.",
+            "Not judged: {} with fewer than {} runs of plyfs and its baseline in the newest environment.",
             count(outcome.unjudged, "workload"),
             LEAST_BEFORE + 1
         ));

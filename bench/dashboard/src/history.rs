@@ -66,6 +66,8 @@ pub(crate) enum Kind {
 pub(crate) struct Workload {
     pub(crate) name: String,
     pub(crate) group: String,
+    /// Whose time its ratios are to, if not the kernel's.
+    pub(crate) baseline: Option<Kind>,
     pub(crate) results: Vec<Figures>,
 }
 
@@ -175,10 +177,6 @@ impl Run {
     pub(crate) fn time(&self) -> String {
         let started = UNIX_EPOCH + Duration::from_secs(self.environment.started.into());
         humantime::format_rfc3339_seconds(started).to_string()[..16].replace('T', " ")
-    }
-
-    pub(crate) fn kernel(&self) -> Option<&Contender> {
-        self.contenders.iter().find(|contender| contender.kind == Kind::Kernel)
     }
 }
 

@@ -119,16 +119,18 @@ impl Page<'_> {
     }
 
     fn overview(&self) -> Result<Markup> {
-        let mut columns = self.contenders.clone();
-        columns.retain(|contender| contender.kind != Kind::Kernel);
+        let columns = &self.contenders;
         Ok(html! {
             h2 #overview { "Overview" }
             @if let Some(run) = picture::choose(self.runs) { (PreEscaped(picture::draw(run)?)) }
-            p.note { "Each group's ratio to the kernel's time, from the newest run of all of it." }
+            p.note {
+                "Each group's ratio to the kernel's time, from the newest run of all of it. "
+                "For whole jobs, the ratio is to the same command without plyfs."
+            }
             table {
                 tr {
                     th { "Settings" } th { "Group" }
-                    @for contender in &columns { th.n { (self.name(contender)) } }
+                    @for contender in columns { th.n { (self.name(contender)) } }
                     th.n { "Target" } th { "Commit" }
                 }
                 @for suite in &self.suites {
@@ -137,7 +139,7 @@ impl Page<'_> {
                             @if index == 0 {
                                 td rowspan=(suite.len()) { (group[0].settings.describe()) }
                             }
-                            (group_cells(group, &columns))
+                            (group_cells(group, columns))
                         }
                     }
                 }

@@ -30,7 +30,11 @@ pub(crate) fn choose(runs: &[Run]) -> Option<&Run> {
 pub(crate) fn draw(run: &Run) -> Result<String> {
     let mut shown = series::contenders([run]);
     shown.retain(|contender| matches!(contender.kind, Kind::Plyfs | Kind::FuseOverlayfs));
-    let has_bar = |group: &&Group| shown.iter().any(|each| group.ratio_of(each).is_some());
+    let has_bar = |group: &&Group| {
+        let mut members = run.workloads.iter().filter(|each| each.group == group.group);
+        members.all(|each| each.baseline.is_none_or(|kind| kind == Kind::Kernel))
+            && shown.iter().any(|each| group.ratio_of(each).is_some())
+    };
     let groups: Vec<_> = run.groups.iter().filter(has_bar).collect();
     let height = HEAD + groups.len() as i32 * row_height(&shown) + SCALE + FOOT;
 

@@ -26,7 +26,7 @@ pub(crate) struct Point<'a> {
     workload: &'a Workload,
 }
 
-/// In the order in which they first ran.
+/// The whole jobs, which are what users feel, and then the rest in the order in which they first ran.
 pub(crate) fn collect(runs: &[Run]) -> Vec<Series<'_>> {
     let (mut all, mut places) = (Vec::new(), HashMap::new());
     for run in runs {
@@ -40,6 +40,7 @@ pub(crate) fn collect(runs: &[Run]) -> Vec<Series<'_>> {
             all[place].points.push(Point { run, workload });
         }
     }
+    all.sort_by_key(|series| series.newest().baseline_kind() != Kind::Bare);
     all
 }
 
@@ -81,16 +82,24 @@ impl<'a> Point<'a> {
         self.samples(contender).map(Band::of)
     }
 
-    /// Each round's time over the kernel's, which ran moments apart and met the same disturbances.
+    pub(crate) fn baseline_kind(self) -> Kind {
+        self.workload.baseline.unwrap_or(Kind::Kernel)
+    }
+
+    fn baseline(self) -> Option<&'a [f64]> {
+        self.samples(self.run.contenders.iter().find(|each| each.kind == self.baseline_kind())?)
+    }
+
+    /// Each round's time over the baseline's, which ran moments apart and met the same disturbances.
     pub(crate) fn paired_ratios(self, contender: &Contender) -> Option<Vec<f64>> {
-        let pairs = self.samples(contender)?.iter().zip(self.samples(self.run.kernel()?)?);
-        Some(pairs.map(|(own, kernel)| own / kernel).collect())
+        let pairs = self.samples(contender)?.iter().zip(self.baseline()?);
+        Some(pairs.map(|(own, baseline)| own / baseline).collect())
     }
 
     /// The ratio as `bench/run` prints it, amid the middle half of the rounds' ratios.
     pub(crate) fn ratio(self, contender: &Contender) -> Option<Band> {
-        let kernel = stats::median(self.samples(self.run.kernel()?)?);
-        let middle = stats::median(self.samples(contender)?) / kernel;
+        let baseline = stats::median(self.baseline()?);
+        let middle = stats::median(self.samples(contender)?) / baseline;
         let Band { low, high, .. } = Band::of(&self.paired_ratios(contender)?);
         Some(Band { low: low.min(middle), middle, high: high.max(middle) })
     }

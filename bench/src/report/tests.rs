@@ -34,8 +34,8 @@ fn met(only: &str, files: usize, seconds: &[u64]) -> Option<bool> {
 
 #[test]
 fn a_group_is_judged_by_its_geometric_mean() {
-    assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 8, 8]), Some(true));
-    assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 10, 10]), Some(false));
+    assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 3, 5]), Some(true));
+    assert_eq!(met("cold", STANDARD_FILES, &[1, 1, 3, 6]), Some(false));
 }
 
 #[test]
