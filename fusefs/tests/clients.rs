@@ -25,6 +25,10 @@ impl KernelCache for EmptyCache {
     fn flush(&self, _: NodeId, _: Range<u64>) -> io::Result<()> {
         Ok(())
     }
+
+    fn drop_pages(&self, _: NodeId, _: Range<u64>) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// A listing that takes no nodes, as that of a plain `READDIR`.

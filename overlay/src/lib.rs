@@ -42,6 +42,8 @@ mod work;
 pub use changes::visit_ids;
 pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Side, Step, check};
 pub use inode::NodeId;
+#[doc(hidden)]
+pub use ops::ReadOrder;
 pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, WayBack, XattrMode};
 pub use options::{
     ClientIds, Config, ConfigError, IdMap, IdRange, MountFlags, RedirectDir, Role, is_real_root,

@@ -142,6 +142,18 @@ impl Scratch {
         self.protect()
     }
 
+    /// Leaves its removal to a process that nobody waits for. This one must have no threads.
+    pub fn remove_later(mut self) {
+        #[cfg(target_os = "linux")]
+        if !self.is_kept && !self.is_in_memory() {
+            match sys::fork() {
+                Ok(Some(_)) => self.is_kept = true,
+                Ok(None) => sys::exit_after(|| Ok(sys::leave_session().and(remove(&self.path))?)),
+                Err(error) => tracing::debug!("cannot start a process: {error}"),
+            }
+        }
+    }
+
     /// Removes what this user's killed runs have left. What cannot be removed is logged.
     pub fn clear_abandoned() {
         let entries = places().into_iter().flat_map(fs::read_dir).flatten().flatten();

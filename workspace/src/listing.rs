@@ -82,6 +82,10 @@ impl Listing {
         self.0 = lines;
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -16,6 +16,9 @@ const FOREVER: Duration = Duration::from_secs(1 << 31);
 const FOPEN_DIRECT_IO: u32 = 1 << 0;
 const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 
+const O_ACCMODE: u32 = 3;
+const O_WRONLY: u32 = 1;
+
 const ASYNC_READ: u32 = 1 << 0;
 const BIG_WRITES: u32 = 1 << 5;
 const DONT_MASK: u32 = 1 << 6;
@@ -52,6 +55,9 @@ pub trait KernelCache: Send + Sync {
 
     /// Has the kernel send what was written to `range`, which may end at `u64::MAX`.
     fn flush(&self, id: NodeId, range: Range<u64>) -> io::Result<()>;
+
+    /// Has it drop the pages of `range`. It first sends those that were written to.
+    fn drop_pages(&self, id: NodeId, range: Range<u64>) -> io::Result<()>;
 }
 
 impl Client {
@@ -119,6 +125,12 @@ impl Handlers {
             return Err(Errno::NOSYS.into());
         }
         self.open_flags(request.kind, request.node).map(Reply::Opened)
+    }
+
+    /// For a file that Linux creates and opens with `flags`. `uncached` says why some bypass the cache.
+    pub(super) fn flags_for_creator(&self, flags: u32) -> u32 {
+        let is_uncached = flags & O_ACCMODE == O_WRONLY && !self.writeback;
+        FOPEN_KEEP_CACHE | if is_uncached { FOPEN_DIRECT_IO } else { 0 }
     }
 
     pub(super) fn open_flags(&self, kind: Kind, id: NodeId) -> Result<u32> {

@@ -46,7 +46,7 @@ impl Handlers {
         write: &Write,
         payload: &mut dyn Payload,
     ) -> Result<Reply> {
-        let (id, &Write { mut offset, write_flags, flags }) = (request.node, write);
+        let (id, &Write { mut offset, write_flags, flags, is_uncached }) = (request.node, write);
         if write_flags & WRITE_CACHE != 0 {
             // Pages of the cache must arrive whatever becomes of the process that sent them.
             work_for(None);
@@ -54,11 +54,27 @@ impl Handlers {
             offset = self.overlay.true_end(id, offset)?;
         }
         let unprivileged = (write_flags & WRITE_KILL_SUIDGID != 0).then(|| self.writer(request));
-        let count = self
-            .overlay
-            .write_with(id, unprivileged.as_ref(), |file| payload.write(file, offset))?;
+        let range = offset..offset.saturating_add(payload.data().map_or(0, <[u8]>::len) as u64);
+        let _under_way = is_uncached.then(|| self.uncached_writes.begin(id, range.clone()));
+        // Before a write through its cache, the client does this itself.
+        if is_uncached && self.overlay.has_capability(id)? {
+            self.overlay.remove_xattr(id, "security.capability".as_ref())?;
+        }
+        let count = self.overlay.write_with(id, unprivileged.as_ref(), |file| {
+            match payload.data().filter(|_| write_flags & WRITE_CACHE != 0) {
+                Some(pages) => self.uncached_writes.write_around((id, file), offset, pages),
+                None => payload.write(file, offset),
+            }
+        })?;
+        if let Some(cache) = self.client.kernel_cache().filter(|_| is_uncached)
+            && self.overlay.was_read(id)
+        {
+            cache.drop_pages(id, range)?;
+        }
         // The client sends an `FSYNC` after a write through its cache, but not after a direct one.
-        if flags & O_DSYNC != 0 && (flags & O_DIRECT != 0 || !self.client.caches_data()) {
+        if flags & O_DSYNC != 0
+            && (flags & O_DIRECT != 0 || is_uncached || !self.client.caches_data())
+        {
             self.overlay.sync(id, flags & O_SYNC == 0)?;
         }
         Ok(Reply::Written(count as u32))

@@ -9,6 +9,7 @@ mod data;
 mod failures;
 mod names;
 mod seek;
+mod uncached;
 
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use attributes::CapabilityRemoval;
 pub(crate) use cache::POSIX_ACL;
 pub use cache::{Cache, KernelCache};
 use failures::Failures;
+use uncached::UncachedWrites;
 
 /// Whom the handlers serve.
 pub enum Client {
@@ -46,6 +48,7 @@ pub struct Handlers {
     requests: Requests,
     failures: Failures,
     capability_removal: CapabilityRemoval,
+    uncached_writes: UncachedWrites,
 }
 
 impl Handlers {
@@ -60,6 +63,7 @@ impl Handlers {
             requests: Requests::default(),
             failures: Failures::default(),
             capability_removal: CapabilityRemoval::default(),
+            uncached_writes: UncachedWrites::default(),
         }
     }
 
@@ -130,7 +134,7 @@ impl Handlers {
             Mkdir { name, mode, umask } => self.mkdir(request, &name, mode, umask),
             Symlink { name, target } => self.symlink(request, &name, &target),
             Link { file, name } => self.add(|| overlay.link(file, node, &name)).map(Reply::Entry),
-            Create { name, mode, umask } => self.create(request, &name, mode, umask),
+            Create { name, mode, umask, flags } => self.create(request, &name, mode, umask, flags),
             TmpFile { mode, umask } => self.tmpfile(request, mode, umask),
             Unlink(name) => overlay.unlink(node, &name).map(done),
             Rmdir(name) => overlay.remove_dir(node, &name).map(done),

@@ -39,13 +39,7 @@ impl Handlers {
         let kind = FileKind::from_mode(mode).filter(|&kind| kind != FileKind::Symlink);
         let mut file = new_file(kind.ok_or(Errno::INVAL)?, mode, umask);
         file.rdev = rdev;
-        match self.make(request, name, &file) {
-            // A live lower has just got the name. This makes the kernel look it up and open it.
-            Err(error) if error.is(Errno::EXIST) && self.has_live_lowers => {
-                Err(Errno::STALE.into())
-            }
-            made => made.map(Reply::Entry),
-        }
+        self.make_to_open(request, name, &file).map(Reply::Entry)
     }
 
     pub(super) fn mkdir(
@@ -64,19 +58,24 @@ impl Handlers {
         self.make(request, name, &file).map(Reply::Entry)
     }
 
-    /// Only for a client that opens files: its `OPEN` would fail where the new mode forbids it.
-    /// Any other then sends `MKNOD`, which no `RELEASE` follows.
+    /// A guest that opens no files is declined, and sends `MKNOD`, which no `RELEASE` follows.
     pub(super) fn create(
         &self,
         request: &Request,
         name: &OsStr,
         mode: u32,
         umask: u32,
+        flags: u32,
     ) -> Result<Reply> {
-        if self.client.declines(Kind::Open) {
-            return Err(Errno::NOSYS.into());
+        let file = new_file(FileKind::File, mode, umask);
+        match self.client {
+            Client::Linux(_) => {
+                let entry = self.make_to_open(request, name, &file)?;
+                Ok(Reply::Created(entry, self.flags_for_creator(flags)))
+            }
+            _ if self.client.declines(Kind::Open) => Err(Errno::NOSYS.into()),
+            _ => self.created(self.make(request, name, &file)?),
         }
-        self.created(self.make(request, name, &new_file(FileKind::File, mode, umask))?)
     }
 
     pub(super) fn tmpfile(&self, request: &Request, mode: u32, umask: u32) -> Result<Reply> {
@@ -118,11 +117,21 @@ impl Handlers {
         if is_empty {
             listed?;
         }
-        Ok(Reply::Listed)
+        Ok(Reply::Listed { is_at_end: is_empty })
     }
 
     fn make(&self, request: &Request, name: &OsStr, file: &NewFile<'_>) -> Result<Entry> {
         self.add(|| self.overlay.create(request.node, name, file, &request.caller))
+    }
+
+    fn make_to_open(&self, request: &Request, name: &OsStr, file: &NewFile<'_>) -> Result<Entry> {
+        match self.make(request, name, file) {
+            // A live lower has just got the name. This makes the kernel look it up and open it.
+            Err(error) if error.is(Errno::EXIST) && self.has_live_lowers => {
+                Err(Errno::STALE.into())
+            }
+            made => made,
+        }
     }
 
     /// Changes nothing unless the client can be given the node.

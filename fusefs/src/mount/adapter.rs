@@ -12,12 +12,12 @@ use super::read::LARGE_READ;
 use super::reply::Answer;
 use crate::handlers::{Client, Handlers};
 use crate::portable::{Platform, Portable};
-use crate::protocol::{Kind, Operation, Payload, Request};
+use crate::protocol::{Kind, Operation, Payload, Request, Write};
 use crate::sys;
 use crate::workers::{WORKERS, Workers};
 
 /// Each backlog takes a worker too, and the rest are for reads.
-const MOST_CHANGES: usize = WORKERS - 3;
+const MOST_CHANGES: usize = WORKERS - 4;
 
 pub(super) struct Adapter {
     overlay: Arc<Overlay>,
@@ -28,6 +28,8 @@ pub(super) struct Adapter {
     seeks: Backlog,
     /// Changes that wait for a job, or for one long copy-up, must leave workers for the reads.
     changes: Backlog,
+    /// Requests that wait for a listing, which needs a worker too.
+    scans: Backlog,
     /// Each change that has a worker to itself holds a clone.
     changing: Arc<()>,
 }
@@ -48,8 +50,8 @@ impl Adapter {
             Client::Linux(invalidations)
         };
         let handlers = Handlers::new(overlay.clone(), config, client);
-        let (seeks, changes, changing) = Default::default();
-        Self { overlay, handlers, checks_permissions, workers, seeks, changes, changing }
+        let (seeks, changes, scans, changing) = Default::default();
+        Self { overlay, handlers, checks_permissions, workers, seeks, changes, scans, changing }
     }
 
     pub(super) fn serve(
@@ -79,9 +81,24 @@ impl Adapter {
         let share = kind.is_change().then(|| self.changing.clone());
         let must_wait =
             |share| Arc::strong_count(share) > MOST_CHANGES || self.overlay.holds_changes();
+        if let Some(wait) =
+            self.workers.as_ref().and_then(|workers| workers.listing_before(&request))
+        {
+            let answer = move |adapter: &Self| {
+                wait();
+                adapter.answer(&request, operation, &[], reply);
+            };
+            return self.scans.add(self, Box::new(answer));
+        }
         let backlog = match operation {
             Operation::Lseek { offset, whence }
                 if self.handlers.may_meet_hole(node, offset, whence) =>
+            {
+                &self.seeks
+            }
+            // It may wait for pages too, which would be behind it among the changes.
+            Operation::Write(Write { is_uncached: true, .. })
+                if share.as_ref().is_some_and(must_wait) =>
             {
                 &self.seeks
             }
@@ -111,7 +128,14 @@ impl Adapter {
         let workers = self.workers.as_ref().filter(|_| !is_draining());
         workers.inspect(|workers| workers.begin(kind));
         let payload: &mut dyn Payload = if kind == Kind::Write { &mut data } else { &mut reply };
-        let outcome = handlers.serve(request, || handlers.handle(request, operation, payload));
+        let is_first_read = matches!(operation, Operation::Read { offset: 0, .. });
+        let outcome = handlers.serve(request, || {
+            let mut outcome = handlers.handle(request, operation, payload);
+            if let Some(workers) = &self.workers {
+                workers.before_reply(request, is_first_read, outcome.as_mut().ok())?;
+            }
+            outcome
+        });
         let send = move || reply.send(outcome.map_err(sys::errno));
         match workers {
             Some(workers) => workers.end(kind, waiter, send),

@@ -11,6 +11,7 @@ use plyfs_overlay::{AttributeChange, NodeId};
 use super::adapter::Adapter;
 use super::convert::new_time;
 use super::read::Reading;
+use super::reply::UNCACHED;
 use crate::handlers::POSIX_ACL;
 use crate::protocol::{Bytes, LARGEST_DATA, MOST_IN_BACKGROUND, Operation, Write};
 use crate::sys;
@@ -141,12 +142,13 @@ impl Filesystem for Adapter {
         name: &OsStr,
         mode: u32,
         umask: u32,
-        _: i32,
+        flags: i32,
         _: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.serve(sent, dir, Operation::Create { name: name.into(), mode, umask }, reply);
+        let (name, flags) = (name.into(), sys::open_flags(flags));
+        self.serve(sent, dir, Operation::Create { name, mode, umask, flags }, reply);
     }
 
     fn tmpfile(
@@ -261,7 +263,7 @@ impl Filesystem for Adapter {
         &self,
         sent: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
         data: &[u8],
         how: WriteFlags,
@@ -269,7 +271,9 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let write = Write { offset, write_flags: how.bits(), flags: sys::open_flags(flags.0) };
+        let (write_flags, flags) = (how.bits(), sys::open_flags(flags.0));
+        let is_uncached = handle == UNCACHED && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let write = Write { offset, write_flags, flags, is_uncached };
         self.serve_with(sent, ino, Operation::Write(write), data, reply);
     }
 

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
@@ -16,6 +16,7 @@ use plyfs_overlay::{Config, NodeId, Overlay, PORTABLE, Stale};
 
 use super::backlog::is_draining;
 use crate::handlers::KernelCache;
+use crate::workers::Workers;
 
 /// The longest that a request waits for an invalidation, which may be waiting for that request.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -45,6 +46,8 @@ pub(super) struct Invalidations {
     /// Set once mounted.
     notifier: OnceLock<Notifier>,
     is_live: bool,
+    /// Weak, since they hold the overlay, which holds this.
+    workers: OnceLock<Weak<Workers>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -91,9 +94,15 @@ impl State {
 
 impl Invalidations {
     pub(super) fn new(config: &Config) -> Arc<Self> {
-        let (notifier, state, changed) = Default::default();
+        let (notifier, workers, state, changed) = Default::default();
         // The portable mode has the kernel keep nothing for long, and starts no threads.
-        Arc::new(Self { notifier, is_live: config.live_lowers && !PORTABLE, state, changed })
+        Arc::new(Self {
+            notifier,
+            is_live: config.live_lowers && !PORTABLE,
+            workers,
+            state,
+            changed,
+        })
     }
 
     /// From here on the kernel hears what goes stale in `overlay`, if it can use that.
@@ -105,8 +114,15 @@ impl Invalidations {
         }
     }
 
+    /// Keeps what `workers` push from arriving after it has gone stale.
+    pub(super) fn heed(&self, workers: &Arc<Workers>) {
+        self.workers.get_or_init(|| Arc::downgrade(workers));
+    }
+
     fn add(&self, notifier: &Notifier, id: NodeId, stale: Stale<'_>) {
-        if !self.is_live || stale == Stale::Listing {
+        if !self.is_live && stale == Stale::Data {
+            return self.drop_data(notifier, id);
+        } else if !self.is_live || stale == Stale::Listing {
             return invalidate(notifier, id, stale);
         }
         let (mut state, now) = (self.state.lock(), Instant::now());
@@ -123,6 +139,11 @@ impl Invalidations {
             },
         }
         self.changed.notify_all();
+    }
+
+    fn drop_data(&self, notifier: &Notifier, id: NodeId) {
+        self.workers.get().and_then(Weak::upgrade).inspect(|workers| workers.end_push(id));
+        invalidate(notifier, id, Stale::Data);
     }
 
     /// Returns whether the pages that are due to be dropped have been.
@@ -150,7 +171,9 @@ impl Invalidations {
         };
         std::thread::scope(|scope| {
             let outcome = (named("watcher").spawn_scoped(scope, follow))
-                .and_then(|_| named("pages").spawn_scoped(scope, || self.drop_pages(notifier)))
+                .and_then(|_| {
+                    named("pages").spawn_scoped(scope, || self.drop_stale_pages(notifier))
+                })
                 .and_then(|_| named("names").spawn_scoped(scope, || self.drop_names(notifier)))
                 .and_then(|_| session());
             overlay.stop_following();
@@ -177,7 +200,7 @@ impl Invalidations {
 
     /// Apart from the names, which wait for lookups that may be waiting for this.
     #[cfg(target_os = "linux")]
-    fn drop_pages(&self, notifier: &Notifier) {
+    fn drop_stale_pages(&self, notifier: &Notifier) {
         let mut state = self.state.lock();
         while !state.is_stopped {
             let now = Instant::now();
@@ -195,7 +218,7 @@ impl Invalidations {
                 }
                 state.files.remove(&id);
                 state.dropping = Some(id);
-                MutexGuard::unlocked(&mut state, || invalidate(notifier, id, Stale::Data));
+                MutexGuard::unlocked(&mut state, || self.drop_data(notifier, id));
                 state.dropping = None;
                 self.changed.notify_all();
             } else {
@@ -242,8 +265,13 @@ impl KernelCache for Invalidations {
 
     /// Dropping its pages makes Linux send them. Only the worker at a backlog may wait for that.
     fn flush(&self, id: NodeId, range: Range<u64>) -> std::io::Result<()> {
-        let can_flush = cfg!(target_os = "linux") && is_draining() && !range.is_empty();
-        let Some(notifier) = self.notifier.get().filter(|_| can_flush) else { return Ok(()) };
+        if cfg!(target_os = "linux") && is_draining() { self.drop_pages(id, range) } else { Ok(()) }
+    }
+
+    fn drop_pages(&self, id: NodeId, range: Range<u64>) -> std::io::Result<()> {
+        let Some(notifier) = self.notifier.get().filter(|_| !range.is_empty()) else {
+            return Ok(());
+        };
         // A length of 0 stands for all the rest.
         let length = if range.end == u64::MAX { 0 } else { range.end - range.start };
         notifier.inval_inode(INodeNo(id.0), range.start as i64, length as i64)

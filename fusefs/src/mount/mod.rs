@@ -48,7 +48,7 @@ impl Mount {
     /// But where [`PORTABLE`] holds, serving starts here, and the process must not fork any more.
     pub fn new(overlay: Arc<Overlay>, config: &Config, mountpoint: &Path) -> io::Result<Self> {
         let options = session_config(config, &overlay);
-        Self::start(overlay, config, |adapter| Session::new(adapter, mountpoint, &options))
+        Self::start(overlay, config, None, |adapter| Session::new(adapter, mountpoint, &options))
     }
 
     /// As [`new`](Self::new), for a mount that another process has made with
@@ -60,7 +60,9 @@ impl Mount {
         connection: std::os::fd::OwnedFd,
     ) -> io::Result<Self> {
         let options = session_config(config, &overlay);
-        Self::start(overlay, config, |adapter| {
+        // A live folder's view lies over that folder.
+        let shown_at = config.lowers.first().filter(|_| config.live_lowers);
+        Self::start(overlay, config, shown_at.map(AsRef::as_ref), |adapter| {
             Session::from_fd(adapter, connection, SessionACL::All, options)
         })
     }
@@ -68,6 +70,7 @@ impl Mount {
     fn start(
         overlay: Arc<Overlay>,
         config: &Config,
+        #[cfg_attr(target_os = "macos", expect(unused_variables))] shown_at: Option<&Path>,
         open_session: impl FnOnce(Adapter) -> io::Result<Session<Adapter>>,
     ) -> io::Result<Self> {
         sys::keep_large_buffers_lazy();
@@ -81,9 +84,12 @@ impl Mount {
         };
         #[cfg(target_os = "linux")]
         if !PORTABLE {
-            let workers = Arc::new(crate::workers::Workers::new(overlay.clone()));
+            let workers = Arc::new(crate::workers::Workers::new(overlay.clone(), shown_at)?);
             let (session, requests) = start(Some(workers.clone()))?;
-            workers.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?);
+            invalidations.heed(&workers);
+            // Under `writeback` the kernel may hold written pages of which the server knows nothing.
+            let notifier = Some(session.notifier()).filter(|_| !config.writeback);
+            workers.attach(std::os::fd::AsFd::as_fd(&session).try_clone_to_owned()?, notifier);
             let session = Life::Waiting(session.into(), workers, overlay, invalidations);
             return Ok(Self { session, requests });
         }
@@ -101,7 +107,9 @@ impl Mount {
         match self.session {
             #[cfg(target_os = "linux")]
             Life::Waiting(session, workers, overlay, invalidations) => {
-                invalidations.during(&overlay, || workers.supervise(|| session.run()))
+                let served = invalidations.during(&overlay, || workers.supervise(|| session.run()));
+                tracing::info!("requests: {:?}", self.requests.snapshot());
+                served
             }
             Life::Running(session) => session.join(),
         }

@@ -12,6 +12,9 @@ use super::convert::{attr, blank_attr};
 use crate::protocol::{Entry, Listed, Payload, Reply};
 use crate::sys;
 
+/// The handle of every open file that is written past the cache. All others have 0.
+pub(super) const UNCACHED: FileHandle = FileHandle(1);
+
 /// One of fuser's means to reply.
 pub(super) trait Answer: Payload + Send + 'static {
     fn send(self, outcome: Result<Reply, Errno>);
@@ -43,7 +46,9 @@ answers! { to:
         Reply::Created(node, flags) => {
             let (attr, attr_ttl, generation) = parts(&node);
             let flags = FopenFlags::from_bits_retain(flags);
-            to.created_with_ttls(&attr_ttl, &node.name_ttl, &attr, generation, FileHandle(0), flags)
+            let is_uncached = flags.contains(FopenFlags::FOPEN_DIRECT_IO);
+            let handle = if is_uncached { UNCACHED } else { FileHandle(0) };
+            to.created_with_ttls(&attr_ttl, &node.name_ttl, &attr, generation, handle, flags)
         },
     }
     ReplyData { Reply::Bytes(bytes) => to.data(&bytes.0), }
@@ -89,6 +94,10 @@ impl Payload for () {}
 impl Payload for &[u8] {
     fn write(&mut self, file: BorrowedFd<'_>, offset: u64) -> io::Result<usize> {
         Ok(retry_on_intr(|| pwrite(file, self, offset))?)
+    }
+
+    fn data(&self) -> Option<&[u8]> {
+        Some(self)
     }
 }
 

@@ -24,8 +24,10 @@ pub enum Reply {
     Size(u32),
     /// So many bytes are in the [`Payload`].
     Read(usize),
-    /// The entries are in the [`Payload`].
-    Listed,
+    /// The entries are in the [`Payload`], unless there are no more.
+    Listed {
+        is_at_end: bool,
+    },
     Written(u32),
     Offset(u64),
     Space(Space),
@@ -62,6 +64,11 @@ pub trait Payload {
     /// Writes the request's data to `file`.
     fn write(&mut self, _file: BorrowedFd<'_>, _offset: u64) -> io::Result<usize> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The request's data, if it is in one piece.
+    fn data(&self) -> Option<&[u8]> {
+        None
     }
 
     /// Adds a name to the reply, with its node if the client can take that.

@@ -74,7 +74,7 @@ operations! {
     28, "readdir" => ReadDir { position: u64 };
     30, "fsyncdir" => FsyncDir { data_only: bool };
     34, "access" => Access { mask: u32 };
-    35, "create" => Create { name: OsString, mode: u32, umask: u32 };
+    35, "create" => Create { name: OsString, mode: u32, umask: u32, flags: u32 };
     38, "destroy" => Destroy;
     39, "ioctl" => Ioctl;
     43, "fallocate" => Fallocate { offset: u64, length: u64, mode: u32 };
@@ -108,6 +108,8 @@ pub struct Write {
     pub write_flags: u32,
     /// Those that the file was opened with.
     pub flags: u32,
+    /// Whether `CREATE` has told the client to write past its cache, which others may be using.
+    pub is_uncached: bool,
 }
 
 /// Contents, which the log does not show.

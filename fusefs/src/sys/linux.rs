@@ -103,6 +103,15 @@ pub(crate) fn keep_large_buffers_lazy() {
     }
 }
 
+/// Gives this thread an empty descriptor table of its own. It must use no descriptor from before.
+pub(crate) fn leave_descriptors() -> io::Result<()> {
+    // SAFETY: the call takes no pointer, and closes nothing for the other threads.
+    match unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct ThreadId(Pid);
 

@@ -4,25 +4,33 @@
 //! reply it looks for the next request for a moment before it sleeps, unless it shares the caller's
 //! core (see `reply`). The others are parked until requests queue up or one takes long.
 
+mod lister;
+mod next_files;
+mod push;
 mod readahead;
 mod reply;
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use fuser::Notifier;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use plyfs_overlay::{Overlay, catch_panic};
+use plyfs_overlay::{NodeId, Overlay, catch_panic};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::protocol::Kind;
+use crate::protocol::{Kind, Reply, Request};
+use lister::Lister;
 use readahead::ReadAhead;
 use reply::Replier;
 
 /// How many requests can be slow at once before the rest must wait.
 pub(crate) const WORKERS: usize = 16;
+/// The kernel takes in one listing while the server makes the next.
+const LISTERS: usize = 2;
 
 /// How long a request may keep the others waiting before another worker is called.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -39,6 +47,7 @@ pub(crate) struct Workers {
     device: OnceLock<OwnedFd>,
     replier: Replier,
     readahead: ReadAhead,
+    lister: Option<Arc<Lister>>,
     pool: Mutex<Pool>,
     parked: Condvar,
     supervisor: Condvar,
@@ -104,20 +113,64 @@ impl Spin {
 }
 
 impl Workers {
-    pub(crate) fn new(overlay: Arc<Overlay>) -> Self {
+    /// Directories are listed ahead only if it is known where all callers see the mount.
+    pub(crate) fn new(overlay: Arc<Overlay>, shown_at: Option<&Path>) -> io::Result<Self> {
         let (device, pool, parked, supervisor) = Default::default();
-        Self {
+        Ok(Self {
             device,
             replier: Replier::new(),
-            readahead: ReadAhead::new(overlay),
+            lister: shown_at.map(|mountpoint| Lister::new(overlay.clone(), mountpoint.into())),
+            readahead: ReadAhead::new(overlay)?,
             pool,
             parked,
             supervisor,
-        }
+        })
     }
 
-    pub(crate) fn attach(&self, device: OwnedFd) {
+    /// Files are pushed only if there is a `notifier`.
+    pub(crate) fn attach(&self, device: OwnedFd, notifier: Option<Notifier>) {
         self.device.get_or_init(|| device);
+        notifier.into_iter().for_each(|notifier| self.readahead.pusher.connect(notifier));
+    }
+
+    /// If `request` is to wait for a listing, starts that and returns the means to wait.
+    pub(crate) fn listing_before(&self, request: &Request) -> Option<impl FnOnce() + Send + use<>> {
+        let lister = self.lister.as_ref().filter(|_| request.kind == Kind::GetAttr)?;
+        let (dir, lister) = (lister.start_for(request)?, lister.clone());
+        Some(move || lister.wait_for(dir))
+    }
+
+    /// Ends any push that the answer would make unsafe, and learns what the caller will need next.
+    pub(crate) fn before_reply(
+        &self,
+        request: &Request,
+        is_first_read: bool,
+        reply: Option<&mut Reply>,
+    ) -> io::Result<()> {
+        match request.kind {
+            Kind::GetAttr => {}
+            Kind::SetAttr => self.end_push(request.node),
+            _ => self.readahead.pusher.interrupt(request.node)?,
+        }
+        match (request.kind, reply, &self.lister) {
+            (Kind::Lookup, Some(Reply::Entry(found)), Some(lister)) => {
+                lister.note_lookup(request, found)
+            }
+            (Kind::Read, _, lister) if is_first_read => {
+                lister.iter().for_each(|lister| lister.note_read());
+                self.readahead.note_read(request.node);
+            }
+            (_, Some(Reply::Listed { is_at_end: true }), _) => {
+                self.readahead.note_listing(request.node)
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Waits until `id` is not being pushed. None of its pages may be locked.
+    pub(crate) fn end_push(&self, id: NodeId) {
+        self.readahead.pusher.wait_for(id);
     }
 
     /// Runs `session`, whose workers call [`begin`](Self::begin) and [`end`](Self::end).
@@ -134,7 +187,12 @@ impl Workers {
                         restart_on_panic(|| self.readahead.run(&self.replier))
                     })
                 })
-                .and_then(|_| session());
+                .and_then(|_| {
+                    for lister in self.lister.iter().cycle().take(LISTERS) {
+                        named("lister").spawn_scoped(scope, || lister.run())?;
+                    }
+                    session()
+                });
             self.stop();
             outcome
         })
@@ -177,7 +235,7 @@ impl Workers {
             reply();
             self.replier.is_following()
         } else if self.replier.follows(caller) {
-            self.readahead.wake();
+            self.readahead.note_reply();
             self.replier.deliver(reply)
         } else {
             reply();
@@ -257,6 +315,7 @@ impl Workers {
         self.pool.lock().stopped = true;
         self.replier.stop();
         self.readahead.stop();
+        self.lister.iter().for_each(|lister| lister.stop());
         self.parked.notify_all();
         self.supervisor.notify_all();
     }

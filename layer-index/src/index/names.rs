@@ -68,8 +68,12 @@ impl Index {
 
     /// Whether [`names`](Self::names) yields `name`.
     pub fn lists(&self, dir: &Entry, name: &OsStr) -> Result<bool> {
-        let listing = self.listing(as_dir(dir)?)?.ok_or(Errno::ACCESS)?;
-        Ok(listing.positions(name).next().is_some())
+        Ok(self.position(dir, name)?.is_some())
+    }
+
+    /// The position with which [`names`](Self::names) yields `name`.
+    pub fn position(&self, dir: &Entry, name: &OsStr) -> Result<Option<u32>> {
+        Ok(self.listing(as_dir(dir)?)?.ok_or(Errno::ACCESS)?.positions(name).next())
     }
 
     /// The names that the first `layers` have in `dir`, in no order and perhaps repeated.

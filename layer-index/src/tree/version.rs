@@ -15,7 +15,8 @@ pub struct Version {
     /// The length in bytes.
     pub size: u64,
     mtime: Timestamp,
-    ctime: Timestamp,
+    /// When the file or its attributes last changed.
+    pub ctime: Timestamp,
 }
 
 impl From<&Metadata> for Version {

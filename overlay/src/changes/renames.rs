@@ -57,7 +57,8 @@ impl ChangeSet<'_> {
                 Err(error) if error.is(Errno::ACCESS) || error.is(Errno::NOTSUP) => Ok(None),
                 other => other,
             };
-        if new.entry.layer() >= self.top {
+        let has_none = || self.after.xattr_names(&new.entry).is_ok_and(|names| names.is_empty());
+        if new.entry.layer() >= self.top || has_none() {
             return Ok(None);
         }
         Ok(match marker(REDIRECT)?.as_deref().and_then(Redirect::parse) {

@@ -29,6 +29,8 @@ pub(crate) struct Node {
     pub(crate) copying: Mutex<()>,
     /// The client has appended where a live lower file no longer ended.
     pub(crate) size_was_stale: AtomicBool,
+    /// The client may have some of the file's data in its cache, or be about to write to it.
+    pub(crate) data_is_out: AtomicBool,
     state: Mutex<State>,
     directory: Option<Box<Directory>>,
 }
@@ -67,6 +69,7 @@ impl Node {
             references: AtomicU32::new(0),
             copying: Mutex::new(()),
             size_was_stale: AtomicBool::new(false),
+            data_is_out: AtomicBool::new(false),
             state: Mutex::new(State::new(ino, backing)),
             directory: (kind == FileKind::Directory).then(Box::default),
         })
@@ -191,6 +194,10 @@ impl Node {
             *place = Place { parent, name };
         }
         Ok(())
+    }
+
+    pub(crate) fn known_count(&self) -> usize {
+        self.directory.as_ref().map_or(0, |directory| directory.children.lock().len())
     }
 
     pub(crate) fn known_children(&self) -> Vec<(Name, Arc<Node>)> {

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use plyfs_host::{Access, Contents, Handle, Object};
 use plyfs_layer_index::Result;
@@ -47,6 +48,11 @@ impl Overlay {
         let (_request, node) = self.start_read(id)?;
         let count = self.contents_for_client(&node)?.read_with(offset, length, read)?;
         self.tree.check_after_read(&node).map(|()| count)
+    }
+
+    /// Whether the client has read from the file, and so may have pages of it in its cache.
+    pub fn was_read(&self, id: NodeId) -> bool {
+        self.tree.inodes.get(id).is_ok_and(|node| node.data_is_out.load(SeqCst))
     }
 
     /// Writes `data` at `offset` and returns how much of it fitted. A write by `unprivileged`
@@ -122,7 +128,8 @@ impl Overlay {
         })
     }
 
-    fn contents_for_client(&self, node: &Arc<Node>) -> Result<Contents> {
+    pub(super) fn contents_for_client(&self, node: &Arc<Node>) -> Result<Contents> {
+        node.data_is_out.store(true, SeqCst);
         let lower = node.visible_lower();
         lower.map_or(Ok(()), |lower| self.recorder.note_read(&lower))?;
         self.tree.contents(node)

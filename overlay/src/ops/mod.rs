@@ -5,6 +5,7 @@
 mod attributes;
 mod create;
 mod data;
+mod guesses;
 mod lookup;
 mod lowers;
 mod read_ahead;
@@ -18,6 +19,7 @@ mod xattr;
 
 pub use self::create::NewFile;
 pub use self::data::Seek;
+pub use self::guesses::ReadOrder;
 pub use self::read_dir::DirEntry;
 pub use self::rename::RenameMode;
 pub use self::statfs::Space;

@@ -41,7 +41,10 @@ impl Overlay {
             loop {
                 let node = self.tree.child(&parent, name)?.ok_or(Errno::NOENT)?;
                 writer.check_may_lose_name(&parent, name, &node)?;
-                writer.check_removable(&node, removal)?;
+                // With nothing to copy up first, the look under the lock is enough.
+                if !(matches!(removal, Removal::RemoveDir) && node.is_dir() && parent.has_upper()) {
+                    writer.check_removable(&node, removal)?;
+                }
                 writer.prepare_removal(&node)?;
                 writer.copy_up(&parent, Need::Attributes)?;
                 let locked = self.tree.lock([&parent, &node])?;

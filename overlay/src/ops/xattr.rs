@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::SeqCst;
 
 use plyfs_host::{Access, Handle, NO_XATTR, Object};
 use plyfs_layer_index::Result;
@@ -11,7 +12,7 @@ use rustix::fs::XattrFlags;
 use crate::copy_up::{Need, Writer};
 use crate::inode::{Node, NodeId};
 use crate::overlay::Overlay;
-use crate::posix::{Caller, SETGID, acl, affects_access};
+use crate::posix::{CAPABILITY, Caller, SETGID, acl, affects_access};
 
 /// Whether an attribute that is being set may exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +28,12 @@ pub enum XattrMode {
 impl Overlay {
     /// The value of an attribute, if the file has it.
     pub fn xattr(&self, id: NodeId, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        self.tree.require_xattr_support(name)?;
         let (_request, node) = self.start_read(id)?;
+        // Linux asks this before it first writes to a file through its cache.
+        if name == CAPABILITY && !node.has_upper() {
+            node.data_is_out.store(true, SeqCst);
+        }
+        self.tree.require_xattr_support(name)?;
         let Some(mut value) = self.tree.xattr_of(&node, name)? else { return Ok(None) };
         // The real file under a stored mode may give its owner more.
         let has_other_mode =
@@ -37,6 +42,12 @@ impl Overlay {
             acl::set_owner_entry(&mut value, self.tree.metadata_of(&node)?.permissions);
         }
         Ok(Some(self.tree.policy.ids.shown_xattr(name, self.tree.nameable_xattr(name, value))))
+    }
+
+    /// Whether the file has a capability, which a write takes away.
+    pub fn has_capability(&self, id: NodeId) -> Result<bool> {
+        let (_request, node) = self.start_read(id)?;
+        Ok(self.tree.xattr_of(&node, CAPABILITY.as_ref())?.is_some())
     }
 
     /// The names of the attributes that `caller` may know of.

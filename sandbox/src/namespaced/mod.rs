@@ -44,8 +44,12 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn run(self, meanwhile: impl FnOnce()) -> Result<Ending> {
+    pub(crate) fn run(mut self, meanwhile: impl FnOnce()) -> Result<Ending> {
         let ending = self.builder.supervise(meanwhile);
+        // The server is told first that the view has gone. Emptying the kernel's cache takes longer.
+        if ending.is_ok() && self.server.is_some() && !self.kernel_writes {
+            self.builder.leave();
+        }
         drop(self.builder);
         self.server.map_or(Ok(()), Server::finish)?;
         ending

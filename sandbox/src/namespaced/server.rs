@@ -73,7 +73,12 @@ fn serve(view: View<'_>, open: OpenOverlay, builder: &Channel) -> Result<()> {
     let connect = |(config, connection): (&Config, _)| {
         refuse_if_mounted(config)?;
         let config = for_view(config, view);
-        Ok(Mount::on_connection(Arc::new(open(&config)?), &config, connection)?)
+        let overlay = Arc::new(open(&config)?);
+        if config.discards {
+            // Nobody needs this upper tidy or unlocked, so nobody need wait while each node is freed.
+            std::mem::forget(overlay.clone());
+        }
+        Ok(Mount::on_connection(overlay, &config, connection)?)
     };
     let mounts: Result<Vec<_>> =
         view.overlays().into_iter().zip(connections).map(connect).collect();

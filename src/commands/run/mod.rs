@@ -30,6 +30,9 @@ use summary::Fate;
 /// The exit status when plyfs itself fails, as with env(1) and timeout(1).
 pub(crate) const OWN_FAILURE: u8 = 125;
 
+/// So many are removed in about the time that it takes to leave that to another process.
+const FEW_CHANGES: usize = 32;
+
 #[derive(Args)]
 pub(crate) struct RunArgs {
     #[command(flatten)]
@@ -97,7 +100,13 @@ pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
     } else {
         let fate = request.config.upper.as_deref().map_or(Fate::Discarded, Fate::Kept);
         match layout.held().list() {
-            Ok(changes) => summary::print(&changes, fate, format),
+            Ok(changes) => {
+                summary::print(&changes, fate, format);
+                if layout.is_temporary && changes.len() > FEW_CHANGES {
+                    layout.scratch.remove_later();
+                    return Ok(sandbox::exit_like(status));
+                }
+            }
             // The command's status matters more than the list.
             Err(error) => output::note(format_args!("cannot list the changes: {error:#}")),
         }

@@ -13,8 +13,9 @@ mount -t tmpfs tmpfs memory
 cp -r top base merged memory
 cd memory || exit
 
+# Only some kernels send a RELEASE after a CREATE, and nobody waits for it.
 total_requests() {
-    status_of merged '[.requests[]] | add // 0'
+    status_of merged '[.requests | del(.release)[]] | add // 0'
 }
 
 # Those that wait or get memory are left out, and with them the two that carry each request.
@@ -80,8 +81,9 @@ test_of_writing() { # as userns
     lower_files
     serve_traced
     mkdir merged/new
-    # LOOKUP: statx. MKNOD: statx, open, fstat. GETXATTR: none. WRITE: pwrite.
-    costs 4 5 each 'POSIX::write(POSIX::creat("merged/new/$_", 0644), "x", 1) == 1 or die'
+    # LOOKUP: statx. CREATE: statx, open, fstat. Two WRITEs, though each ends within a page: pwrite.
+    costs 4 6 each 'my $new = POSIX::creat("merged/new/$_", 0644);
+        POSIX::write($new, "x" x 10240, 10240) == 10240 or die for 1, 2'
     # One WRITE and one pwrite.
     costs 1 1 each 'POSIX::write(POSIX::open("merged/new/1", O_WRONLY), "y", 1) == 1 or die'
     # LOOKUP: statx. RENAME: statx of the new name, twice, and the rename.

@@ -38,8 +38,8 @@ impl Message<'_> {
             Kind::Symlink => Operation::Symlink { name: self.text()?, target: self.text()? },
             Kind::Link => Operation::Link { file: NodeId(self.take()?), name: self.text()? },
             Kind::Create => {
-                let CreateIn { mode, umask, .. } = self.take()?;
-                Operation::Create { name: self.text()?, mode, umask }
+                let CreateIn { mode, umask, flags, .. } = self.take()?;
+                Operation::Create { name: self.text()?, mode, umask, flags }
             }
             Kind::TmpFile => {
                 let CreateIn { mode, umask, .. } = self.take()?;
@@ -78,7 +78,12 @@ impl Message<'_> {
             Kind::Write => {
                 let WriteIn { offset, size, fuse_flags, flags, .. } = self.take()?;
                 self.rest = self.data(size as usize)?;
-                Operation::Write(Write { offset, write_flags: fuse_flags, flags })
+                Operation::Write(Write {
+                    offset,
+                    write_flags: fuse_flags,
+                    flags,
+                    is_uncached: false,
+                })
             }
             Kind::CopyFileRange => {
                 let CopyFileRangeIn { offset_in, nodeid_out, offset_out, len, .. } = self.take()?;

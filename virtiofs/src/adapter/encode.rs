@@ -33,7 +33,7 @@ impl Message<'_> {
             Reply::Bytes(bytes) => self.put(&bytes.0),
             Reply::Size(size) => self.put(GetxattrOut { size, padding: 0 }.as_slice()),
             Reply::Read(length) => Ok(length),
-            Reply::Listed => self.put(&self.listing.0),
+            Reply::Listed { .. } => self.put(&self.listing.0),
             Reply::Written(size) => self.put(WriteOut { size, padding: 0 }.as_slice()),
             Reply::Offset(offset) => self.put(LseekOut { offset }.as_slice()),
             Reply::Space(space) => {

@@ -56,13 +56,19 @@ impl Tree {
         let Some(live) = self.live.as_ref().filter(|_| node.kind == FileKind::File) else {
             return real;
         };
-        let is_at_rest = real.as_ref().is_some_and(|real| real.ctime.seconds < live.start.seconds);
+        let is_at_rest = real.as_ref().is_some_and(|real| self.is_at_rest(Some(real.into())));
         let is_scan = live.unread.fetch_add(1, Relaxed) >= MOST_UNREAD;
         if is_scan && is_at_rest || !self.expect_reader(node) {
             return real;
         }
         let opened = self.lower_only(node).map(|lower| self.index.version_now(&lower));
         real.filter(|real| matches!(opened, Some(Ok(version)) if version == Version::from(real)))
+    }
+
+    /// Whether a lower file has not changed since some time before the view began.
+    pub(crate) fn is_at_rest(&self, version: Option<Version>) -> bool {
+        let live = self.live.as_ref().zip(version);
+        live.is_none_or(|(live, version)| version.ctime.seconds < live.start.seconds)
     }
 
     /// A file that cannot be opened gives its error to whoever reads it.
