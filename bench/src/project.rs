@@ -24,6 +24,8 @@ pub(crate) fn fill(root: &Path, scale: Scale) -> Result<()> {
             copy(file, &root.join(name).join(file.strip_prefix(&source)?))?;
         }
     }
+    // So that grep finds something, however few of the headers were taken.
+    fs::write(root.join("include/project.h"), "#define lock pthread_mutex_lock\n")?;
     c_program(&root.join("c"), scale)?;
     rust_program(&root.join("rust"))?;
     packages(&root.join("node"), scale)?;

@@ -92,7 +92,6 @@ fn time(order: &Order) -> Result<Reading> {
     let cpu_before = servers_cpu()?;
 
     let start = Instant::now();
-    #[expect(clippy::zombie_processes, reason = "`sys::reap` waits for it")]
     let mut child = command.spawn().context("cannot start it; install it")?;
     child.stdout.take().context("no pipe")?.read_to_string(&mut output)?;
     let ended = sys::reap(Some(Pid::from_child(&child)))?.context("it has vanished")?;

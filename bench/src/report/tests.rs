@@ -39,6 +39,30 @@ fn a_group_is_judged_by_its_geometric_mean() {
 }
 
 #[test]
+fn seven_jobs_are_judged_against_bare() {
+    let judge = |seconds: [u64; 9]| {
+        let args = Args::parse_from(["", "--contenders=kernel,plyfs,bare", "--plyfs=/bin/sh"]);
+        let mut all = Vec::new();
+        for (workload, own) in workload::select(&["jobs".into()]).unwrap().into_iter().zip(seconds)
+        {
+            let mut results = Results::new(workload, 3);
+            for (contender, seconds) in [100, own, 1].into_iter().enumerate() {
+                let pass = Pass { elapsed: Duration::from_secs(seconds), ..Pass::default() };
+                results.add(contender, Sample { pass, ..Sample::default() }).unwrap();
+            }
+            all.push(results);
+        }
+        let settings =
+            Settings { layers: STANDARD_LAYERS, files: STANDARD_FILES, ..Settings::default() };
+        let contenders = contender::from_args(&args).unwrap();
+        let report = Report::new(Environment::default(), settings, contenders, &all);
+        (report.groups[0].results[1].met, report.workloads[0].results[1].met)
+    };
+    assert_eq!(judge([3, 2, 2, 2, 1, 1, 1, 50, 50]), (Some(true), Some(true)));
+    assert_eq!(judge([4, 2, 2, 2, 1, 1, 1, 1, 1]), (Some(false), Some(false)));
+}
+
+#[test]
 fn mounting_is_judged_by_its_worst_tree() {
     assert_eq!(met("mount", STANDARD_FILES, &[1, 3]), Some(true));
     assert_eq!(met("mount", STANDARD_FILES, &[1, 4]), Some(false));

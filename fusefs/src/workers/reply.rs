@@ -105,12 +105,17 @@ impl Replier {
 
     /// Has the thread send `reply` once this worker sleeps. Returns false if it was sent here.
     pub(crate) fn deliver(&self, reply: impl FnOnce() + Send + 'static) -> bool {
-        let mailbox = self.mailbox.try_lock().filter(|mailbox| mailbox.is_none());
+        let mailbox = self.mailbox.try_lock();
         let (Some(mut mailbox), Some((replier, _))) = (mailbox, self.thread.get()) else {
             reply();
             return false;
         };
-        *mailbox = Some(Box::new(reply));
+        // The answer to a read-ahead may still lie there, since its caller has gone on meanwhile.
+        let earlier = mailbox.take();
+        *mailbox = Some(Box::new(move || {
+            earlier.into_iter().for_each(|earlier| earlier());
+            reply();
+        }));
         self.pending.store(true, Relaxed);
         drop(mailbox);
         self.move_to(self.core.load(Relaxed));

@@ -13,7 +13,7 @@ mount -t tmpfs tmpfs memory
 cp -r top base merged memory
 cd memory || exit
 
-# Only some kernels send a RELEASE after a CREATE, and nobody waits for it.
+# Nobody waits for a RELEASE, and it depends on the kernel whether one follows a CREATE.
 total_requests() {
     status_of merged '[.requests | del(.release)[]] | add // 0'
 }

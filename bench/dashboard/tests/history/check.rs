@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{ask, checked, lines, stretches};
+use crate::{ask, checked, lines, run, stretches};
 
 /// The commit at which the one workload's regression began.
 fn began(runs: &[Value]) -> Option<String> {
@@ -93,4 +93,27 @@ fn a_slowdown_can_be_accepted() {
     assert_eq!(answer.status, 0);
     assert!(answer.stdout.starts_with("Nothing can be judged yet."), "{}", answer.stdout);
     assert_eq!(ask(&history, &["check", "--since", "beef"]).status, 2);
+}
+
+#[test]
+fn jobs_are_judged_against_bare_and_shown_first() {
+    let history = |slow_bare: f64| {
+        let one = |index| {
+            let (plyfs, bare) = if index < 8 { (2.0, 1.0) } else { (3.0, slow_bare) };
+            let mut run = run(index, &[("cold/read", 2.0, 1.0), ("jobs/grep", plyfs, 1.0)]);
+            let job = &mut run["workloads"][1];
+            job["baseline"] = json!("bare");
+            job["results"][2] = json!({"contender": "bare", "samples_ms": vec![bare; 5]});
+            run["contenders"]
+                .as_array_mut()
+                .unwrap()
+                .push(json!({"label": "bare", "kind": "bare"}));
+            run
+        };
+        lines(&(0..12).map(one).collect::<Vec<_>>())
+    };
+    assert_eq!(checked(&history(1.0))["regressions"].as_array().unwrap().len(), 1);
+    assert_eq!(checked(&history(1.5))["regressions"], json!([]));
+    let page = ask(history(1.5), &["page"]).stdout;
+    assert!(page.find("jobs/grep").unwrap() < page.find("cold/read").unwrap());
 }
