@@ -1,5 +1,6 @@
 //! Following changes to the lower layers: on request, or as they happen.
 
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -40,6 +41,30 @@ impl Overlay {
     /// Acts on the changes to live lowers that are known by now, so that the next answer has them.
     pub fn catch_up(&self) -> Result<()> {
         self.tree.catch_up()
+    }
+
+    /// For a program that is about to start: it is to see all that the lowers have by now.
+    #[doc(hidden)]
+    pub fn catch_up_fully(&self) -> Result<()> {
+        if !self.tree.is_live() {
+            return self.refresh();
+        }
+        self.tree.catch_up()?;
+        self.tree.check_all_unwatched();
+        Ok(())
+    }
+
+    /// Says that the lowers have just got, at `path`, the file that the view showed there.
+    #[doc(hidden)]
+    pub fn note_applied(&self, path: &Path) {
+        self.recorder.note_seen(&Path::new("/").join(path));
+    }
+
+    /// Says that no program which has used the view is still running. So none can write what it read
+    /// of a lower file that has changed since.
+    #[doc(hidden)]
+    pub fn forget_readers(&self) {
+        self.recorder.begin_anew();
     }
 
     /// How long the client may keep what it is told of `id` and of the names in it, if it will not

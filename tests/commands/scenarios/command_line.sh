@@ -33,7 +33,12 @@ prepare() {
     is_mounted merged || plyfs mount --lower base merged
 }
 
-# use SUBCOMMAND...: sets `call` to a use that succeeds and reports. It is empty for a server.
+new_workspace() {
+    plyfs workspace list --quiet | xargs -r plyfs workspace remove
+    plyfs run -W one --lower base -- touch new 2>/dev/null
+}
+
+# use SUBCOMMAND...: sets `call` to a use that succeeds and reports JSON. It is empty for a server.
 use() {
     local arguments
     case $* in
@@ -48,11 +53,16 @@ use() {
     'image list' | 'image prune' | doctor) arguments= ;;
     vm-disk) arguments='--image one --size 64M out' ;;
     manual) arguments=out ;;
+    discard) arguments='--lower base --upper upper -- new' ;;
+    log | undo) new_workspace && arguments='-W one' ;;
+    'workspace list') arguments= ;;
+    'workspace fork') new_workspace && arguments='one two' ;;
+    'workspace remove') new_workspace && arguments=one ;;
     # run.sh and virtiofs_process.sh read their reports.
-    image | run | virtiofs) call=() && return ;;
+    image | run | virtiofs | workspace) call=() && return ;;
     *) fail "add a use of '$*' here" ;;
     esac
-    read -ra call <<<"plyfs $* $arguments"
+    read -ra call <<<"plyfs $* --json $arguments"
 }
 
 on_terminal() {
@@ -90,13 +100,13 @@ test_a_flag_has_one_form_everywhere() { # as user
 check_reports() {
     prepare && use "$@"
     ((${#call[@]})) || return 0
-    exits 0 "${call[@]}" --json >report
+    exits 0 "${call[@]}" >report
     same "$*: $(jq --slurp length report) $(</tmp/home/stderr)" "$*: 1 "
     prepare && use "$@"
-    exits 0 "${call[@]}" --json >&3
+    exits 0 "${call[@]}" >&3
     same "$*: $(</tmp/home/stderr)" "$*: "
     prepare && use "$@"
-    exits 1 "${call[@]}" --json >/dev/full
+    exits 1 "${call[@]}" >/dev/full
     said "cannot write to stdout"
 }
 
