@@ -67,7 +67,7 @@ impl Handlers {
             }
         })?;
         if let Some(cache) = self.client.kernel_cache().filter(|_| is_uncached)
-            && self.overlay.was_read(id)
+            && self.overlay.may_be_cached(id)
         {
             cache.drop_pages(id, range)?;
         }

@@ -143,8 +143,12 @@ impl Invalidations {
     }
 
     fn drop_data(&self, notifier: &Notifier, id: NodeId) {
-        self.workers.get().and_then(Weak::upgrade).inspect(|workers| workers.end_push(id));
+        self.end_push(id);
         invalidate(notifier, id, Stale::Data);
+    }
+
+    fn end_push(&self, id: NodeId) {
+        self.workers.get().and_then(Weak::upgrade).inspect(|workers| workers.end_push(id));
     }
 
     /// Returns whether the pages that are due to be dropped have been.
@@ -286,6 +290,7 @@ impl KernelCache for Invalidations {
         let Some(notifier) = self.notifier.get().filter(|_| !range.is_empty()) else {
             return Ok(());
         };
+        self.end_push(id);
         // A length of 0 stands for all the rest.
         let length = if range.end == u64::MAX { 0 } else { range.end - range.start };
         notifier.inval_inode(INodeNo(id.0), range.start as i64, length as i64)

@@ -50,8 +50,8 @@ impl Overlay {
         self.tree.check_after_read(&node).map(|()| count)
     }
 
-    /// Whether the client has read from the file, and so may have pages of it in its cache.
-    pub fn was_read(&self, id: NodeId) -> bool {
+    /// Whether the client may have pages of the file in its cache.
+    pub fn may_be_cached(&self, id: NodeId) -> bool {
         self.tree.inodes.get(id).is_ok_and(|node| node.data_is_out.load(SeqCst))
     }
 

@@ -30,7 +30,7 @@ impl Overlay {
     pub fn xattr(&self, id: NodeId, name: &OsStr) -> Result<Option<Vec<u8>>> {
         let (_request, node) = self.start_read(id)?;
         // Linux asks this before it first writes to a file through its cache.
-        if name == CAPABILITY && !node.has_upper() {
+        if name == CAPABILITY {
             node.data_is_out.store(true, SeqCst);
         }
         self.tree.require_xattr_support(name)?;

@@ -172,6 +172,22 @@ test_a_push_undoes_no_refresh() { # as root
     after_the_push "new/${pushed##*/}"
 }
 
+test_nothing_is_pushed_over_a_file_that_was_written_and_applied() { # as root
+    pretend_runnable 1
+    files 1 14
+    mount_tree
+    # The kernel has this page, though it has never read it.
+    head -c 4096 /dev/zero 1<>merged/tree/100/1010
+    plyfs apply merged >/dev/null
+    strace -p "$(threads readahead)" -y -o trace -e pread64 2>attached &
+    eventually grep -q attached attached
+    ls merged/tree/100 >/dev/null
+    read_slowly {1000..1004}
+    eventually grep -q tree/100/1012 trace
+    sleep 0.2
+    same "$(grep -c tree/100/1010 trace)" 0
+}
+
 test_many_discarded_changes_are_removed_after_run_has_ended() { # as root user
     cd base || exit
     exits 0 plyfs run -- touch {1..100}
