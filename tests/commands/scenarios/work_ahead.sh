@@ -59,7 +59,7 @@ test_a_server_that_is_killed_while_it_lists_leaves_nothing_hanging() { # as root
     for _ in {1..5}; do
         begin_run plyfs run
         server=$(grep -lx lister /proc/[0-9]*/task/*/comm | cut -d / -f 3 | uniq)
-        echo "perl -e '\$| = 1; for \$dir (100 .. 199) { print qq(half\\n) if \$dir == 110;
+        echo "perl -le '\$| = 1; for \$dir (100 .. 199) { print q(begun) if \$dir == 110;
             stat qq(tree/\$dir/\$_) for 1000 .. 1049 }'; exit" >&"$to_run"
         read -r _ <&"$from_run"
         kill -KILL "$server"
@@ -188,10 +188,13 @@ test_nothing_is_pushed_over_a_file_that_was_written_and_applied() { # as root
     same "$(grep -c tree/100/1010 trace)" 0
 }
 
+is_clean() {
+    [[ ! $(find /tmp -maxdepth 1 -name 'plyfs-run-*') ]]
+}
+
 test_many_discarded_changes_are_removed_after_run_has_ended() { # as root user
     cd base || exit
     exits 0 plyfs run -- touch {1..100}
     said '100 changes discarded'
-    is_clean() { [[ ! $(find /tmp -maxdepth 1 -name 'plyfs-run-*') ]]; }
     eventually is_clean
 }
