@@ -44,6 +44,8 @@ pub use changes::{Bases, Change, ChangeKind, ChangeSet, Finding, Flaw, Paths, Si
 #[doc(hidden)]
 pub use changes::{Basis, LayerSize, Original, Part, Settlement, Settlements, visit_ids};
 pub use inode::NodeId;
+#[doc(hidden)]
+pub use ops::ReadOrder;
 pub use ops::{DirEntry, NewFile, RenameMode, Seek, Space, WayBack, XattrMode};
 pub use options::{
     ClientIds, Config, ConfigError, IdMap, IdRange, MountFlags, RedirectDir, Role, is_real_root,

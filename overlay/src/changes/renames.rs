@@ -78,6 +78,10 @@ impl ChangeSet<'_> {
                 Err(error) if error.is(Errno::ACCESS) || error.is(Errno::NOTSUP) => Ok(None),
                 other => other,
             };
+        // Most new files have no marker, and one call says so.
+        if self.after.xattr_names(&new.entry).is_ok_and(|names| names.is_empty()) {
+            return Ok(None);
+        }
         Ok(match marker(REDIRECT)?.as_deref().and_then(Redirect::parse) {
             Some(Redirect::Absolute(names)) => Some(names.into_iter().collect()),
             Some(Redirect::Sibling(name)) => Some(old_path.with_file_name(name)),
