@@ -110,11 +110,11 @@ pub(crate) fn run(
         let plyfs = || targets.iter().filter(|t| t.is_plyfs() && t.profile() == *profile);
         let runs = |as_who| plyfs().any(|target| target.privilege == as_who);
         every_script
-            && (*profile == Profile::Portable || runs(Privilege::Root))
+            && (profile.is_portable() || runs(Privilege::Root))
             && runs(Privilege::Rootless)
     };
-    for profile in [Profile::Plain, Profile::Guest, Profile::Portable].into_iter().filter(is_whole)
-    {
+    let profiles = [Profile::Plain, Profile::Guest, Profile::Portable, Profile::Nfs];
+    for profile in profiles.into_iter().filter(is_whole) {
         let seen = |name: &String| report.cells().any(|cell| cell.intended.contains(name));
         let gone = intended.names(profile).filter(|name| !seen(name));
         let mut errors: Vec<_> = gone.map(|name| format!("no case shows {name}")).collect();

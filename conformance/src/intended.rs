@@ -87,14 +87,18 @@ struct Entry {
     /// It holds only for the portable build.
     #[serde(default)]
     portable: bool,
+    /// It holds only over NFS.
+    #[serde(default)]
+    nfs: bool,
     seen: Vec<Observation>,
 }
 
 impl Entry {
     fn profile(&self) -> Profile {
-        match (self.guest, self.portable) {
-            (true, _) => Profile::Guest,
-            (_, true) => Profile::Portable,
+        match self {
+            Self { guest: true, .. } => Profile::Guest,
+            Self { portable: true, .. } => Profile::Portable,
+            Self { nfs: true, .. } => Profile::Nfs,
             _ => Profile::Plain,
         }
     }
@@ -110,7 +114,8 @@ impl Intended {
     pub(crate) const BUILT_IN: &str = concat!(
         include_str!("../intended.toml"),
         include_str!("../intended-guest.toml"),
-        include_str!("../intended-portable.toml")
+        include_str!("../intended-portable.toml"),
+        include_str!("../intended-nfs.toml")
     );
 
     pub(crate) fn parse(text: &str) -> Result<Self> {
@@ -133,7 +138,9 @@ impl Intended {
         profile: Profile,
         seen: &Difference,
     ) -> Option<String> {
-        let mut observations = self.observations(Profile::Plain).chain(self.observations(profile));
+        let inherited = profile.is_portable().then_some(Profile::Portable);
+        let profiles = [Profile::Plain].into_iter().chain(inherited).chain([profile]);
+        let mut observations = profiles.flat_map(|profile| self.observations(profile));
         let found = observations.find(|(_, listed)| listed.covers(script, target, seen));
         found.map(|(name, _)| name)
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::harness::{Mounter, Profile, Runner, Target};
+use crate::harness::{Mounter, Runner, Target};
 use crate::intended::Intended;
 use crate::script::Script;
 use crate::transcript::{Difference, Transcript, compare};
@@ -68,7 +68,7 @@ pub(crate) fn judge(
         let Some(cell) = judgements.last_mut().filter(|_| target.can_run(script)) else {
             continue;
         };
-        let variant = usize::from(target.profile() == Profile::Portable);
+        let variant = usize::from(target.profile().is_portable());
         let (script, steps) = (scripts[variant], scripts[variant].all_steps());
         let oracle = script.oracle_for(target.privilege);
         // The rootless kernel is not what such a case expects, which is why it asks for root's.

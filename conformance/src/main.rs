@@ -68,6 +68,9 @@ enum Command {
     },
     #[command(hide = true)]
     Agent { port: PathBuf },
+    /// In a guest, passes NFS from the loopback's port to a serial port or a Unix socket.
+    #[command(hide = true)]
+    Bridge { server: PathBuf },
     #[command(hide = true)]
     Worker { role: harness::sandbox::Role, progress: PathBuf },
 }
@@ -89,13 +92,13 @@ struct Selection {
 
 #[derive(Args)]
 struct Setup {
-    /// kernel, plyfs, portable, virtiofs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
+    /// kernel, plyfs, portable, nfs, virtiofs or NAME=PROGRAM. End the name with -rootless to mount in a user namespace.
     #[arg(short, long = "target", default_values = ["plyfs", "plyfs-rootless"])]
     targets: Vec<String>,
     /// The plyfs binary [default: the one beside this program].
     #[arg(long)]
     plyfs: Option<PathBuf>,
-    /// The program that boots a guest for virtiofs; conformance/guest gives one.
+    /// The program that boots a guest for virtiofs or NFS; conformance/guest gives one.
     #[arg(long)]
     guest: Option<PathBuf>,
     /// The list of plyfs's intended differences [default: the built-in intended.toml].
@@ -122,6 +125,7 @@ fn main() -> ExitCode {
         Command::List { cases, json } => commands::list(&cases, json).map(|()| true),
         Command::Exec { folder, json } => commands::exec(&folder, json).map(|()| true),
         Command::Agent { port } => harness::agent::serve(&port).map(|()| true),
+        Command::Bridge { server } => harness::nfs::bridge(&server).map(|()| true),
         Command::Worker { role, progress } => {
             harness::sandbox::play(role, &progress).map(|()| true)
         }

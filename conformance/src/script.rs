@@ -129,6 +129,15 @@ impl Script {
             || self.has_kernel_read_target()
     }
 
+    /// Whether it uses extended attributes in the mount, or a flag of `rename`.
+    pub(crate) fn needs_more_than_nfs(&self) -> bool {
+        let steps = self.steps.iter().skip(self.first_mount().unwrap_or(0));
+        steps.flat_map(|step| step.split(' ')).any(|word| {
+            matches!(word, "setxattr" | "getxattr" | "removexattr" | "xattrs" | "setcap")
+                || matches!(word, "exchange" | "noreplace")
+        })
+    }
+
     fn has_kernel_read_target(&self) -> bool {
         let mounts =
             self.steps.iter().filter(|step| verb(step).ends_with("mount") && *step != "unmount");

@@ -3,6 +3,7 @@
 //! ```text
 //! mount/      /dev/fuse and macOS, through fuser      (plyfs-virtiofs is the third transport)
 //! workers/    which thread takes a mount's next request
+//! nfs/        what an NFS client needs besides the handlers
 //! handlers/   what each request does, and what a client may cache
 //! portable/   the work that Linux does for a server and macOS does not
 //! protocol/   requests and replies, in no transport's form
@@ -15,6 +16,9 @@
 pub mod handlers;
 #[cfg(feature = "mount")]
 mod mount;
+#[cfg(feature = "mount")]
+#[doc(hidden)]
+pub mod nfs;
 #[doc(hidden)]
 pub mod portable;
 #[doc(hidden)]

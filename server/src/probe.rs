@@ -18,11 +18,13 @@ pub fn probe_fuse() -> Result<()> {
 /// Fails with the way out if nothing can be mounted through fuser's backend.
 #[cfg(target_os = "macos")]
 pub fn probe_fuse() -> Result<()> {
+    // Older systems have no NFSv4.1. Before macOS 27, macFUSE names root as every request's caller.
     // macOS 26 is Darwin 25, and no later macOS can have a number that low.
+    let (oldest, its_darwin) = if cfg!(feature = "nfs") { (26, 25) } else { (27, 26) };
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    if release.split('.').next().and_then(|major| major.parse::<u32>().ok()) <= Some(25) {
+    if release.split('.').next().and_then(|major| major.parse::<u32>().ok()) < Some(its_darwin) {
         anyhow::bail!(
-            "mounting needs macOS 27 or later; update, or use `plyfs vm-disk` with a Linux VM"
+            "mounting needs macOS {oldest} or later; update, or use `plyfs vm-disk` with a Linux VM"
         );
     }
     anyhow::ensure!(

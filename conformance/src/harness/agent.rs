@@ -8,6 +8,7 @@ use anyhow::Result;
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
+use super::nfs;
 use crate::exec::Executor;
 use crate::transcript::Record;
 
@@ -22,6 +23,7 @@ pub(super) enum Order {
         hard_linked: Vec<Vec<u8>>,
     },
     Mount {
+        through_nfs: bool,
         read_only: bool,
         forget_inode_numbers: bool,
     },
@@ -59,12 +61,15 @@ fn obey(executor: &mut Executor, order: Order) -> Result<()> {
             executor.begin_observing(&hard_linked);
             Ok(())
         }
-        Order::Mount { read_only, forget_inode_numbers } => {
+        Order::Mount { through_nfs, read_only, forget_inode_numbers } => {
             if forget_inode_numbers {
                 executor.forget_inode_numbers();
             }
             let flags = if read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-            mount::mount(TAG, MOUNTPOINT, "virtiofs", flags, None)?;
+            match through_nfs {
+                true => mount::mount(nfs::EXPORT, MOUNTPOINT, "nfs4", flags, nfs::OPTIONS)?,
+                false => mount::mount(TAG, MOUNTPOINT, "virtiofs", flags, None)?,
+            }
             executor.enter(Path::new(MOUNTPOINT))
         }
         Order::Run { index, step, mark } => {

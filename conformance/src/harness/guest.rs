@@ -1,4 +1,4 @@
-//! A worker's virtual machine, and the `plyfs virtiofs` that serves it for one mount.
+//! A worker's virtual machine, and the plyfs that serves it for one mount, over virtiofs or NFS.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -12,6 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::agent::{Answer, Order};
 use super::handover::Device;
+use super::mounter::Mounter;
+use super::nfs::Line;
 use super::sandbox::PRIVATE_FOLDER;
 use crate::transcript::Record;
 
@@ -60,11 +62,14 @@ impl Server {
 
 /// It ends with the worker's namespace.
 pub(super) struct Guest {
-    plyfs: PathBuf,
     agent: BufReader<UnixStream>,
-    device: Device,
-    server: Option<Server>,
-    _vmm: UnixStream,
+    link: Link,
+    is_mounted: bool,
+}
+
+enum Link {
+    Virtiofs { plyfs: PathBuf, device: Device, server: Option<Server>, _vmm: UnixStream },
+    Nfs(Line),
 }
 
 fn accept(listener: &UnixListener, vmm: &mut Child) -> Result<UnixStream> {
@@ -75,22 +80,34 @@ fn accept(listener: &UnixListener, vmm: &mut Child) -> Result<UnixStream> {
     Ok(listener.accept()?.0)
 }
 
+/// Calls `launcher DEVICE-SOCKET AGENT-SOCKET`, and returns both connections.
+fn launch(launcher: &Path) -> Result<(UnixStream, BufReader<UnixStream>)> {
+    let sockets = [private("device.sock"), private("agent.sock")];
+    let listeners = [UnixListener::bind(&sockets[0])?, UnixListener::bind(&sockets[1])?];
+    let mut process = Command::new(launcher)
+        .args(sockets)
+        .env("TMPDIR", PRIVATE_FOLDER)
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr())
+        .spawn()
+        .with_context(|| format!("cannot run {}", launcher.display()))?;
+    let device = accept(&listeners[0], &mut process)?;
+    Ok((device, BufReader::new(accept(&listeners[1], &mut process)?)))
+}
+
 impl Guest {
-    /// Calls `launcher DEVICE-SOCKET AGENT-SOCKET`, and waits until the guest is ready.
+    /// Returns once the guest is ready.
+    pub(super) fn boot_for_nfs(launcher: &Path) -> Result<Self> {
+        let (port, mut agent) = launch(launcher)?;
+        agent.read_line(&mut String::new())?;
+        Ok(Self { agent, link: Link::Nfs(Line::new(port.into())?), is_mounted: false })
+    }
+
+    /// Returns once the guest is ready.
     pub(super) fn boot(plyfs: &Path, launcher: &Path) -> Result<Self> {
         let empty = tempfile::tempdir_in(PRIVATE_FOLDER)?;
         let server = Server::start(plyfs, &format!("lowerdir={}", empty.path().display()))?;
-        let sockets = [private("device.sock"), private("agent.sock")];
-        let listeners = [UnixListener::bind(&sockets[0])?, UnixListener::bind(&sockets[1])?];
-        let mut process = Command::new(launcher)
-            .args(sockets)
-            .env("TMPDIR", PRIVATE_FOLDER)
-            .stdin(Stdio::null())
-            .stdout(std::io::stderr())
-            .spawn()
-            .with_context(|| format!("cannot run {}", launcher.display()))?;
-        let vmm = accept(&listeners[0], &mut process)?;
-        let mut agent = BufReader::new(accept(&listeners[1], &mut process)?);
+        let (vmm, mut agent) = launch(launcher)?;
         let mut device = Device::default();
         loop {
             let mut ready = [&vmm, agent.get_ref()].map(|from| PollFd::new(from, PollFlags::IN));
@@ -103,7 +120,8 @@ impl Guest {
         agent.read_line(&mut String::new())?;
         device.take_from(&server.socket)?;
         server.stop()?;
-        Ok(Self { plyfs: plyfs.into(), agent, device, server: None, _vmm: vmm })
+        let link = Link::Virtiofs { plyfs: plyfs.into(), device, server: None, _vmm: vmm };
+        Ok(Self { agent, link, is_mounted: false })
     }
 
     pub(super) fn order(&mut self, order: &Order) -> Result<Vec<Record>> {
@@ -114,25 +132,47 @@ impl Guest {
     }
 
     pub(super) fn is_mounted(&self) -> bool {
-        self.server.is_some()
+        self.is_mounted
     }
 
-    pub(super) fn mount(&mut self, options: &str, forget_inode_numbers: bool) -> Result<()> {
-        let server = Server::start(&self.plyfs, options)?;
-        if let Err(error) = self.device.give_to(&server.socket) {
-            server.stop()?;
-            return Err(error);
+    /// An NFS server is started by `mounter`, which leaves a stand-in for its mount at `at`.
+    pub(super) fn mount(
+        &mut self,
+        (mounter, at): (&Mounter, &Path),
+        options: &str,
+        forget_inode_numbers: bool,
+    ) -> Result<()> {
+        match &mut self.link {
+            Link::Virtiofs { plyfs, device, server, .. } => {
+                let started = Server::start(plyfs, options)?;
+                if let Err(error) = device.give_to(&started.socket) {
+                    started.stop()?;
+                    return Err(error);
+                }
+                *server = Some(started);
+            }
+            Link::Nfs(line) => {
+                mounter.mount(options, at)?;
+                line.join_server_of(at)?;
+            }
         }
-        self.server = Some(server);
+        self.is_mounted = true;
         // No server can set the flags of a guest's mount.
         let read_only = !options.contains("upperdir=") || options.split(',').any(|o| o == "ro");
-        self.order(&Order::Mount { read_only, forget_inode_numbers }).map(drop)
+        let through_nfs = matches!(self.link, Link::Nfs(_));
+        self.order(&Order::Mount { through_nfs, read_only, forget_inode_numbers }).map(drop)
     }
 
-    pub(super) fn unmount(&mut self) -> Result<()> {
+    pub(super) fn unmount(&mut self, (mounter, at): (&Mounter, &Path)) -> Result<()> {
         self.order(&Order::Unmount)?;
-        let server = self.server.take().context("nothing is served")?;
-        self.device.take_from(&server.socket)?;
-        server.stop()
+        self.is_mounted = false;
+        match &mut self.link {
+            Link::Virtiofs { device, server, .. } => {
+                let server = server.take().context("nothing is served")?;
+                device.take_from(&server.socket)?;
+                server.stop()
+            }
+            Link::Nfs(_) => mounter.unmount(at),
+        }
     }
 }

@@ -6,6 +6,7 @@ mod guest;
 mod handover;
 mod layers;
 mod mounter;
+pub(crate) mod nfs;
 pub(crate) mod sandbox;
 mod stage;
 mod worker;

@@ -23,6 +23,8 @@ pub(crate) enum Mounter {
     Portable {
         plyfs: PathBuf,
         foldfs: PathBuf,
+        /// It is built to serve NFS, and mounted in the guest that this program boots.
+        nfs_launcher: Option<PathBuf>,
     },
     /// `plyfs virtiofs`, mounted in the guest that `launcher` boots.
     Virtiofs {
@@ -39,6 +41,14 @@ pub(crate) enum Profile {
     Plain,
     Guest,
     Portable,
+    /// The portable build's differences hold here too.
+    Nfs,
+}
+
+impl Profile {
+    pub(crate) fn is_portable(self) -> bool {
+        matches!(self, Self::Portable | Self::Nfs)
+    }
 }
 
 /// A column of the matrix.
@@ -50,20 +60,24 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// Reads `kernel`, `plyfs`, `portable`, `virtiofs` or `NAME=PROGRAM`, perhaps with `-rootless`.
+    /// Reads `kernel`, `plyfs`, `portable`, `nfs`, `virtiofs` or `NAME=PROGRAM`, perhaps with `-rootless`.
     pub(crate) fn parse(text: &str, plyfs: &Path, guest: Option<&Path>) -> Result<Self> {
         let (name, program) = text.split_once('=').unwrap_or((text, ""));
         let (base, privilege) = match name.strip_suffix("-rootless") {
             Some(base) => (base, Privilege::Rootless),
             // macOS has no `trusted.*` attributes, and plyfs runs there as a plain user.
-            None if text == "portable" => (name, Privilege::Rootless),
+            None if matches!(text, "portable" | "nfs") => (name, Privilege::Rootless),
             None => (name, Privilege::Root),
         };
         let mounter = match (base, program) {
             ("kernel", "") => Mounter::Kernel,
             ("plyfs", "") => Mounter::Plyfs(plyfs.into()),
-            ("portable", "") => Mounter::Portable {
+            ("portable" | "nfs", "") => Mounter::Portable {
                 plyfs: plyfs.into(),
+                nfs_launcher: match base {
+                    "nfs" => Some(guest.context("nfs needs a guest: use conformance/nfs/run")?.into()),
+                    _ => None,
+                },
                 foldfs: std::env::current_exe()?.with_file_name("plyfs-foldfs"),
             },
             ("virtiofs", "") => {
@@ -72,7 +86,7 @@ impl Target {
             }
             (_, "") => {
                 bail!(
-                    "unknown target `{text}`: use kernel, plyfs, portable, virtiofs or NAME=PROGRAM"
+                    "unknown target `{text}`: use kernel, plyfs, portable, nfs, virtiofs or NAME=PROGRAM"
                 )
             }
             _ => Mounter::Program(program.into()),
@@ -87,6 +101,7 @@ impl Target {
     pub(crate) fn profile(&self) -> Profile {
         match self.mounter {
             Mounter::Virtiofs { .. } => Profile::Guest,
+            Mounter::Portable { nfs_launcher: Some(_), .. } => Profile::Nfs,
             Mounter::Portable { .. } => Profile::Portable,
             _ => Profile::Plain,
         }
@@ -99,9 +114,10 @@ impl Target {
     /// A guest's mount cannot lie among the host's layers, to be stacked on or to cover one.
     pub(crate) fn can_run(&self, script: &Script) -> bool {
         let among_layers = |step: &String| step.contains(" at=") && !step.contains(" by=kernel");
-        let out_of_reach =
-            self.profile() == Profile::Guest && script.steps.iter().any(among_layers);
-        let needs_linux = self.profile() == Profile::Portable && script.needs_linux();
+        let out_of_reach = matches!(self.profile(), Profile::Guest | Profile::Nfs)
+            && script.steps.iter().any(among_layers);
+        let needs_linux = self.profile().is_portable() && script.needs_linux()
+            || self.profile() == Profile::Nfs && script.needs_more_than_nfs();
         let lacks_job = !self.has_jobs() && script.steps.iter().any(|it| JOBS.contains(&&**it));
         script.runs_as(self.privilege) && !out_of_reach && !needs_linux && !lacks_job
     }

@@ -67,7 +67,7 @@ impl Scratch {
                 Mounter::Plyfs(program)
                 | Mounter::Program(program)
                 | Mounter::Virtiofs { plyfs: program, .. } => vec![program],
-                Mounter::Portable { plyfs, foldfs } => vec![plyfs, foldfs],
+                Mounter::Portable { plyfs, foldfs, .. } => vec![plyfs, foldfs],
             };
             for program in programs {
                 let folder = scratch.memory.join(format!("target{index}"));

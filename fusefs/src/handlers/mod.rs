@@ -163,6 +163,8 @@ impl Handlers {
                 overlay.allocate(node, offset, length, mode).map(done)
             }
             Lseek { offset, whence } => self.seek(node, offset, whence).map(Reply::Offset),
+            // NFS sends one for each close after a write, which nothing tells from an `fsync`.
+            Fsync { .. } if self.portable().is_some() => overlay.write_out(node).map(done),
             Fsync { data_only } | FsyncDir { data_only } => overlay.sync(node, data_only).map(done),
             SyncFs => overlay.sync_all().map(done),
 

@@ -11,6 +11,7 @@ use super::invalidation::Invalidations;
 use super::read::LARGE_READ;
 use super::reply::Answer;
 use crate::handlers::{Client, Handlers};
+use crate::nfs::Nfs;
 use crate::portable::{Platform, Portable};
 use crate::protocol::{Kind, Operation, Payload, Request};
 use crate::sys;
@@ -23,6 +24,7 @@ pub(super) struct Adapter {
     overlay: Arc<Overlay>,
     pub(super) handlers: Handlers,
     pub(super) checks_permissions: bool,
+    nfs: Option<Nfs>,
     workers: Option<Arc<Workers>>,
     /// The pages that a seek waits for come as requests, for which a worker must be left.
     seeks: Backlog,
@@ -49,7 +51,8 @@ impl Adapter {
         };
         let handlers = Handlers::new(overlay.clone(), config, client);
         let (seeks, changes, changing) = Default::default();
-        Self { overlay, handlers, checks_permissions, workers, seeks, changes, changing }
+        let nfs = sys::IS_NFS.then(Nfs::default);
+        Self { overlay, handlers, checks_permissions, nfs, workers, seeks, changes, changing }
     }
 
     pub(super) fn serve(
@@ -107,11 +110,14 @@ impl Adapter {
             Operation::Read { size: LARGE_READ.., .. } => 0,
             _ => request.thread,
         };
-        let (handlers, kind) = (&self.handlers, request.kind);
+        let (handlers, kind, written) = (&self.handlers, request.kind, data);
         let workers = self.workers.as_ref().filter(|_| !is_draining());
         workers.inspect(|workers| workers.begin(kind));
         let payload: &mut dyn Payload = if kind == Kind::Write { &mut data } else { &mut reply };
-        let outcome = handlers.serve(request, || handlers.handle(request, operation, payload));
+        let outcome = handlers.serve(request, || match &self.nfs {
+            Some(nfs) => nfs.handle(handlers, request, operation, written, payload),
+            None => handlers.handle(request, operation, payload),
+        });
         let send = move || reply.send(outcome.map_err(sys::errno));
         match workers {
             Some(workers) => workers.end(kind, waiter, send),

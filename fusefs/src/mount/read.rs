@@ -53,6 +53,7 @@ impl Answer for Reading {
         let Self(reply, data) = self;
         match (outcome, &data) {
             (Err(errno), _) => reply.error(errno),
+            (Ok(Reply::Bytes(bytes)), _) => reply.data(&bytes.0),
             (_, Data::Mapped(mapping)) => mapping.send(reply),
             (Ok(Reply::Read(length)), Data::Copied(buffer)) => reply.data(&buffer[..length]),
             _ => reply.data(&[]),

@@ -5,9 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::OnceLock;
-use std::time::Duration;
 
-use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
+use fuser::{InitFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId, PORTABLE};
 use rustix::mount::UnmountFlags;
 use rustix::process::{Pid, getpriority_process};
@@ -15,13 +14,7 @@ use rustix::thread::{
     CapabilitySet, CpuSet, capabilities, gettid, sched_getaffinity, sched_setaffinity,
 };
 
-use super::IfBusy;
-
-/// A cached name would let a caller past a directory that the server has not checked for them.
-pub(crate) const PORTABLE_TTL: Duration = Duration::ZERO;
-pub(crate) const PORTABLE_NOTIFIES: bool = false;
-/// A listing is cached while it is open, as NFS caches it. That means nothing for a file.
-pub(crate) const OPENED: FopenFlags = FopenFlags::FOPEN_CACHE_DIR;
+use super::{IS_NFS, IfBusy, nfs_options};
 
 /// Of the capabilities that the handlers want, an older kernel may lack only these.
 const OPTIONAL: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
@@ -44,6 +37,9 @@ pub(crate) fn negotiate(config: &mut KernelConfig, mut wanted: InitFlags) -> io:
 
 /// The options that name and label a mount.
 pub(crate) fn identity_options(config: &Config) -> Vec<MountOption> {
+    if IS_NFS {
+        return nfs_options();
+    }
     let may_mount = may_mount();
     // `fusermount3` gets the source among the options.
     let source = config.source.as_deref().filter(|name| may_mount || !name.contains([',', '\\']));
@@ -60,8 +56,8 @@ pub(crate) fn identity_options(config: &Config) -> Vec<MountOption> {
     options
 }
 
-pub(crate) fn shown_ino(_: NodeId, metadata: &Metadata) -> u64 {
-    metadata.ino
+pub(crate) fn shown_ino(id: NodeId, metadata: &Metadata) -> u64 {
+    if IS_NFS { id.0 } else { metadata.ino }
 }
 
 pub(crate) fn open_flags(flags: i32) -> u32 {
@@ -73,7 +69,7 @@ pub(crate) fn errno(errno: i32) -> fuser::Errno {
 }
 
 pub(crate) fn reads_through_cache(flags: i32) -> bool {
-    flags & libc::O_DIRECT == 0
+    !IS_NFS && flags & libc::O_DIRECT == 0
 }
 
 pub(crate) fn xattr_flags(flags: i32) -> u32 {

@@ -3,23 +3,13 @@
 
 use std::io;
 use std::path::Path;
-use std::time::Duration;
 
-use fuser::{FopenFlags, InitFlags, KernelConfig, MountOption};
+use fuser::{InitFlags, KernelConfig, MountOption};
 use plyfs_overlay::{Config, Device, Metadata, NodeId};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
-use super::IfBusy;
-
-const IS_NFS: bool = cfg!(feature = "nfs");
-
-/// macFUSE cannot be told of a change. NFS has this time of its own.
-pub(crate) const PORTABLE_TTL: Duration = Duration::from_secs(1);
-pub(crate) const PORTABLE_NOTIFIES: bool = IS_NFS;
-/// NFS compares a file's times and size to see whether its cache holds.
-pub(crate) const OPENED: FopenFlags =
-    if IS_NFS { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
+use super::{IS_NFS, IfBusy, nfs_options};
 
 /// The flags of `open` that the handlers heed here, as Linux numbers them.
 pub(crate) fn open_flags(flags: i32) -> u32 {
@@ -40,10 +30,8 @@ pub(crate) fn negotiate(_: &mut KernelConfig, _: InitFlags) -> io::Result<()> {
     Ok(())
 }
 
-/// The name is how a mount is known in the mount table, so it is always the same.
 pub(crate) fn identity_options(_: &Config) -> Vec<MountOption> {
-    let name = MountOption::FSName("plyfs".into());
-    [name].into_iter().chain(IS_NFS.then_some(MountOption::AutoUnmount)).collect()
+    if IS_NFS { nfs_options() } else { vec![MountOption::FSName("plyfs".into())] }
 }
 
 /// NFS takes the number from lookups too, which have only the node id, and it must not waver.

@@ -1,10 +1,12 @@
 //! What a mount asks of the platform.
 
+mod client;
 mod mapping;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 mod platform;
 
+pub(crate) use client::*;
 pub(crate) use mapping::Mapping;
 pub(crate) use platform::*;
 

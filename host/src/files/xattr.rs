@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::io::{Errno, Result};
 
 use super::Handle;
-use super::platform::NO_XATTR;
+use super::platform::{NO_XATTR, PORTABLE, is_system_xattr};
 
 /// Linux's limit on a value, and on a file's list of names.
 const LARGEST: usize = 65_536;
@@ -27,7 +27,7 @@ impl Object<'_> {
             other => other?,
         };
         let names = listed.split(|&byte| byte == 0).filter(|name| !name.is_empty());
-        Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
+        Ok(names.map(OsStr::from_bytes).filter(|name| !is_system_xattr(name)).map(Into::into).collect())
     }
 
     pub fn xattr(self, key: &OsStr) -> Result<Option<Vec<u8>>> {
@@ -46,17 +46,35 @@ impl Object<'_> {
     }
 }
 
-/// Nearly everything fits the small buffer; the large one needs no second guess at the size.
+/// Nearly everything fits the small buffer. macOS has no limit on the size, and of a resource fork it
+/// gives as much as fits without saying that there is more.
 fn read_whole(read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
     let mut small = [0; 256];
     match read(&mut small) {
-        Ok(length) => Ok(small[..length].to_vec()),
-        Err(Errno::RANGE) => {
-            let mut large = vec![0; LARGEST];
+        Ok(length) if length < small.len() => Ok(small[..length].to_vec()),
+        Ok(_) | Err(Errno::RANGE) => {
+            let mut large = vec![0; if PORTABLE { LARGEST.max(read(&mut [])?) } else { LARGEST }];
             let length = read(&mut large)?;
             large.truncate(length);
             Ok(large)
         }
         Err(errno) => Err(errno),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As getxattr(2) of macOS describes the reading of a resource fork.
+    #[test]
+    fn a_value_that_is_cut_short_silently_is_read_whole() {
+        let fork = vec![7; if PORTABLE { 3 * LARGEST } else { 300 }];
+        let read = |buffer: &mut [u8]| {
+            let length = buffer.len().min(fork.len());
+            buffer[..length].copy_from_slice(&fork[..length]);
+            Ok(if buffer.is_empty() { fork.len() } else { length })
+        };
+        assert_eq!(read_whole(read).unwrap(), fork);
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-use super::{MountEntry, decode};
+use super::{MountEntry, decode, kind_of};
 
 /// Every mount that this process can see, oldest first.
 pub fn mount_table() -> io::Result<Vec<MountEntry>> {
@@ -42,11 +42,12 @@ impl MountEntry {
         let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
         let mountpoint = decode(fields.nth(1)?).into();
         fields.find(|field| *field == b"-")?;
+        let (kind, source) = (decode(fields.next()?), decode(fields.next()?));
         Some(Self {
             device: (major.parse().ok()?, minor.parse().ok()?),
             mountpoint,
-            kind: decode(fields.next()?),
-            source: decode(fields.next()?),
+            kind: kind_of(kind, &source),
+            source,
             options: fields.next()?.to_vec(),
         })
     }

@@ -3,10 +3,10 @@
 
 use std::ffi::{OsString, c_char};
 use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use super::MountEntry;
+use super::{MountEntry, kind_of};
 
 /// Every mount, oldest first.
 pub fn mount_table() -> io::Result<Vec<MountEntry>> {
@@ -31,10 +31,9 @@ impl MountEntry {
             OsString::from_vec(field.iter().map(|&c| c as u8).take_while(|&c| c != 0).collect())
         };
         let (kind, source) = (text(&raw.f_fstypename), text(&raw.f_mntfromname));
-        let is_ours = kind == "nfs" && source.as_bytes().ends_with(b">:/plyfs");
         // SAFETY: `fsid_t` is two 32-bit numbers, which libc keeps private.
         let device = unsafe { std::mem::transmute::<libc::fsid_t, [u32; 2]>(raw.f_fsid) }.into();
-        let kind = if is_ours { "fuse.plyfs".into() } else { kind };
+        let kind = kind_of(kind, &source);
         let options = format!("user_id={}", raw.f_owner).into_bytes();
         Self { device, mountpoint: text(&raw.f_mntonname).into(), kind, source, options }
     }

@@ -4,10 +4,11 @@
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 mod sys;
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use crate::PORTABLE;
 pub use sys::mount_table;
 
 /// One mount.
@@ -46,6 +47,12 @@ impl MountEntry {
             _ => None,
         })
     }
+}
+
+/// Gives a mount of plyfs through NFS the type that one through FUSE has.
+fn kind_of(kind: OsString, source: &OsStr) -> OsString {
+    let is_ours = PORTABLE && source.as_bytes().ends_with(b">:/plyfs");
+    if is_ours { "fuse.plyfs".into() } else { kind }
 }
 
 /// Undoes the table's `\ooo` escapes.

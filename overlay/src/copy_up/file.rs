@@ -90,7 +90,7 @@ impl Writer<'_> {
                 let staged = ready.map_or_else(|| self.stage_copy(node, &source, need), Ok)?;
                 let (keeps_number, size) = (staged.2.file.copied, staged.2.size);
                 if size > 0 && !is_synced {
-                    self.upper.sync(&staged.1)?;
+                    self.upper.sync_staged(&staged.1)?;
                 }
                 match self.shares_names(node) {
                     true => self.publish_under_all_names(node, staged)?,

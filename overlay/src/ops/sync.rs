@@ -53,6 +53,17 @@ impl Overlay {
         self.sync_copied_names(upper, &node)
     }
 
+    /// What `fsync` does on macOS: the file reaches the drive, which may keep it in its cache.
+    #[doc(hidden)]
+    pub fn write_out(&self, id: NodeId) -> Result<()> {
+        let (mut request, node) = self.start_read(id)?;
+        let upper = self.tree.upper().ok().filter(|upper| upper.is_durable() && node.has_upper());
+        let (Some(upper), FileKind::File) = (upper, node.kind) else { return Ok(()) };
+        let file = self.tree.upper_handle(&node, Access::Read)?;
+        let written = RwLockReadGuard::unlocked(&mut request, || file.write_out());
+        written.map_err(|errno| upper.explain(errno.into()))
+    }
+
     /// Writes the upper layer's files to the disk, and nothing else of its filesystem.
     pub fn sync_all(&self) -> Result<()> {
         self.tree.upper().ok().map_or(Ok(()), Upper::sync_all)

@@ -23,7 +23,7 @@ pub(crate) fn allocate(_file: &Handle, _mode: u32, _: u64, _: u64) -> Result<()>
 }
 
 pub(crate) fn order_data(file: &Handle) -> Result<()> {
-    file.sync(true)
+    file.order()
 }
 
 pub(crate) fn start_writing(_file: &Handle) -> Result<()> {

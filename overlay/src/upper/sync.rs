@@ -3,11 +3,12 @@
 use std::io;
 use std::path::Path;
 
-use plyfs_host::{Access, Handle};
+use plyfs_host::{Access, Handle, PORTABLE};
 use plyfs_layer_index::{FileKind, Result};
 
 use super::Upper;
 use super::walk::Walk;
+use crate::sys;
 use crate::work::OwnerAccess;
 
 /// Writes the files of the upper layer at `upper` to the disk, and nothing else of its filesystem.
@@ -16,6 +17,14 @@ pub fn sync_tree(upper: &Path) -> io::Result<()> {
 }
 
 impl Upper {
+    /// Gets a staged copy to the disk before its name. macOS can do that without waiting for either.
+    pub(crate) fn sync_staged(&self, file: &Handle) -> Result<()> {
+        match PORTABLE && self.is_durable() {
+            true => Ok(sys::order_data(&self.reopen(file, Access::Read)?)?),
+            false => self.sync(file),
+        }
+    }
+
     pub(crate) fn sync_all(&self) -> Result<()> {
         sync_below(&self.access, &self.root)
     }

@@ -17,6 +17,10 @@ use crate::{Device, FileKind, Metadata};
 /// Whether handles keep to the calls that macOS has too.
 pub const PORTABLE: bool = false;
 
+pub(super) fn is_system_xattr(_: &OsStr) -> bool {
+    false
+}
+
 #[derive(Debug)]
 pub struct Handle {
     fd: OwnedFd,
@@ -269,6 +273,11 @@ impl Handle {
     /// Waits until the file is on the disk: with `data_only`, what reading it needs.
     pub fn sync(&self, data_only: bool) -> Result<()> {
         if data_only { fs::fdatasync(self) } else { fs::fsync(self) }
+    }
+
+    /// Linux has nothing between that and not waiting.
+    pub fn write_out(&self) -> Result<()> {
+        self.sync(false)
     }
 }
 

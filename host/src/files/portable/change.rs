@@ -145,6 +145,16 @@ impl Handle {
     pub fn sync(&self, _data_only: bool) -> Result<()> {
         sys::sync(self.as_fd())
     }
+
+    /// Gets the file to the disk before all that is written later, without emptying the drive's cache.
+    pub fn order(&self) -> Result<()> {
+        sys::order(self.as_fd())
+    }
+
+    /// Waits until the drive has the file, if only in its cache.
+    pub fn write_out(&self) -> Result<()> {
+        sys::write_out(self.as_fd())
+    }
 }
 
 fn moved(file: &Metadata, from: (&Directory, &OsStr), to: (&Directory, &OsStr)) {

@@ -19,6 +19,7 @@ use rustix::io::{Errno, Result};
 
 use self::places::{Directory, Known};
 pub use self::sys::NO_XATTR;
+pub(super) use self::xattr::is_system_xattr;
 use super::escaped::unescape;
 use super::{Access, Offset, is_plain_name};
 use crate::{FileKind, Metadata};

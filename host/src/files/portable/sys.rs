@@ -18,6 +18,7 @@ mod os {
     pub const NO_XATTR: Errno = Errno::NOATTR;
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
     pub(super) const NO_ATIME: OFlags = OFlags::empty();
+    pub(crate) const SYSTEM_XATTRS: &[&str] = &["com.apple.provenance", "com.apple.macl"];
 
     pub(crate) fn clone_file(
         from: BorrowedFd<'_>,
@@ -38,6 +39,16 @@ mod os {
             other => other,
         }
     }
+
+    pub(crate) fn order(fd: BorrowedFd<'_>) -> Result<()> {
+        // SAFETY: the command takes no argument.
+        match checked(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_BARRIERFSYNC) }) {
+            Err(Errno::NOTSUP | Errno::NOTTY | Errno::INVAL) => sync(fd),
+            other => other,
+        }
+    }
+
+    pub(crate) use fs::fsync as write_out;
 }
 
 #[cfg(not(target_os = "macos"))]
@@ -47,6 +58,7 @@ mod os {
     pub const NO_XATTR: Errno = Errno::NODATA;
     pub(crate) const CHMOD_NOFOLLOW: AtFlags = AtFlags::empty();
     pub(super) const NO_ATIME: OFlags = OFlags::NOATIME;
+    pub(crate) const SYSTEM_XATTRS: &[&str] = &["user.com.apple.provenance"];
 
     pub(crate) fn clone_file(_: BorrowedFd<'_>, _: BorrowedFd<'_>, _: &OsStr) -> Result<()> {
         Err(Errno::NOTSUP)
@@ -55,10 +67,13 @@ mod os {
     pub(crate) fn sync(fd: BorrowedFd<'_>) -> Result<()> {
         fs::fsync(fd)
     }
+
+    // Another call than `sync` makes, so that a test can tell them apart.
+    pub(crate) use fs::{fdatasync as order, fdatasync as write_out};
 }
 
 pub use os::NO_XATTR;
-pub(crate) use os::{CHMOD_NOFOLLOW, clone_file, sync};
+pub(crate) use os::{CHMOD_NOFOLLOW, SYSTEM_XATTRS, clone_file, order, sync, write_out};
 
 pub(super) const ONLY_UTF8_NAMES: bool = cfg!(target_os = "macos");
 
@@ -105,9 +120,13 @@ pub(super) fn make_special(
                 _ => libc::mknodat(dir, name, (kind.mode_bits() | permissions) as _, rdev),
             }
         };
-        let errno = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
-        if status == 0 { Ok(()) } else { Err(errno()) }
+        checked(status)
     })
+}
+
+fn checked(status: i32) -> Result<()> {
+    let errno = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+    if status == 0 { Ok(()) } else { Err(errno()) }
 }
 
 fn convert(stat: &Stat) -> Result<Metadata> {

@@ -6,9 +6,17 @@ use std::ffi::OsStr;
 use rustix::fs::{self, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use super::{Handle, NO_XATTR};
+use super::{Handle, NO_XATTR, sys};
 use crate::FileKind;
 use crate::files::{Access, Object};
+
+const RESOURCE_FORK: &str = "com.apple.ResourceFork";
+
+/// Whether macOS gives files this attribute by itself, after the program that touched them. No
+/// program can copy it, so it is neither listed nor set.
+pub(in crate::files) fn is_system_xattr(key: &OsStr) -> bool {
+    sys::SYSTEM_XATTRS.iter().any(|name| key == *name)
+}
 
 impl Object<'_> {
     /// A file that may not be read shows none, so that it can still be looked up.
@@ -25,6 +33,13 @@ impl Object<'_> {
     }
 
     pub fn set_xattr(self, key: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
+        if is_system_xattr(key) {
+            return Ok(());
+        }
+        // A fork is written as a file is, so the end of a longer one would stay.
+        if key == RESOURCE_FORK && flags.is_empty() {
+            self.remove_xattr(key)?;
+        }
         fs::fsetxattr(&self.readable()?.ok_or(Errno::PERM)?, key, value, flags)
     }
 
