@@ -6,6 +6,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::commands::changes::{ApplyArgs, DiffArgs, RefreshArgs};
 use crate::commands::check::CheckArgs;
 use crate::commands::commit::CommitArgs;
+use crate::commands::doctor::DoctorArgs;
 use crate::commands::image::ImageArgs;
 use crate::commands::manual::{EXIT_STATUS, ManualArgs};
 use crate::commands::mount::MountArgs;
@@ -14,7 +15,6 @@ use crate::commands::status::StatusArgs;
 use crate::commands::unmount::UnmountArgs;
 use crate::commands::virtiofs::VirtiofsArgs;
 use crate::commands::vm_disk::VmDiskArgs;
-use crate::output::Format;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
@@ -98,8 +98,8 @@ It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request co
     #[command(after_help = "Example:\n  plyfs status merged --json")]
     Status(StatusArgs),
     /// Say which backends work here, and how to enable the others
-    #[command(after_help = "Example:\n  plyfs doctor")]
-    Doctor(Format),
+    #[command(after_help = "Examples:\n  plyfs doctor\n  plyfs doctor --self-test")]
+    Doctor(DoctorArgs),
     /// Write the man pages, and completions for bash, zsh and fish
     Manual(ManualArgs),
 }

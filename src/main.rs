@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         Command::VmDisk(args) => done(vm_disk::vm_disk(&args)),
         Command::Status(args) => done(status::status(&args)),
         Command::Manual(args) => done(manual::manual(&args, Cli::command())),
-        Command::Doctor(format) => doctor::doctor(format),
+        Command::Doctor(args) => doctor::doctor(&args),
     };
     outcome.unwrap_or_else(|error| {
         log::fatal(&error);

@@ -22,15 +22,26 @@ jobs:
         run: echo 0 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns
       - run: ci/test
 
+  macos-link:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends llvm
+      - run: ci/macos-link
+
   macos:
-    # The image with macOS 27.
-    runs-on: xcode-27
+    strategy:
+      fail-fast: false
+      matrix:
+        # The second is the image with macOS 27.
+        image: [macos-26, xcode-27]
+    runs-on: ${{ matrix.image }}
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - name: Check the macFUSE build
         run: cargo clippy --locked --no-default-features -- -D warnings
       - run: cargo build --locked
-      - run: target/debug/plyfs doctor
-      - name: Replay what kernel overlayfs did
-        run: conformance/replay
+      - run: cargo build --locked --package plyfs-virtiofs
+      - run: target/debug/plyfs doctor --self-test

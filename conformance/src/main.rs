@@ -70,7 +70,7 @@ enum Command {
     Agent { port: PathBuf },
     /// In a guest, passes NFS from the loopback's port to a serial port or a Unix socket.
     #[command(hide = true)]
-    Bridge { server: PathBuf },
+    Bridge { server: PathBuf, port: Option<u16> },
     #[command(hide = true)]
     Worker { role: harness::sandbox::Role, progress: PathBuf },
 }
@@ -125,7 +125,7 @@ fn main() -> ExitCode {
         Command::List { cases, json } => commands::list(&cases, json).map(|()| true),
         Command::Exec { folder, json } => commands::exec(&folder, json).map(|()| true),
         Command::Agent { port } => harness::agent::serve(&port).map(|()| true),
-        Command::Bridge { server } => harness::nfs::bridge(&server).map(|()| true),
+        Command::Bridge { server, port } => harness::nfs::bridge(&server, port).map(|()| true),
         Command::Worker { role, progress } => {
             harness::sandbox::play(role, &progress).map(|()| true)
         }

@@ -30,7 +30,7 @@ fn main() -> ExitCode {
         let file = file.unwrap().path();
         let topic = file.file_stem().unwrap().to_str().unwrap();
         // The other scenarios expect what only Linux can do.
-        if (topic == "portable") != cfg!(feature = "portable") {
+        if topic != "self_test" && (topic == "portable") != cfg!(feature = "portable") {
             continue;
         }
         let text = fs::read_to_string(&file).unwrap();

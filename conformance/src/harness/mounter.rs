@@ -75,7 +75,9 @@ impl Target {
             ("portable" | "nfs", "") => Mounter::Portable {
                 plyfs: plyfs.into(),
                 nfs_launcher: match base {
-                    "nfs" => Some(guest.context("nfs needs a guest: use conformance/nfs/run")?.into()),
+                    "nfs" => {
+                        Some(guest.context("nfs needs a guest: use conformance/nfs/run")?.into())
+                    }
                     _ => None,
                 },
                 foldfs: std::env::current_exe()?.with_file_name("plyfs-foldfs"),

@@ -16,7 +16,6 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-const PORT: u16 = 2049;
 pub(super) const EXPORT: &str = "127.0.0.1:/plyfs";
 /// No attribute is cached, so that no result depends on how long a step took.
 pub(super) const OPTIONS: &CStr =
@@ -61,11 +60,11 @@ impl Line {
     }
 }
 
-/// The guest's half. `server` is the serial port, or the socket of a server in the guest itself,
-/// which gets a free port. The port is printed as soon as it listens.
-pub(crate) fn bridge(server: &Path) -> Result<()> {
+/// The guest's half. `server` is the serial port, or the socket of a server in the guest itself.
+/// It prints its `port`, by default a free one, as soon as it listens.
+pub(crate) fn bridge(server: &Path, port: Option<u16>) -> Result<()> {
     let is_socket = server.metadata()?.file_type().is_socket();
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, if is_socket { 0 } else { PORT }))?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.unwrap_or(0)))?;
     let accept = || -> io::Result<OwnedFd> {
         let (client, _) = listener.accept()?;
         client.set_nodelay(true).map(|()| client.into())

@@ -81,7 +81,10 @@ pub(super) fn run(
     progress: impl Fn(usize) -> Result<()>,
 ) -> Result<Transcript> {
     let guest = match (&job.mounter, guest) {
-        (Mounter::Virtiofs { .. } | Mounter::Portable { nfs_launcher: Some(_), .. }, Some(booted)) => Some(booted),
+        (
+            Mounter::Virtiofs { .. } | Mounter::Portable { nfs_launcher: Some(_), .. },
+            Some(booted),
+        ) => Some(booted),
         (Mounter::Portable { nfs_launcher: Some(launcher), .. }, none) => {
             Some(none.insert(Guest::boot_for_nfs(launcher).context("cannot boot a guest")?))
         }
@@ -232,7 +235,9 @@ impl Stage<'_> {
         }
         let at = self.job.folder.join(&request.at);
         let mounted = match &mut self.guest {
-            Some(guest) if !request.by_kernel => guest.mount((&self.job.mounter, &at), &options, is_unlike),
+            Some(guest) if !request.by_kernel => {
+                guest.mount((&self.job.mounter, &at), &options, is_unlike)
+            }
             _ => self.mounter(&request).mount(&options, &at),
         };
         mounted.context("cannot mount")?;

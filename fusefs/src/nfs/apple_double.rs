@@ -106,7 +106,8 @@ pub(super) fn decode(file: &[u8]) -> Option<Attributes> {
     let (mut row, mut unclaimed) = (ROWS_AT, table.len());
     for _ in 0..number(ROW_COUNT_AT, 2)? {
         let name = part(row + NAME_IN_ROW, number(row + NAME_IN_ROW - 1, 1)?)?;
-        let name = name.strip_suffix(b"\0").filter(|name| !name.is_empty() && !name.contains(&0))?;
+        let name =
+            name.strip_suffix(b"\0").filter(|name| !name.is_empty() && !name.contains(&0))?;
         let value = extent(row)?;
         unclaimed = unclaimed.checked_sub(value.len())?;
         attributes.insert(name.into(), value.into());

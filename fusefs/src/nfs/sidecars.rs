@@ -255,7 +255,8 @@ impl Sidecar {
 
     /// Changes only what the client did, and removes last, so that a failure loses nothing.
     fn store(&mut self, asker: Asker<'_>, file: NodeId, new: Attributes) -> Result<()> {
-        for (name, value) in new.iter().filter(|&(name, value)| self.said.get(name) != Some(value)) {
+        for (name, value) in new.iter().filter(|&(name, value)| self.said.get(name) != Some(value))
+        {
             let (name, value) = (stored_name(name), Bytes(value.clone()));
             asker.ask(file, Operation::SetXattr { name, value, flags: 0 })?;
         }
@@ -279,7 +280,8 @@ impl Sidecar {
         let fill = || {
             let mut rest = &self.bytes[..];
             while !rest.is_empty() {
-                let write = Write { offset: (self.bytes.len() - rest.len()) as u64, write_flags: 0, flags };
+                let write =
+                    Write { offset: (self.bytes.len() - rest.len()) as u64, write_flags: 0, flags };
                 match asker.send(id, Operation::Write(write), rest)? {
                     Reply::Written(count @ 1..) => rest = &rest[count as usize..],
                     _ => return Err(Errno::IO.into()),

@@ -27,7 +27,11 @@ impl Object<'_> {
             other => other?,
         };
         let names = listed.split(|&byte| byte == 0).filter(|name| !name.is_empty());
-        Ok(names.map(OsStr::from_bytes).filter(|name| !is_system_xattr(name)).map(Into::into).collect())
+        Ok(names
+            .map(OsStr::from_bytes)
+            .filter(|name| !is_system_xattr(name))
+            .map(Into::into)
+            .collect())
     }
 
     pub fn xattr(self, key: &OsStr) -> Result<Option<Vec<u8>>> {

@@ -7,6 +7,8 @@ mod attribute_guard;
 #[cfg_attr(target_os = "linux", path = "landlock.rs")]
 #[cfg_attr(target_os = "macos", path = "seatbelt.rs")]
 mod confinement;
+#[cfg(any(target_os = "macos", test))]
+mod seatbelt_profile;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

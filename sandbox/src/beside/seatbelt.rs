@@ -1,54 +1,44 @@
 //! Confinement on macOS, by the system's sandbox. It holds for every process that the command
 //! starts, also after plyfs has ended.
 
-use std::ffi::OsString;
 use std::fs::File;
+use std::process;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, ttyname};
+use rustix::stdio::{stderr, stdin, stdout};
 
-use super::Limits;
+use super::{Limits, seatbelt_profile};
 use crate::command::handled_signals;
-use crate::{Command, Ending, Network};
+use crate::{Command, Ending};
 
-const PROFILE: &str = r#"(version 1)
-(allow default)
-(deny file-write*)
-(allow file-write-data (regex #"^/dev/(null|zero|u?random|tty.*|ptmx|fd/.*|dtracehelper)$"))
-(deny network-outbound (remote unix-socket))
-(deny job-creation)
-(deny appleevent-send)
-(deny lsopen)
-(deny user-preference-write)
-"#;
-const LOOPBACK_ALONE: &str = r#"(deny network-outbound (remote ip))
-(allow network-outbound (remote ip "localhost:*"))
-"#;
+const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
+/// `sandbox-exec` has a status of its own for a program that is missing. A shell gives the usual ones.
+const THROUGH_SHELL: [&str; 4] = ["/bin/sh", "-c", r#"exec "$@""#, "plyfs"];
 
 /// The command, behind `sandbox-exec`.
 pub(super) struct Confined(Command);
 
 impl Confined {
+    /// Tries the profile first, since a refusal would later pass for the command's own failure.
     pub(super) fn prepare(mut command: Command, limits: Limits) -> Result<Self> {
-        let mut profile = PROFILE.to_owned();
-        if limits.network == Network::Loopback {
-            profile += LOOPBACK_ALONE;
-        }
-        // Paths go in as parameters, which need no quoting.
-        let mut words = vec![OsString::from("/usr/bin/sandbox-exec")];
-        let writable = limits.writable.iter().map(|path| (path, "file-write* network-outbound"));
-        let sockets = limits.sockets.iter().map(|path| (path, "network-outbound"));
-        for (number, (path, rights)) in writable.chain(sockets).enumerate() {
-            profile += &format!("(allow {rights} (subpath (param \"P{number}\")))\n");
-            let mut parameter = OsString::from(format!("P{number}="));
-            parameter.push(path);
-            words.extend(["-D".into(), parameter]);
-        }
-        words.extend(["-p".into(), profile.into(), "--".into()]);
-        command.words.splice(..0, words);
+        let terminal = [stdin(), stdout(), stderr()].into_iter().find_map(|it| ttyname(it).ok());
+        let arguments = seatbelt_profile::arguments(&limits, terminal.as_deref());
+        let mut trial = process::Command::new(SANDBOX_EXEC);
+        let trial = trial.args(&arguments).arg("/usr/bin/true").output();
+        let trial = trial.context("the real files cannot be protected without sandbox-exec")?;
+        ensure!(
+            trial.status.success(),
+            "the real files cannot be protected, as sandbox-exec failed with {}: {}; macOS allows \
+             no sandbox inside another, so start plyfs outside any",
+            trial.status,
+            String::from_utf8_lossy(&trial.stderr).trim()
+        );
+        let before = [SANDBOX_EXEC.into()].into_iter().chain(arguments);
+        command.words.splice(..0, before.chain(THROUGH_SHELL.map(Into::into)));
         Ok(Self(command))
     }
 

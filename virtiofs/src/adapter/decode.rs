@@ -1,10 +1,10 @@
 //! Each request as an [`Operation`]. What no Linux would send is refused here.
 
-use fuse_backend_rs::abi::fuse_abi::*;
 use plyfs_fusefs::protocol::{Bytes, Kind, Operation, Request, Write};
 use plyfs_overlay::{AttributeChange, Device, NewTime, NodeId, Result, Timestamp};
 use rustix::io::Errno;
 
+use super::abi::*;
 use super::message::Message;
 use super::session::Session;
 
@@ -49,7 +49,7 @@ impl Message<'_> {
             Kind::Rmdir => Operation::Rmdir(self.text()?),
             Kind::Rename => {
                 let to = NodeId(self.take()?);
-                let has_flags = self.opcode == Opcode::Rename2 as u32;
+                let has_flags = self.opcode == RENAME2;
                 let flags = if has_flags { self.take::<[u32; 2]>()?[0] } else { 0 };
                 Operation::Rename { name: self.text()?, to, new_name: self.text()?, flags }
             }
@@ -107,7 +107,7 @@ impl Message<'_> {
     }
 
     fn forgotten(&mut self, node: NodeId) -> Result<Vec<(NodeId, u64)>> {
-        if self.opcode == Opcode::Forget as u32 {
+        if self.opcode == FORGET {
             return Ok(vec![(node, self.take()?)]);
         }
         let count = self.take::<BatchForgetIn>()?.count;
@@ -134,8 +134,7 @@ impl Message<'_> {
 }
 
 fn set_attributes(new: SetattrIn) -> Result<Operation> {
-    use SetattrValid as Set;
-    let has = |field| Set::from_bits_truncate(new.valid).contains(field);
+    let has = |bit: u32| new.valid & bit != 0;
     let time = |given, now, seconds: u64, nanoseconds| match has(given) {
         false => Ok(None),
         true if has(now) => Ok(Some(NewTime::Now)),
@@ -147,15 +146,11 @@ fn set_attributes(new: SetattrIn) -> Result<Operation> {
         given => Ok(given.then_some(id)),
     };
     let mut change = AttributeChange::default();
-    change.permissions = has(Set::MODE).then_some(new.mode);
-    (change.uid, change.gid) = (owner(Set::UID, new.uid)?, owner(Set::GID, new.gid)?);
-    change.size = has(Set::SIZE).then_some(new.size);
-    change.atime = time(Set::ATIME, Set::ATIME_NOW, new.atime, new.atimensec)?;
-    change.mtime = time(Set::MTIME, Set::MTIME_NOW, new.mtime, new.mtimensec)?;
-    change.drop_privileges = has(Set::KILL_SUIDGID);
-    Ok(Operation::SetAttr {
-        change,
-        is_open: new.valid & FATTR_FH != 0,
-        has_ctime: has(Set::CTIME),
-    })
+    change.permissions = has(set::MODE).then_some(new.mode);
+    (change.uid, change.gid) = (owner(set::UID, new.uid)?, owner(set::GID, new.gid)?);
+    change.size = has(set::SIZE).then_some(new.size);
+    change.atime = time(set::ATIME, set::ATIME_NOW, new.atime, new.atimensec)?;
+    change.mtime = time(set::MTIME, set::MTIME_NOW, new.mtime, new.mtimensec)?;
+    change.drop_privileges = has(set::KILL_SUIDGID);
+    Ok(Operation::SetAttr { change, is_open: has(set::HANDLE), has_ctime: has(set::CTIME) })
 }

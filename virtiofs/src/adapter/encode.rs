@@ -6,11 +6,11 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use fuse_backend_rs::abi::fuse_abi::*;
 use plyfs_fusefs::protocol::{Entry, Listed, Payload, Reply};
 use plyfs_overlay::{DirEntry, Metadata, Result};
 use vm_memory::ByteValued;
 
+use super::abi::*;
 use super::message::Message;
 use crate::sys;
 
@@ -69,7 +69,8 @@ impl Payload for Message<'_> {
 
     fn list(&mut self, entry: &DirEntry<'_>, node: Option<Entry>) -> Listed {
         let (listing, room) = &mut self.listing;
-        let end = listing.len() + (size_of::<Direntplus>() + entry.name.len()).next_multiple_of(8);
+        let length = size_of::<EntryOut>() + size_of::<Dirent>() + entry.name.len();
+        let end = listing.len() + length.next_multiple_of(8);
         if end > *room {
             return Listed::NoRoom;
         }

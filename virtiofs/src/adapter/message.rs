@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use fuse_backend_rs::abi::fuse_abi::InHeader;
 use plyfs_fusefs::protocol::LARGEST_DATA;
 use plyfs_overlay::{Error, Result};
 use rustix::io::Errno;
 use vm_memory::ByteValued;
 
+use super::abi::InHeader;
 use crate::buffers::Buffers;
 
 /// `PATH_MAX`, for a symlink's target.

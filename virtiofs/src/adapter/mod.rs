@@ -1,17 +1,15 @@
 //! Between a guest's memory and the FUSE handlers: each request is checked, decoded and given one reply.
-//!
-//! The messages are fuse-backend-rs's. Its `Server` is not used, because it knows no `SYNCFS`,
-//! `TMPFILE` or `COPY_FILE_RANGE`, and leaves a malformed request without an answer.
 
+pub(crate) mod abi;
 mod decode;
 mod encode;
+mod host;
 mod message;
 mod session;
 
 use std::ops::Deref;
 use std::sync::Arc;
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader};
 use parking_lot::RwLock;
 use plyfs_fusefs::handlers::{Client, Handlers};
 use plyfs_fusefs::protocol::{Kind, Operation, Reply, Request};
@@ -22,6 +20,8 @@ use virtio_queue::DescriptorChain;
 use vm_memory::{ByteValued, GuestMemory, GuestMemoryMmap, VolatileSlice};
 
 use crate::buffers::{Buffers, Exchange};
+use abi::{INTERRUPT, InHeader, OutHeader};
+use host::Host;
 use message::Message;
 use session::Session;
 
@@ -76,6 +76,7 @@ impl Adapter {
         self.exchange(&Exchange { request, reply, broken: false })
     }
 
+    #[cfg(target_os = "linux")]
     pub(crate) fn warn(&self, error: impl std::fmt::Display) {
         self.handlers.log_failure(Kind::Other, &Error::because(Errno::IO, error.to_string()));
     }
@@ -90,7 +91,7 @@ impl Adapter {
             thread: header.pid,
             node: NodeId(header.nodeid),
         };
-        let is_answered = request.kind != Kind::Forget && header.opcode != Opcode::Interrupt as u32;
+        let is_answered = request.kind != Kind::Forget && header.opcode != INTERRUPT;
         let has_header_room = exchange.reply.len() >= HEADER;
         let outcome = self.handlers.serve(&request, || {
             if exchange.broken || is_answered && !has_header_room {
@@ -104,7 +105,8 @@ impl Adapter {
         if !is_answered || !has_header_room {
             return 0;
         }
-        let (len, error) = ((HEADER + outcome.unwrap_or(0)) as u32, -outcome.err().unwrap_or(0));
+        let len = (HEADER + outcome.unwrap_or(0)) as u32;
+        let error = outcome.err().map_or(0, |errno| -Host::THIS.errno(errno));
         exchange.reply.copy_from(OutHeader { len, error, unique: header.unique }.as_slice());
         len
     }
@@ -112,8 +114,10 @@ impl Adapter {
     fn answer(&self, mut request: Request, message: &mut Message<'_>) -> Result<Reply> {
         let (next, operation, reply) = match request.kind {
             Kind::Init => {
-                let (session, agreed) =
-                    Session::start(message.take()?, self.handlers.capabilities())?;
+                let (session, agreed) = Session::start(
+                    message.take()?,
+                    Host::THIS.capabilities(self.handlers.capabilities()),
+                )?;
                 (Some(session), Operation::Init, agreed)
             }
             Kind::Destroy => (None, Operation::Destroy, Reply::Done),
@@ -121,7 +125,8 @@ impl Adapter {
                 let session = self.session.read();
                 let operation =
                     message.decode(session.as_ref().ok_or(Errno::NOTCONN)?, &mut request)?;
-                return self.handlers.handle(&request, operation, message);
+                return Host::THIS
+                    .answer(operation, |it| self.handlers.handle(&request, it, message));
             }
         };
         let mut session = self.session.write();
@@ -132,6 +137,7 @@ impl Adapter {
 }
 
 /// Whether a request takes less time than handing it to another thread would.
+#[cfg(target_os = "linux")]
 pub(crate) fn is_quick(opcode: u32) -> bool {
     use Kind::{Forget, GetAttr, GetXattr, Lookup, Open, ReadLink, Release};
     let kind = Kind::of_opcode(opcode);

@@ -1,10 +1,11 @@
 //! A session lasts from a guest's mount to its unmount, or to the next mount after a crash.
 
-use fuse_backend_rs::abi::fuse_abi::{InitIn, InitOut, KERNEL_VERSION};
 use plyfs_fusefs::protocol::{Bytes, LARGEST_DATA, MOST_IN_BACKGROUND, Reply};
 use plyfs_overlay::{Error, Result};
 use rustix::io::Errno;
 use vm_memory::ByteValued;
+
+use super::abi::{InitIn, InitOut, MAJOR_VERSION};
 
 /// The version that has `TMPFILE`.
 const MINOR_VERSION: u32 = 37;
@@ -21,7 +22,7 @@ pub(super) struct Session {
 impl Session {
     /// Agrees on those of the `wanted` capabilities that the guest offers.
     pub(super) fn start(offer: InitIn, wanted: u32) -> Result<(Self, Reply)> {
-        if offer.major != KERNEL_VERSION || offer.minor < OLDEST_MINOR_VERSION {
+        if offer.major != MAJOR_VERSION || offer.minor < OLDEST_MINOR_VERSION {
             let cause = format!(
                 "the guest speaks FUSE {}.{}; plyfs needs Linux 5.4 or later",
                 offer.major, offer.minor
@@ -29,7 +30,7 @@ impl Session {
             return Err(Error::because(Errno::PROTO, cause));
         }
         let agreed = InitOut {
-            major: KERNEL_VERSION,
+            major: MAJOR_VERSION,
             minor: MINOR_VERSION.min(offer.minor),
             max_readahead: offer.max_readahead,
             flags: offer.flags & (wanted | SETXATTR_EXT),

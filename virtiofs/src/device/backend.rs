@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use fuse_backend_rs::abi::fuse_abi::InHeader;
 use parking_lot::Mutex;
 use vhost::vhost_user::message::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VringT};
@@ -20,6 +19,7 @@ use vmm_sys_util::event::{
 use super::ring::{Memory, Ring, Taken};
 use super::{Settings, Tag};
 use crate::Adapter;
+use crate::adapter::abi::InHeader;
 use crate::adapter::is_quick;
 
 /// The high-priority queue and up to 63 request queues.

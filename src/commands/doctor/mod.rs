@@ -1,8 +1,11 @@
 //! `plyfs doctor`. Each backend is tried for real, in a private mount namespace.
 
+mod self_test;
+
 use std::env;
 use std::fmt::Write;
 use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_kernel_overlay as kernel;
@@ -11,6 +14,18 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::output::{self, Format};
+
+#[derive(clap::Args)]
+pub(crate) struct DoctorArgs {
+    /// Try mounting, run and apply in a temporary folder, and print a report for a bug
+    #[arg(long)]
+    self_test: bool,
+    /// Give up the self-test after so long
+    #[arg(long, value_name = "SECONDS", default_value_t = 55, requires = "self_test")]
+    time_limit: u32,
+    #[command(flatten)]
+    format: Format,
+}
 
 #[derive(Serialize)]
 struct Finding {
@@ -21,7 +36,11 @@ struct Finding {
     problem: Option<String>,
 }
 
-pub(crate) fn doctor(format: Format) -> Result<ExitCode> {
+pub(crate) fn doctor(args: &DoctorArgs) -> Result<ExitCode> {
+    let format = args.format;
+    if args.self_test {
+        return self_test::self_test(format, Duration::from_secs(args.time_limit.into()));
+    }
     let mut findings = Vec::new();
     for backend in [Backend::Fuse, Backend::Kernel] {
         let run = try_run(backend);
