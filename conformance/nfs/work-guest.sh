@@ -12,7 +12,7 @@ within() {
     cd /mnt || exit
     "job_$3"
     cd / && umount /mnt
-    echo "ok the guest's job: $3"
+    echo "ok the guest's job: $3, after $(cut -d . -f 1 /proc/uptime) s"
 }
 
 sum() {
@@ -21,10 +21,10 @@ sum() {
 
 job_project() {
     test -z "$(git status --porcelain)"
-    make --silent --jobs 2
+    make --silent --jobs 2 2>&1 | sed "/skew\|in the future/d"
     test "$(sum)" = 36
     sed -i 's/return 8/return 18/' src/part8.c
-    test "$(make | wc -l)" = 2
+    test "$(make 2>/dev/null | wc -l)" = 2
     test "$(sum)" = 46
     git mv src/part1.c src/first.c
     git commit --quiet --all --message second

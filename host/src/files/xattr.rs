@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::io::{Errno, Result};
 
 use super::Handle;
-use super::platform::{NO_XATTR, PORTABLE, is_system_xattr};
+use super::platform::{NO_XATTR, is_system_xattr};
 
-/// Linux's limit on a value, and on a file's list of names.
-const LARGEST: usize = 65_536;
+/// The first is Linux's limit on a value, and on a file's list of names.
+const ROOMS: [usize; 3] = [1 << 16, 1 << 22, 1 << 28];
 
 /// A file that is open, or named in an open directory.
 #[derive(Clone, Copy)]
@@ -55,15 +55,22 @@ impl Object<'_> {
 fn read_whole(read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
     let mut small = [0; 256];
     match read(&mut small) {
-        Ok(length) if length < small.len() => Ok(small[..length].to_vec()),
-        Ok(_) | Err(Errno::RANGE) => {
-            let mut large = vec![0; if PORTABLE { LARGEST.max(read(&mut [])?) } else { LARGEST }];
-            let length = read(&mut large)?;
-            large.truncate(length);
-            Ok(large)
-        }
-        Err(errno) => Err(errno),
+        Ok(length) if length < small.len() => return Ok(small[..length].to_vec()),
+        Ok(_) | Err(Errno::RANGE) => {}
+        Err(errno) => return Err(errno),
     }
+    for room in ROOMS {
+        let mut large = vec![0; room];
+        match read(&mut large) {
+            Ok(length) if length < room => {
+                large.truncate(length);
+                return Ok(large);
+            }
+            Ok(_) | Err(Errno::RANGE) => {}
+            Err(errno) => return Err(errno),
+        }
+    }
+    Err(Errno::TOOBIG)
 }
 
 #[cfg(test)]
@@ -73,11 +80,11 @@ mod tests {
     /// As getxattr(2) of macOS describes the reading of a resource fork.
     #[test]
     fn a_value_that_is_cut_short_silently_is_read_whole() {
-        let fork = vec![7; if PORTABLE { 3 * LARGEST } else { 300 }];
+        let fork = vec![7; 200_000];
         let read = |buffer: &mut [u8]| {
             let length = buffer.len().min(fork.len());
             buffer[..length].copy_from_slice(&fork[..length]);
-            Ok(if buffer.is_empty() { fork.len() } else { length })
+            Ok(length)
         };
         assert_eq!(read_whole(read).unwrap(), fork);
     }
