@@ -53,11 +53,11 @@ fn acl(text: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Asks for the size and then for the bytes, as programs do.
-fn sized(read: impl Fn(&mut [u8]) -> io::Result<usize>) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; read(&mut [])?];
+/// Asks for the size and then for the bytes, as programs do. `read` gets no buffer at first.
+fn sized(read: impl Fn(Option<&mut [u8]>) -> io::Result<usize>) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; read(None)?];
     if !bytes.is_empty() {
-        let length = read(&mut bytes)?;
+        let length = read(Some(&mut bytes))?;
         bytes.truncate(length);
     }
     Ok(bytes)
@@ -65,8 +65,8 @@ fn sized(read: impl Fn(&mut [u8]) -> io::Result<usize>) -> io::Result<Vec<u8>> {
 
 /// Every attribute as `name:value`, sorted.
 fn describe_all(
-    list: impl Fn(&mut [u8]) -> io::Result<usize>,
-    get: impl Fn(&[u8], &mut [u8]) -> io::Result<usize>,
+    list: impl Fn(Option<&mut [u8]>) -> io::Result<usize>,
+    get: impl Fn(&[u8], Option<&mut [u8]>) -> io::Result<usize>,
 ) -> io::Result<String> {
     let list = sized(list)?;
     let describe = |name: &[u8]| {
@@ -81,8 +81,14 @@ fn describe_all(
 
 pub(super) fn describe_xattrs(path: &[u8]) -> io::Result<String> {
     describe_all(
-        |buffer| fs::llistxattr(path, buffer),
-        |name, buffer| fs::lgetxattr(path, name, buffer),
+        |buffer| match buffer {
+            Some(buffer) => fs::llistxattr(path, buffer),
+            None => fs::llistxattr_query(path),
+        },
+        |name, buffer| match buffer {
+            Some(buffer) => fs::lgetxattr(path, name, buffer),
+            None => fs::lgetxattr_query(path, name),
+        },
     )
 }
 
@@ -174,11 +180,30 @@ impl Executor {
             Operand::Descriptor(name) => {
                 let fd = self.descriptor(name)?;
                 describe_all(
-                    |buffer| fs::flistxattr(fd, buffer),
-                    |name, buffer| fs::fgetxattr(fd, name, buffer),
+                    |buffer| match buffer {
+                        Some(buffer) => fs::flistxattr(fd, buffer),
+                        None => fs::flistxattr_query(fd),
+                    },
+                    |name, buffer| match buffer {
+                        Some(buffer) => fs::fgetxattr(fd, name, buffer),
+                        None => fs::fgetxattr_query(fd, name),
+                    },
                 )?
             }
         };
         Ok(format!("xattrs={described}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_files_attributes_are_seen() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::setxattr(file.path(), "user.a", b"b", XattrFlags::empty()).unwrap();
+        let seen = describe_xattrs(file.path().as_os_str().as_encoded_bytes()).unwrap();
+        assert!(seen.contains("user.a:b"), "{seen}");
     }
 }
