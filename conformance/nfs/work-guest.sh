@@ -65,7 +65,8 @@ job_closing() {
 }
 
 list() {
-    test "$(find folder -mindepth 1 | sort -u | wc -l)" = "$1"
+    # A pattern only reads the names.
+    test "$(printf '%s\n' folder/* | uniq | wc -l)" = "$1"
 }
 
 job_few() {

@@ -23,7 +23,7 @@ const FIRST_HASH: u64 = 1 << 33;
 const HASH_MASK: u64 = (1 << 62) - 1;
 
 /// One entry of a listing.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DirEntry<'a> {
     /// The name.
