@@ -121,3 +121,20 @@ pub(super) fn conflict(room: &Room) -> Result<()> {
     room.unmount()?;
     room.expect("base/edited", "someone else's\n").and(room.expect("base/removed", "old\n"))
 }
+
+pub(super) fn workspace(room: &Room) -> Result<()> {
+    make_project(room)?;
+    let step = |script| run_script(room, &["-W", "trial"], script, ".")?.output();
+    let steps = || {
+        step(EDIT)?;
+        same("what the next step sees", step("cat edited && rm edited")?, "old\nnew\n")?;
+        room.plyfs("undo -W trial")?;
+        same("what an undo brings back", step("cat edited")?, "old\nnew\n")?;
+        same("the changes", room.plyfs("diff -W trial")?, EDITS)?;
+        expect_untouched(room)?;
+        room.plyfs("apply -W trial")?;
+        expect_edited(room, "base")
+    };
+    // This also ends its server.
+    steps().and(room.plyfs("workspace remove --force trial").map(drop))
+}

@@ -61,6 +61,7 @@ fn checks() -> Vec<(String, Check)> {
         check("run --apply", jobs::run_and_apply),
         check("apply on a mount", jobs::apply),
         check("apply stops at a conflict", jobs::conflict),
+        check("a workspace, undo and apply", jobs::workspace),
     ]);
     checks
 }
