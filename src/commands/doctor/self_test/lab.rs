@@ -174,7 +174,10 @@ impl Room {
         command.args(words).current_dir(self.path(inside)).env_clear();
         command.envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "PLYFS_LOG"));
         command.env("HOME", lab.folder.join("home")).env("TMPDIR", &lab.folder);
-        command.env("PLYFS_LOG_FILE", lab.log()).env("LC_ALL", "C");
+        command
+            .env("PLYFS_LOG_FILE", lab.log())
+            .env("LC_ALL", "C")
+            .env("PLYFS_WORKSPACE_IDLE", "1");
         command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let mut child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
         lab.running().push(child.id());
