@@ -7,6 +7,7 @@ use crate::commands::changes::{ApplyArgs, DiscardArgs, RefreshArgs};
 use crate::commands::check::CheckArgs;
 use crate::commands::commit::CommitArgs;
 use crate::commands::diff::DiffArgs;
+use crate::commands::doctor::DoctorArgs;
 use crate::commands::history::{LogArgs, UndoArgs};
 use crate::commands::image::ImageArgs;
 use crate::commands::manual::{EXIT_STATUS, ManualArgs};
@@ -17,7 +18,6 @@ use crate::commands::unmount::UnmountArgs;
 use crate::commands::virtiofs::VirtiofsArgs;
 use crate::commands::vm_disk::VmDiskArgs;
 use crate::commands::workspace::WorkspaceArgs;
-use crate::output::Format;
 
 /// A rootless union filesystem that behaves as kernel overlayfs does
 #[derive(Parser)]
@@ -112,8 +112,8 @@ It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request co
     #[command(after_help = "Example:\n  plyfs status merged --json")]
     Status(StatusArgs),
     /// Say which backends work here, and how to enable the others
-    #[command(after_help = "Example:\n  plyfs doctor")]
-    Doctor(Format),
+    #[command(after_help = "Examples:\n  plyfs doctor\n  plyfs doctor --self-test")]
+    Doctor(DoctorArgs),
     /// Write the man pages, and completions for bash, zsh and fish
     Manual(ManualArgs),
 }

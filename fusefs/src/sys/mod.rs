@@ -1,5 +1,6 @@
 //! What a mount asks of the platform.
 
+mod client;
 mod mapping;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
@@ -7,6 +8,7 @@ mod platform;
 #[cfg(target_os = "linux")]
 mod revocable;
 
+pub(crate) use client::*;
 pub(crate) use mapping::Mapping;
 pub(crate) use platform::*;
 #[cfg(target_os = "linux")]
