@@ -68,7 +68,8 @@ pub(crate) enum Command {
   plyfs run --upper ../changes -- make     # the changes are kept in ../changes
   plyfs run --apply --memory 2G -- make    # the changes are made if it succeeds
   plyfs run --allow ~/.npm -- npm ci       # only the cache is really written
-  plyfs run --image debian -- bash         # the image is the root")]
+  plyfs run --image debian -- bash         # the image is the root
+  plyfs run --image debian -v .:/src:ro --commit app --cache -- cp -r /src /app")]
     Run(RunArgs),
     /// List what the upper layer changes
     Diff(DiffArgs),
@@ -86,8 +87,8 @@ pub(crate) enum Command {
 
 It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request counts.")]
     Virtiofs(VirtiofsArgs),
-    /// Import, export, list and remove OCI images
-    #[command(after_help = "Example:\n  plyfs image import docker://debian:12 debian")]
+    /// Pull, push, inspect and remove OCI images
+    #[command(after_help = "Example:\n  plyfs image pull docker.io/library/debian:12")]
     Image(ImageArgs),
     /// Write an image as two disks that a guest's own kernel merges
     #[command(after_help = "Examples:

@@ -34,3 +34,12 @@ pub(crate) fn unless_closed(written: io::Result<()>) -> Result<()> {
         written => written.context("cannot write to stdout"),
     }
 }
+
+/// `word` as a shell would have to be given it.
+pub(crate) fn shell_word(word: &str) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ",-./=_".contains(letter);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}

@@ -23,15 +23,21 @@ mod transfer;
 mod vm;
 
 pub use layer::unpack::Owners;
-pub use oci::Platform;
-pub use oci::Process;
+pub use oci::{Instruction, Platform, Process};
 pub use store::Store;
 pub use store::catalog::{Image, Summary};
 pub use store::commit::Commit;
 pub use store::export::Exported;
 pub use store::import::Imported;
+pub use store::inspect::{Details, HistoryEntry};
 pub use store::prune::Pruned;
+#[cfg(feature = "registry")]
+pub use store::pull::Pulled;
+#[cfg(feature = "registry")]
+pub use store::push::Pushed;
+pub use store::step_key::StepKey;
+pub use store::steps::{CacheLimits, Lookup, StepClaim};
 pub use store::unpacked::Unpacked;
 pub use store::verify::Damage;
 pub use transfer::{Progress, Transfer};
-pub use vm::{DiskFormat, DiskOptions, Disks};
+pub use vm::{DiskFormat, DiskOptions, Disks, GuestDisk, Privileges};

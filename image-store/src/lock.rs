@@ -19,12 +19,25 @@ pub(crate) struct FolderLock {
 
 impl FolderLock {
     pub(crate) fn wait_for(folder: &Path) -> io::Result<Self> {
-        let path = folder.join(format!("{TEMPORARY_PREFIX}lock"));
+        Self::wait_for_part(folder, "", || ())
+    }
+
+    /// Keeps out only those who want the same `part`. If it has to wait, it calls `announce`.
+    pub(crate) fn wait_for_part(
+        folder: &Path,
+        part: &str,
+        announce: impl FnOnce(),
+    ) -> io::Result<Self> {
+        let path = folder.join(format!("{TEMPORARY_PREFIX}lock{part}"));
+        let mut announce = Some(announce);
         let mut options = File::options();
         options.create(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
         loop {
             let file = open_to_lock(&path, &mut options).at(&path)?;
-            file.lock().at(&path)?;
+            if !try_lock(&file).at(&path)? {
+                announce.take().into_iter().for_each(|announce| announce());
+                file.lock().at(&path)?;
+            }
             // The last holder has removed the file that we waited for.
             let named = path.symlink_metadata().if_there().at(&path)?.map(|named| named.ino());
             match file.metadata() {

@@ -14,6 +14,8 @@ pub struct Transfer<'a> {
     pub platform: Option<Platform>,
     /// Accept any certificate of a registry, and plain HTTP.
     pub insecure: bool,
+    /// Ask for a valid certificate even where `registries.conf` calls a registry insecure.
+    pub always_verify: bool,
     /// Where registry passwords are, in place of the usual files.
     pub auth_file: Option<PathBuf>,
     /// Called often, from several threads.

@@ -12,8 +12,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A view has at most two overlays.
-const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+/// Linux passes no more at once. A view has one for each overlay.
+const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 
 pub(crate) struct Channel(UnixStream);
 

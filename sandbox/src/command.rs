@@ -1,10 +1,11 @@
 //! Starts the command as if the user had, and ends as it did.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, PipeWriter};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, ExitCode, ExitStatus};
+use std::process::{self, ExitCode, ExitStatus, Stdio};
+use std::sync::Arc;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::unistd::{getpgrp, getpid, setpgid, tcgetpgrp, tcsetpgrp};
@@ -22,6 +23,17 @@ pub(crate) fn handled_signals() -> SigSet {
     ])
 }
 
+/// Who a command runs as.
+#[derive(Clone)]
+pub struct Credentials {
+    /// The user.
+    pub uid: u32,
+    /// The group.
+    pub gid: u32,
+    /// The further groups, unless they must stay as they are.
+    pub groups: Option<Vec<u32>>,
+}
+
 /// A program to run, and how it starts.
 #[derive(Clone)]
 pub struct Command {
@@ -30,6 +42,10 @@ pub struct Command {
     pub folder: PathBuf,
     /// The whole environment.
     pub environment: Vec<(OsString, OsString)>,
+    /// Who it runs as, if not the caller.
+    pub credentials: Option<Credentials>,
+    /// Its stdout and stderr, if not the caller's. It then has no input.
+    pub(crate) outputs: Option<Arc<[PipeWriter; 2]>>,
     /// Whether it starts in the foreground of the terminal that it reads.
     has_terminal: bool,
     // What it inherits from our caller, and serving changes.
@@ -53,6 +69,8 @@ impl Command {
             words,
             folder,
             environment: std::env::vars_os().collect(),
+            credentials: None,
+            outputs: None,
             has_terminal: tcgetpgrp(io::stdin()) == Ok(getpgrp()),
             umask: mask,
             descriptors: getrlimit(Resource::Nofile),
@@ -63,6 +81,18 @@ impl Command {
     /// The program and its arguments.
     pub fn words(&self) -> &[OsString] {
         &self.words
+    }
+
+    /// The umask that it starts with.
+    pub fn umask(&self) -> impl std::fmt::Display + use<> {
+        self.umask.bits()
+    }
+
+    /// Lets the signals that [`new`](Self::new) has blocked end this process during `work`.
+    pub fn interruptibly<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        let handled = self.blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let outcome = work();
+        Ok(handled.thread_set_mask().map(|()| outcome)?)
     }
 
     /// The value that the command gets for the variable `name`.
@@ -80,9 +110,20 @@ impl Command {
         let mut command = process::Command::new(&self.words[0]);
         command.args(&self.words[1..]).current_dir(&self.folder);
         command.env_clear().envs(self.environment.iter().cloned());
+        if let Some([stdout, stderr]) = self.outputs.as_deref() {
+            command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(credentials) = self.credentials.clone() {
+            // First, since a change of user would undo `die_with_parent`.
+            sys::before_exec(&mut command, move || sys::become_user(&credentials));
+        }
         let Self { umask: mask, descriptors, blocked, .. } = *self;
         // In a process namespace, a group from outside has the number 0.
-        let needs_group = self.has_terminal && getpgrp().as_raw() == 0 && self.is_almquist_shell();
+        let needs_group = self.has_terminal
+            && self.outputs.is_none()
+            && getpgrp().as_raw() == 0
+            && self.is_almquist_shell();
         sys::before_exec(&mut command, move || {
             if needs_group {
                 setpgid(getpid(), getpid())?;
@@ -114,7 +155,7 @@ impl Command {
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {
                 anyhow::bail!(
-                    "the current folder {:?} does not exist in the view; start from another",
+                    "the folder {:?} does not exist in the view; start from another, or give it with -w",
                     self.folder
                 )
             }

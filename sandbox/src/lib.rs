@@ -17,6 +17,7 @@ mod keeper;
 #[cfg(target_os = "linux")]
 mod namespaced;
 mod prepared;
+mod recording;
 mod scratch;
 mod services;
 #[cfg(target_os = "linux")]
@@ -33,8 +34,9 @@ use anyhow::{Error, Result};
 use plyfs_kernel_overlay::Claim;
 use plyfs_overlay::{Config, OpenError, Overlay};
 
-pub use command::{Command, Ending, exit_like};
+pub use command::{Command, Credentials, Ending, exit_like};
 pub use prepared::Prepared;
+pub use recording::{Recorder, replay};
 pub use scratch::{Medium, Scratch};
 #[cfg(target_os = "linux")]
 pub use user_namespace::{become_root, enter_namespace};
@@ -54,8 +56,32 @@ pub struct Sandbox<'a> {
     pub scratch: &'a Scratch,
     /// The paths whose writes are real. Unless the view is an image, they are canonical.
     pub allowed: &'a [PathBuf],
+    /// What an image shows of the machine.
+    pub volumes: &'a [Volume],
     /// Which network it has.
     pub network: Network,
+}
+
+/// A real file or folder at another place in an image.
+#[derive(Clone)]
+pub struct Volume {
+    /// Its canonical path on the machine.
+    pub host: PathBuf,
+    /// Its absolute path in the image.
+    pub path: PathBuf,
+    /// What becomes of writes to it.
+    pub writes: Writes,
+}
+
+/// What becomes of the writes to a volume.
+#[derive(Clone)]
+pub enum Writes {
+    /// They go through.
+    Real,
+    /// They fail.
+    Refused,
+    /// They go to the upper of this overlay, which is checked and has its folders.
+    Held(Box<Config>),
 }
 
 /// The overlays of a view. Each is checked, and its upper and work folder exist.

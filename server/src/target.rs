@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_host::{MountEntry, terminal};
+use plyfs_image_store::Privileges;
 use plyfs_kernel_overlay::{layers_of, refuse_if_mounted};
 use plyfs_overlay::{Bases, Config, Flaw, Overlay, is_real_root};
 use plyfs_workspace::layers::{self, Created, for_reading};
-use plyfs_workspace::{Held, as_owner, plainly};
+use plyfs_workspace::{GuestUpper, Held, as_owner, plainly};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
@@ -20,6 +21,8 @@ use crate::mounts;
 pub enum Target {
     /// Not yet checked.
     Layers(Box<Config>),
+    /// The same, with a VM's disk as the upper.
+    Disk(Box<Config>),
     Fuse(Client, PathBuf),
     Kernel(MountEntry),
 }
@@ -30,6 +33,9 @@ impl Target {
         layers::image::keep_owners(&mut config);
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
+        if GuestUpper::is_meant_by(&config) {
+            return Ok(Self::Disk(config.into()));
+        }
         // Checking the configuration says what is wrong with an upper that cannot be opened.
         match config.upper.as_deref().map(Bases::crosses_mounts) {
             Some(Err(error)) if error.is(Errno::NOTSUP) || error.is(Errno::IO) => {
@@ -83,6 +89,7 @@ impl Target {
                 config.work = None;
                 job.run_unlocked(&config)
             }
+            Self::Disk(config) => on_disk(config, job),
             Self::Layers(config) => match *job {
                 Job::Diff | Job::Apply { dry_run: true, .. } => {
                     job.suits(config)?;
@@ -103,6 +110,20 @@ impl Target {
             },
         }
     }
+}
+
+fn on_disk(config: &Config, job: &Job) -> Result<Outcome> {
+    ensure!(!matches!(job, Job::Check { .. }), "the upper is a file; `e2fsck` checks a VM's disk");
+    job.suits(config)?;
+    let is_for_host = matches!(job, Job::Apply { .. });
+    let upper = GuestUpper::unpack(
+        config,
+        if is_for_host { Privileges::Dropped } else { Privileges::Kept },
+    )?;
+    if let Job::Apply { dry_run: false, force: false } = job {
+        upper.refuse_conflicts()?;
+    }
+    Target::Layers(upper.config.clone().into()).run(job)
 }
 
 fn note_outside(config: &Config) -> Result<()> {

@@ -79,7 +79,7 @@ pub(crate) fn apply(args: &ApplyArgs) -> Result<()> {
     print(args.format, &changes, Some(!args.dry_run))
 }
 
-fn print(format: Format, changes: &Listing, applied: Option<bool>) -> Result<()> {
+pub(super) fn print(format: Format, changes: &Listing, applied: Option<bool>) -> Result<()> {
     #[derive(Serialize)]
     struct Report<T> {
         #[serde(skip_serializing_if = "Option::is_none")]

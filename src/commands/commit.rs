@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use plyfs_image_store::Instruction;
 use plyfs_server::{Job, Outcome, Target};
 use plyfs_workspace::{CommitRequest, read_as_written};
 
@@ -16,6 +17,8 @@ use crate::output::{self, Format};
   plyfs commit merged app:v2
   plyfs commit --image debian --upper changes app:v2
   plyfs commit --image debian --lower files app:v2     # lower folders are changes too
+  plyfs commit --image debian --upper vm/upper.ext4 app:v2
+  plyfs commit --image app:v2 --change 'USER app' --change 'CMD [\"serve\"]' app:v3
 
 File times after $SOURCE_DATE_EPOCH are stored as that time."
 )]
@@ -25,6 +28,10 @@ pub(crate) struct CommitArgs {
     /// What the image's history says made this layer
     #[arg(short, long, value_name = "TEXT")]
     message: Option<String>,
+    /// Apply ENV, CMD, ENTRYPOINT, WORKDIR, USER, LABEL, EXPOSE, VOLUME or STOPSIGNAL, as a
+    /// Containerfile writes it; repeat it for more
+    #[arg(short, long, value_name = "INSTRUCTION")]
+    change: Vec<Instruction>,
     #[command(flatten)]
     target: TargetArgs,
     /// What to call the new image; an image of that name is replaced
@@ -43,7 +50,8 @@ pub(crate) fn commit(args: &CommitArgs) -> Result<()> {
         &args.name,
         args.message.clone(),
         args.target.layers.config()?.store.as_deref(),
-    )?;
+    )?
+    .with_instructions(args.change.clone());
     if let Target::Fuse(_, mountpoint) = &target {
         order.refuse_store_in(mountpoint)?;
     }

@@ -5,7 +5,6 @@ pub(crate) mod check;
 pub(crate) mod commit;
 pub(crate) mod doctor;
 pub(crate) mod image;
-mod image_progress;
 pub(crate) mod manual;
 pub(crate) mod mount;
 pub(crate) mod run;

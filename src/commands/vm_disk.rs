@@ -120,8 +120,10 @@ impl<'a> Report<'a> {
     }
 
     fn text(&self) -> String {
-        let pairs =
-            self.qemu_args.chunks(2).map(|pair| format!("{} {}", pair[0], quoted(&pair[1])));
+        let pairs = self
+            .qemu_args
+            .chunks(2)
+            .map(|pair| format!("{} {}", pair[0], output::shell_word(&pair[1])));
         format!(
             "# QEMU arguments\n{}\n\n# In the guest, as root\n{}\n",
             pairs.collect::<Vec<_>>().join(" \\\n"),
@@ -147,12 +149,5 @@ impl Disk {
         let device = format!("/dev/$(grep -lx {} /sys/block/*/serial | cut -d/ -f4)", self.serial);
         let access = if self.read_only { "ro" } else { "rw" };
         format!("mount -t {} -o {access} {device} {folder}", self.filesystem)
-    }
-}
-
-fn quoted(word: &str) -> String {
-    match word.chars().all(|letter| letter.is_ascii_alphanumeric() || ",-./=_".contains(letter)) {
-        true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
     }
 }

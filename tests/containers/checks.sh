@@ -7,6 +7,8 @@ trap 'echo "failed at line $LINENO: $BASH_COMMAND" >&2' ERR
 volumes=()
 # shellcheck source=/dev/null
 . /tmp/tests/store.sh
+# shellcheck source=/dev/null
+. /tmp/tests/images.sh
 
 # run_in IMAGE 'PODMAN-OPTIONS' COMMAND...
 run_in() {
@@ -109,6 +111,11 @@ check() {
             plyfs status --json "$root" | jq --exit-status ".requests.lookup > 0"
             podman image unmount python'
         ;;
+    starts | instructions | guide)
+        use_store "$1" native
+        cd "$HOME"
+        "check_$1"
+        ;;
     force_mask)
         use_store masked plyfs 'force_mask = "0700"'
         like_vfs use_container
@@ -142,7 +149,7 @@ case ${1-} in
 esac
 
 checks=(build container uidmap force_mask "switch fuse-overlayfs-"{1,2}" plyfs"
-    "switch plyfs fuse-overlayfs-"{1,2} read_only overlay_volume server)
+    "switch plyfs fuse-overlayfs-"{1,2} read_only overlay_volume server starts instructions guide)
 chosen=$(printf '%s\n' "${checks[@]}" | grep -E -e "${1-}") || { echo "no such check" >&2 && exit 2; }
 if ! xargs -L 1 -P 2 --process-slot-var LANE "$0" --report <<<"$chosen"; then
     find /tmp/stores/*/{.local/state,run}/plyfs/server.log -exec tail -v {} + 2>/dev/null || true

@@ -6,6 +6,7 @@
 #![expect(missing_docs, reason = "only plyfs uses this crate, and plain names need none")]
 
 mod commit;
+mod guest_upper;
 mod held;
 mod keep;
 pub mod layers;
@@ -16,6 +17,7 @@ mod problem;
 pub mod run;
 
 pub use commit::{CommitRequest, read_as_written};
+pub use guest_upper::GuestUpper;
 pub use held::{Held, plainly};
 pub use listing::{Json, Listing};
 pub use owner::{as_owner, enter_namespace, is_denied};

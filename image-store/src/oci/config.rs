@@ -3,17 +3,18 @@
 use std::io;
 
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::Platform;
 use crate::error::{Context, refuse};
 use crate::oci::Digest;
 use crate::oci::go_json::{self, Keys, or_empty};
+use crate::{Instruction, Platform};
 
 #[rustfmt::skip]
 const KEYS: Keys = &[
     "os", "architecture", "variant", "created", "history", "empty_layer", "rootfs", "diff_ids",
-    "config", "Env", "WorkingDir", "User", "Entrypoint", "Cmd",
+    "config", "Env", "WorkingDir", "User", "Entrypoint", "Cmd", "Labels", "ExposedPorts", "Volumes",
+    "StopSignal",
 ];
 
 /// What an image says about the program to run in it. Whatever it leaves unsaid is empty.
@@ -36,6 +37,16 @@ pub struct Process {
     /// The command, if the user gives none.
     #[serde(deserialize_with = "words")]
     pub cmd: Vec<String>,
+}
+
+impl Process {
+    /// The `PATH` of an image that sets none.
+    pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        let own = self.env.iter().rev().find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+        own.or((name == "PATH").then_some(Self::DEFAULT_PATH))
+    }
 }
 
 #[derive(Deserialize)]
@@ -88,38 +99,61 @@ impl Config {
         &self.rootfs.diff_ids
     }
 
-    /// That of this image when it had only `count` layers.
-    pub(crate) fn first_layers(self, count: usize) -> io::Result<Self> {
-        if count == self.diff_ids().len() {
-            return Ok(self);
-        }
-        let mut fields: Value = go_json::parse(&self.bytes, KEYS)?;
-        fields["rootfs"]["diff_ids"] = json!(self.diff_ids()[..count]);
-        if let Some(Value::Array(history)) = fields.get_mut("history") {
-            let mut layers = (0..history.len()).filter(|&at| history[at]["empty_layer"] != true);
-            let end = layers.nth(count).unwrap_or(history.len());
-            history.truncate(end);
-        }
-        Self::parse(serde_json::to_vec(&fields)?)
+    /// The chain ID of all its layers.
+    pub(crate) fn chain(&self) -> Digest {
+        Digest::chains(self.diff_ids())[self.diff_ids().len()]
     }
 
-    /// That of this image with one more layer, whose entry in the history is `step`.
-    pub(crate) fn with_layer(&self, diff_id: Digest, step: Value) -> io::Result<Self> {
-        let mut config: serde_json::Map<_, _> = go_json::parse(&self.bytes, KEYS)?;
-        let diff_ids = [self.diff_ids(), &[diff_id]].concat();
-        config.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
-        if let Some(created) = step.get("created") {
-            config.insert("created".into(), created.clone());
-        }
-        let mut history = match config.remove("history") {
+    pub(crate) fn fields(&self) -> io::Result<Map<String, Value>> {
+        go_json::parse(&self.bytes, KEYS)
+    }
+
+    /// Earliest first. Other tools want a step for each layer, so missing ones are blank.
+    pub(crate) fn history(&self) -> io::Result<Vec<Value>> {
+        self.take_history(&mut self.fields()?)
+    }
+
+    fn take_history(&self, fields: &mut Map<String, Value>) -> io::Result<Vec<Value>> {
+        let mut history = match fields.remove("history") {
             Some(Value::Array(history)) => history,
             None | Some(Value::Null) => Vec::new(),
             Some(_) => return Err(refuse("the image's history is not a list")),
         };
-        // Other tools want a step for each layer, or no history at all.
         let told = history.iter().filter(|step| step["empty_layer"] != true).count();
-        history.extend((told..self.diff_ids().len()).map(|_| json!({})).chain([step]));
-        config.insert("history".into(), history.into());
-        Self::parse(serde_json::to_vec(&config)?)
+        history.extend((told..self.diff_ids().len()).map(|_| json!({})));
+        Ok(history)
+    }
+
+    /// That of this image with one more layer, whose entry in the history is `step`.
+    pub(crate) fn with_layer(&self, diff_id: Digest, step: Value) -> io::Result<Self> {
+        let mut fields = self.fields()?;
+        let diff_ids = [self.diff_ids(), &[diff_id]].concat();
+        fields.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
+        self.after(step, fields)
+    }
+
+    /// That of this image after `change`. Its entry in the history starts as `step`.
+    pub(crate) fn with_change(&self, change: &Instruction, mut step: Value) -> io::Result<Self> {
+        let mut fields = self.fields()?;
+        let old = fields.get("config").and_then(Value::as_object);
+        let mut process = old.cloned().unwrap_or_default();
+        change
+            .apply(&self.process, &mut process)
+            .about(format_args!("{:?}", change.to_string()))?;
+        fields.insert("config".into(), process.into());
+        (step["created_by"], step["empty_layer"]) = (change.to_string().into(), true.into());
+        self.after(step, fields)
+    }
+
+    /// `fields`, with `step` at the end of their history. A step without a date has the image's.
+    fn after(&self, mut step: Value, mut fields: Map<String, Value>) -> io::Result<Self> {
+        if let Some(created) = step.get("created").or(fields.get("created")).cloned() {
+            step["created"] = created.clone();
+            fields.insert("created".into(), created);
+        }
+        let mut history = self.take_history(&mut fields)?;
+        history.push(step);
+        fields.insert("history".into(), history.into());
+        Self::parse(serde_json::to_vec(&fields)?)
     }
 }

@@ -42,6 +42,11 @@ impl Digest {
         chains
     }
 
+    /// The digest of this one and `more`.
+    pub(crate) fn then(self, more: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::new().chain_update(self.0).chain_update(more).finalize().into())
+    }
+
     pub(crate) fn expect(self, expected: Self, what: &str) -> io::Result<()> {
         match self == expected {
             true => Ok(()),

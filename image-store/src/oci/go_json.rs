@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 /// The keys of a document's structs at any depth, as we spell them. The keys of any other object,
 /// and of these maps, are data.
 pub(crate) type Keys = &'static [&'static str];
-const MAPS: Keys = &["annotations"];
+const MAPS: Keys = &["annotations", "Labels", "ExposedPorts", "Volumes"];
 
 #[derive(Deserialize)]
 #[serde(untagged)]

@@ -43,11 +43,21 @@ pub(crate) struct Descriptor {
 /// A manifest, or else an index.
 #[derive(Deserialize)]
 pub(crate) struct Document {
+    #[serde(skip)]
+    pub(crate) bytes: Vec<u8>,
     config: Option<Descriptor>,
     #[serde(default, deserialize_with = "or_empty")]
-    layers: Vec<Descriptor>,
+    pub(crate) layers: Vec<Descriptor>,
     #[serde(default, deserialize_with = "or_empty")]
     pub(crate) manifests: Vec<Descriptor>,
+}
+
+/// The one image that was chosen.
+pub(crate) struct Chosen {
+    pub(crate) config: Config,
+    pub(crate) layers: Vec<Descriptor>,
+    #[cfg_attr(not(feature = "registry"), expect(dead_code, reason = "only a pull keeps it"))]
+    pub(crate) manifest: Vec<u8>,
 }
 
 /// Where what descriptors name is to be had. Nothing is verified yet.
@@ -66,7 +76,7 @@ pub(crate) trait Blobs: Sync {
 
 impl Document {
     pub(crate) fn parse(bytes: &[u8]) -> io::Result<Self> {
-        go_json::parse(bytes, KEYS)
+        Ok(Self { bytes: bytes.into(), ..go_json::parse(bytes, KEYS)? })
     }
 }
 
@@ -78,6 +88,14 @@ impl Descriptor {
 
     pub(crate) fn of(media_type: &str, bytes: &[u8]) -> Self {
         Self::new(media_type, (Digest::of(bytes), bytes.len() as u64))
+    }
+
+    /// A layer as an OCI manifest names it, where Docker's has a type of its own.
+    #[cfg(feature = "registry")]
+    pub(crate) fn in_oci_terms(&self) -> Self {
+        let compression = ["gzip", "zstd"].into_iter().find(|it| self.media_type.ends_with(it));
+        let suffix = compression.map(|name| format!("+{name}")).unwrap_or_default();
+        Self { media_type: GZIP_LAYER.replace("+gzip", &suffix), ..self.clone() }
     }
 
     /// Where an OCI layout has it.
@@ -115,12 +133,12 @@ pub(crate) fn write(config: &Descriptor, layers: &[&Descriptor]) -> Vec<u8> {
     manifest.to_string().into()
 }
 
-/// The configuration and the layers of the image that `top` offers for the platform.
+/// The image that `top` offers for the platform.
 pub(crate) fn choose(
     blobs: &dyn Blobs,
     top: Document,
     asked: Option<&Platform>,
-) -> io::Result<(Config, Vec<Descriptor>)> {
+) -> io::Result<Chosen> {
     let wanted = asked.cloned().unwrap_or_else(Platform::native);
     let mut search = Search { blobs, wanted, others: BTreeSet::new(), documents: 0 };
     search.visit(top, asked.is_none())?.ok_or_else(|| match Vec::from_iter(search.others) {
@@ -142,11 +160,12 @@ struct Search<'a> {
 
 impl Search<'_> {
     /// With `any`, there has been no choice so far, and an only image is taken whatever it is for.
-    fn visit(&mut self, at: Document, any: bool) -> io::Result<Option<(Config, Vec<Descriptor>)>> {
+    fn visit(&mut self, at: Document, any: bool) -> io::Result<Option<Chosen>> {
         if let Some(config) = at.config {
             let config = (config.read(self.blobs.blob(&config)).and_then(Config::parse))
                 .about(format_args!("configuration {}", config.digest))?;
-            return Ok(self.distance(&config.platform, any).map(|_| (config, at.layers)));
+            let suits = self.distance(&config.platform, any).is_some();
+            return Ok(suits.then_some(Chosen { config, layers: at.layers, manifest: at.bytes }));
         }
         let offers: Vec<_> = at.manifests.into_iter().filter(Descriptor::may_be_image).collect();
         let any = any && offers.len() == 1;

@@ -108,6 +108,18 @@ impl Client {
         successful(answer).await
     }
 
+    /// Renews the token so that it also reads `repository`. Not every registry would ask for that.
+    pub(super) async fn also_pull_from(&self, repository: &str) -> Answer<()> {
+        let Some(challenge @ Challenge::Token(..)) = self.challenge.lock().clone() else {
+            return Ok(());
+        };
+        let (before, wanted) =
+            (self.scopes.lock().clone(), format!("repository:{repository}:pull"));
+        self.scopes.lock().widen(&wanted);
+        // A token server that refuses this scope would refuse every later token too.
+        self.sign_in(challenge).await.map(drop).inspect_err(|_| *self.scopes.lock() = before)
+    }
+
     /// Only the registry's own challenge counts.
     fn challenge_in(&self, answer: &Response) -> Option<Challenge> {
         let headers = answer.headers().get_all(WWW_AUTHENTICATE).into_iter();

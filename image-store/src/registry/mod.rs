@@ -1,6 +1,7 @@
 //! Pulling and pushing by the OCI distribution specification, behind blocking calls.
 
 mod client;
+mod conf;
 mod credentials;
 mod download;
 mod failure;
@@ -10,6 +11,7 @@ mod retry;
 mod sign_in;
 mod tls;
 
+use std::fs::File;
 use std::io::{self, Cursor, Read, Write};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -21,11 +23,14 @@ use futures_util::stream;
 use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Body, Method, RequestBuilder, StatusCode, Url};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 use tokio::runtime::{self, Runtime};
 use tokio::time::timeout;
 
 use self::client::{Client, location, start_of};
+use self::conf::Place;
+pub(crate) use self::conf::{Conf, hosted, parse};
 use self::download::Download;
 use self::failure::{Answer, Failure, PATIENCE};
 use self::retry::retrying;
@@ -51,56 +56,94 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    /// Also gives the manifest or index that `reference` names.
-    pub(crate) fn to_pull(reference: &Path, how: &Transfer<'_>) -> io::Result<(Self, Document)> {
-        let registry = Self::connect(reference, "pull", PathBuf::new(), how)?;
-        let stated = registry.image.digest();
-        let top = registry.pull_manifest(stated.unwrap_or(registry.tag()))?;
+    /// The first registry or mirror that has one of `images`, with the manifest or index that it gave.
+    pub(crate) fn to_pull(
+        conf: &Conf,
+        images: &[Reference],
+        how: &Transfer<'_>,
+    ) -> io::Result<(Self, Document)> {
+        let places = images.iter().map(|image| conf.sources(image));
+        let mut places = places.collect::<io::Result<Vec<_>>>()?.into_iter().flatten().peekable();
+        let mut failures = Vec::new();
+        while let Some(place) = places.next() {
+            let (name, is_last) = (place.image.whole(), places.peek().is_none());
+            let found = Self::connect(place, "pull", is_last, how).and_then(Self::with_top);
+            match found {
+                Err(error) if is_last && failures.is_empty() => return Err(error),
+                Err(error) => failures.push(format!("\n  {name}: {error}")),
+                found => return found,
+            }
+        }
+        Err(io::Error::other(format!("no registry gave it:{}", failures.concat())))
+    }
+
+    fn with_top(self) -> io::Result<(Self, Document)> {
+        let stated = self.image.digest();
+        let top = self.pull_manifest(stated.unwrap_or(self.tag()))?;
         if let Some(stated) = stated {
             let stated = Digest::try_from(stated.to_owned())?;
             Digest::of(&top).expect(stated, "digest").about("its manifest")?;
         }
-        Ok((registry, Document::parse(&top).about("its manifest")?))
+        Ok((self, Document::parse(&top).about("its manifest")?))
     }
 
     pub(crate) fn to_push(
-        reference: &Path,
+        conf: &Conf,
+        image: Reference,
         scratch: &Path,
         how: &Transfer<'_>,
     ) -> io::Result<Self> {
-        if reference.to_string_lossy().contains('@') {
+        if image.digest().is_some() {
             return Err(refuse("push to a tag, not to a digest"));
         }
-        Self::connect(reference, "pull,push", scratch.into(), how)
+        Ok(Self {
+            scratch: scratch.into(),
+            ..Self::connect(conf.place(image), "pull,push", true, how)?
+        })
     }
 
+    /// Unless it is the `last_resort`, a registry that is down gets no second try.
     fn connect(
-        reference: &Path,
+        place: Place,
         actions: &str,
-        scratch: PathBuf,
+        last_resort: bool,
         how: &Transfer<'_>,
     ) -> io::Result<Self> {
-        let misspelt = |error: &dyn std::error::Error| {
-            refuse(format_args!("{error}; write it as docker://[HOST[:PORT]/]name[:TAG|@DIGEST]"))
-        };
-        let image: Reference = reference.to_string_lossy().parse().map_err(|it| misspelt(&it))?;
+        let Place { image, insecure, blocked_by } = place;
+        if let Some(file) = blocked_by {
+            let name = format!("{}/{}", image.registry(), image.repository());
+            return Err(refuse(format_args!("{name} is blocked in {file:?}")));
+        }
+        let insecure = how.insecure || insecure && !how.always_verify;
         let home = |scheme| {
             let url = format!("{scheme}://{}/v2/", image.resolve_registry());
-            Url::parse(&url).map_err(|error| misspelt(&error))
+            Url::parse(&url)
+                .map_err(|error| refuse(format_args!("{error}; write the registry as HOST[:PORT]")))
         };
         let (secure, plain) = (home("https")?, home("http")?);
         let client = Client::new(
             secure.clone(),
             Scopes::of(image.repository(), actions),
             credentials::find(&image, how.auth_file.as_deref())?,
-            tls::config(image.registry(), how.insecure)?,
-            how.insecure,
+            tls::config(image.registry(), insecure)?,
+            insecure,
         )?;
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let mut registry = Self { client, image, scratch, runtime };
-        retrying(|| registry.greet(&secure, how.insecure.then_some(&plain)))?;
+        let mut registry = Self { client, image, scratch: PathBuf::new(), runtime };
+        let mut greet = || registry.greet(&secure, insecure.then_some(&plain));
+        if last_resort { retrying(greet) } else { greet().map_err(Failure::explain) }?;
         Ok(registry)
+    }
+
+    /// `HOST/NAME`
+    pub(crate) fn repository(&self) -> String {
+        format!("{}/{}", self.image.registry(), self.image.repository())
+    }
+
+    /// The same, with the tag or the digest.
+    pub(crate) fn reference(&self) -> String {
+        self.image.whole()
     }
 
     /// Settles where the registry is, and signs in. TLS is tried first each time.
@@ -146,24 +189,58 @@ impl Registry {
         read_document(&retrying(|| self.wait(pull()))?[..])
     }
 
-    /// In one piece, since registries disagree about chunks. It takes as long as it needs, while
-    /// bytes keep going.
-    fn upload(
+    /// Whether the repository has `blob`.
+    pub(crate) fn has(&self, blob: &Descriptor) -> io::Result<bool> {
+        let url = self.blob_url(blob);
+        retrying(|| match self.wait(self.client.send(Method::HEAD, &url, &Ok)) {
+            // Some refuse the question about a new repository. The upload tells what is wrong.
+            Err(failure @ Failure::Status(..)) if !failure.may_pass() => Ok(false),
+            answer => answer.map(|_| true),
+        })
+    }
+
+    /// Asks the registry to take `blob` from the repository `HOST/NAME`, and tells whether it did.
+    /// Whatever keeps it from that, an upload is the way out, and reports a fault that lasts.
+    pub(crate) fn mount(&self, blob: &Descriptor, from: &str) -> bool {
+        let from = from.split_once('/').filter(|(host, _)| *host == self.image.registry());
+        let Some((_, from)) = from.filter(|(_, from)| *from != self.image.repository()) else {
+            return false;
+        };
+        let mut url = self.url("blobs", "uploads/");
+        url.query_pairs_mut()
+            .append_pair("mount", &blob.digest.to_string())
+            .append_pair("from", from);
+        let answer = self.wait(async {
+            self.client.also_pull_from(from).await?;
+            self.client.send(Method::POST, &url, &without_body).await
+        });
+        answer.is_ok_and(|answer| answer.status() == StatusCode::CREATED)
+    }
+
+    pub(crate) fn send(
         &self,
         blob: &Descriptor,
-        file: &NamedTempFile,
+        file: PathBuf,
         progress: &mut dyn Write,
-    ) -> Answer<()> {
+    ) -> io::Result<()> {
+        retrying(|| self.upload(blob, &file, progress))
+    }
+
+    /// In one piece, since registries disagree about chunks. It takes as long as it needs, while
+    /// bytes keep going.
+    fn upload(&self, blob: &Descriptor, file: &Path, progress: &mut dyn Write) -> Answer<()> {
         const TICK: Duration = Duration::from_millis(100);
-        let empty = |request: RequestBuilder| Ok(request.header(CONTENT_LENGTH, 0));
-        let begun =
-            self.wait(self.client.send(Method::POST, &self.url("blobs", "uploads/"), &empty))?;
+        let begun = self.wait(self.client.send(
+            Method::POST,
+            &self.url("blobs", "uploads/"),
+            &without_body,
+        ))?;
         let mut url = location(&begun)?;
         url.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
         let unreported = Arc::new(AtomicU64::new(0));
         let fill = |request: RequestBuilder| {
             let request = request.header(CONTENT_TYPE, "application/octet-stream");
-            let body = counted_body(file.reopen()?, unreported.clone());
+            let body = counted_body(File::open(file)?, unreported.clone());
             Ok(request.header(CONTENT_LENGTH, blob.size).body(body))
         };
         self.runtime.block_on(async {
@@ -181,6 +258,10 @@ impl Registry {
             Err(Failure::silence())
         })
     }
+}
+
+fn without_body(request: RequestBuilder) -> io::Result<RequestBuilder> {
+    Ok(request.header(CONTENT_LENGTH, 0))
 }
 
 fn counted_body(mut data: impl Read + Send + 'static, sent: Arc<AtomicU64>) -> Body {
@@ -214,21 +295,17 @@ impl Destination for Registry {
         file: NamedTempFile,
         progress: &mut dyn Write,
     ) -> io::Result<()> {
-        let url = self.blob_url(blob);
-        retrying(|| match self.wait(self.client.send(Method::HEAD, &url, &Ok)) {
-            // Some refuse the question about a new repository. The upload tells what is wrong.
-            Err(failure @ Failure::Status(..)) if !failure.may_pass() => {
-                self.upload(blob, &file, progress)
-            }
-            answer => answer.map(drop),
-        })
+        if self.has(blob)? { Ok(()) } else { self.send(blob, file.path().into(), progress) }
     }
 
     fn add_manifest(&self, bytes: &[u8]) -> io::Result<()> {
         let url = self.url("manifests", self.tag());
-        let fill = |request: RequestBuilder| {
-            Ok(request.header(CONTENT_TYPE, manifest::MANIFEST).body(bytes.to_vec()))
-        };
+        // One that was pulled may be Docker's.
+        let fields: Value = serde_json::from_slice(bytes).unwrap_or_default();
+        let kind = ACCEPTED.into_iter().find(|&kind| fields["mediaType"] == kind);
+        let kind = kind.unwrap_or(manifest::MANIFEST);
+        let fill =
+            |request: RequestBuilder| Ok(request.header(CONTENT_TYPE, kind).body(bytes.to_vec()));
         retrying(|| self.wait(self.client.send(Method::PUT, &url, &fill))).map(drop)
     }
 }

@@ -18,7 +18,7 @@ use crate::disk::{exists, is_folder};
 use crate::error::{Context, refuse};
 use crate::location::{Form, Location, split_tag};
 use crate::oci::go_json::{self, or_empty};
-use crate::oci::manifest::{self, Blobs, Descriptor, Document};
+use crate::oci::manifest::{self, Blobs, Chosen, Descriptor, Document};
 use crate::oci::{Config, Digest};
 
 pub(crate) enum Source {
@@ -67,7 +67,9 @@ pub(crate) fn open(at: &Location<'_>, scratch: &Path, how: &Transfer<'_>) -> io:
     match at.form {
         #[cfg(feature = "registry")]
         Form::Registry => {
-            let (registry, top) = crate::registry::Registry::to_pull(path, how)?;
+            use crate::registry::{Conf, Registry, parse};
+            let image = parse(&path.to_string_lossy())?;
+            let (registry, top) = Registry::to_pull(&Conf::read()?, &[image], how)?;
             from_manifest(Box::new(registry), top, how)
         }
         #[cfg(not(feature = "registry"))]
@@ -132,7 +134,7 @@ fn saved_images(list: &[u8]) -> io::Result<Vec<Saved>> {
 }
 
 fn from_manifest(origin: Box<dyn Blobs>, top: Document, how: &Transfer<'_>) -> io::Result<Source> {
-    let (config, layers) = manifest::choose(&*origin, top, how.platform.as_ref())?;
+    let Chosen { config, layers, .. } = manifest::choose(&*origin, top, how.platform.as_ref())?;
     let list = layers.into_iter().map(Layer::Blob).collect();
     Ok(Source::Image(config.into(), Layers { list, origin }))
 }
@@ -223,13 +225,20 @@ fn is_short_for(short: &str, name: &str) -> bool {
     is_same && tag == wanted_tag || name != repository && tag == short
 }
 
+pub(crate) fn open_blob<'a>(
+    from: &'a dyn Blobs,
+    layer: &Descriptor,
+) -> io::Result<Box<dyn Read + 'a>> {
+    match layer.media_type.ends_with("+encrypted") {
+        true => Err(refuse("it is encrypted; decrypt the image with `skopeo copy` first")),
+        false => from.blob(layer),
+    }
+}
+
 impl Layers {
     pub(crate) fn open(&self, layer: &Layer) -> io::Result<Box<dyn Read + '_>> {
         match layer {
-            Layer::Blob(blob) if blob.media_type.ends_with("+encrypted") => {
-                Err(refuse("it is encrypted; decrypt the image with `skopeo copy` first"))
-            }
-            Layer::Blob(blob) => self.origin.blob(blob),
+            Layer::Blob(blob) => open_blob(&*self.origin, blob),
             Layer::Member { name, .. } => self.origin.member(name),
         }
     }

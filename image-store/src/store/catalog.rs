@@ -4,8 +4,8 @@
 //! The file is named by the digest of the image's name, which suits any filesystem.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use plyfs_layer_index::ImageFiles;
@@ -15,7 +15,7 @@ use crate::disk::{disk_space, replace_with, sync_folder};
 use crate::error::{Context, refuse};
 use crate::oci::{Config, Digest};
 use crate::store::{IMAGES, LAYERS, SCRATCH};
-use crate::{Process, Store};
+use crate::{Imported, Process, Store};
 
 /// An image, ready to be mounted.
 #[derive(Clone, Debug)]
@@ -23,6 +23,8 @@ use crate::{Process, Store};
 pub struct Image {
     /// What the engine takes. Pruning spares them while the index has a shared `flock`.
     pub files: ImageFiles,
+    /// The digest of its configuration.
+    pub id: String,
     /// How to run a program in it.
     pub process: Process,
     pub(crate) chain: Digest,
@@ -40,7 +42,7 @@ pub struct Summary {
     pub platform: String,
     /// The diff IDs of its layers, bottom first.
     pub layers: Vec<String>,
-    /// The disk space of its layers and its index.
+    /// The disk space of its layers, its index and the blobs that a pull kept.
     pub bytes: u64,
     /// The part of that which other images use too.
     pub shared_bytes: u64,
@@ -52,26 +54,32 @@ pub(crate) struct Record {
     id: Digest,
     pub(crate) chain: Digest,
     process: Process,
+    /// That with which it was pulled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) manifest: Option<Digest>,
 }
 
 impl Store {
-    /// Finds an image, at a cost that does not depend on its layers.
+    /// Finds an image, and opens none of its layers.
     pub fn image(&self, name: &str) -> io::Result<Image> {
-        let (Record { name, chain, process, .. }, _) = self.named(name, read_record)?;
-        let files = ImageFiles::new(name, self.index_path(chain), self.root.join(LAYERS));
-        Ok(Image { files, process, chain })
+        let (Record { name, id, chain, process, .. }, config) = self.named(name, read_record)?;
+        let mut files = ImageFiles::new(name, self.index_path(chain), self.root.join(LAYERS));
+        files.configuration = config.into();
+        Ok(Image { files, id: id.into(), process, chain })
     }
 
     /// Every image, in the order of their names.
     pub fn list(&self) -> io::Result<Vec<Summary>> {
         let images = self.images()?;
         let mut users: HashMap<PathBuf, u32> = HashMap::new();
-        for path in images.iter().flat_map(|(record, config)| self.files_of(record, config)) {
-            *users.entry(path).or_default() += 1;
+        let files = images.iter().map(|(record, config)| self.files_of(config, record.manifest));
+        let files = files.collect::<io::Result<Vec<_>>>()?;
+        for path in files.iter().flatten() {
+            *users.entry(path.clone()).or_default() += 1;
         }
-        let summarise = |(record, config): (Record, Config)| {
+        let summarise = |((record, config), files): ((Record, Config), HashSet<PathBuf>)| {
             let (mut bytes, mut shared_bytes) = (0, 0);
-            for path in self.files_of(&record, &config) {
+            for path in files {
                 let size = disk_space(&path)?;
                 bytes += size;
                 shared_bytes += if users[&path] > 1 { size } else { 0 };
@@ -80,7 +88,14 @@ impl Store {
             let layers = config.diff_ids().iter().map(Digest::to_string).collect();
             Ok(Summary { name: record.name, id, platform, layers, bytes, shared_bytes })
         };
-        images.into_iter().map(summarise).collect()
+        images.into_iter().zip(files).map(summarise).collect()
+    }
+
+    /// Gives the image `name` the name `new` too, in place of any other of that name.
+    pub fn tag(&self, name: &str, new: &str) -> io::Result<Imported> {
+        let _lock = self.lock_to_read()?;
+        let (record, config) = self.described(name)?;
+        self.set_name(new, &config, record.manifest)
     }
 
     /// Forgets a name. Its files stay until [`Store::prune`].
@@ -90,7 +105,11 @@ impl Store {
     }
 
     pub(crate) fn config(&self, name: &str) -> io::Result<Config> {
-        Ok(self.named(name, read_image)?.1)
+        Ok(self.described(name)?.1)
+    }
+
+    pub(crate) fn described(&self, name: &str) -> io::Result<(Record, Config)> {
+        self.named(name, read_image)
     }
 
     pub(crate) fn images(&self) -> io::Result<Vec<(Record, Config)>> {
@@ -102,17 +121,33 @@ impl Store {
         Ok(images)
     }
 
-    pub(crate) fn files_of(&self, record: &Record, config: &Config) -> HashSet<PathBuf> {
-        let layers = config.diff_ids().iter().flat_map(|&id| self.layer_paths(id));
-        layers.chain([self.index_path(record.chain)]).collect()
+    pub(crate) fn files_of(
+        &self,
+        config: &Config,
+        manifest: Option<Digest>,
+    ) -> io::Result<HashSet<PathBuf>> {
+        let mut files = HashSet::from([self.index_path(config.chain())]);
+        files.extend(manifest.map(|digest| self.original_path(digest)));
+        for &id in config.diff_ids() {
+            files.extend(self.layer_paths(id).into_iter().chain(self.packed_files(id)?));
+        }
+        Ok(files)
     }
 
     /// Makes an image visible, in place of any other of that name. Its files are all there.
-    pub(crate) fn set_name(&self, name: &str, config: &Config, chain: Digest) -> io::Result<()> {
-        let (name, id) = (canonical(name)?, Digest::of(&config.bytes));
-        let record = Record { name: name.into(), id, chain, process: config.process.clone() };
+    pub(crate) fn set_name(
+        &self,
+        name: &str,
+        config: &Config,
+        manifest: Option<Digest>,
+    ) -> io::Result<Imported> {
+        let (name, id, process) =
+            (canonical(name)?, Digest::of(&config.bytes), config.process.clone());
+        let record = Record { name: name.into(), id, chain: config.chain(), process, manifest };
         let bytes = [&serde_json::to_vec(&record)?, &b"\n"[..], &config.bytes].concat();
-        replace_with(&self.record_path(name), &bytes, &self.root.join(SCRATCH))
+        replace_with(&self.record_path(name), &bytes, &self.root.join(SCRATCH))?;
+        let (layers, config) = (config.diff_ids().len(), config.bytes.clone());
+        Ok(Imported { name: record.name, id: id.into(), layers, new_layers: 0, config })
     }
 
     fn record_path(&self, canonical: &str) -> PathBuf {
@@ -121,7 +156,7 @@ impl Store {
 
     fn named<T>(&self, name: &str, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
         act(&self.record_path(canonical(name)?)).if_there()?.ok_or_else(|| {
-            let hint = "see `plyfs image list`, or get it with `plyfs image import`";
+            let hint = "see `plyfs image list`, or get it with `plyfs image pull` or `import`";
             let cause = format!("there is no image {name:?} in {:?}; {hint}", self.root);
             io::Error::new(ErrorKind::NotFound, cause)
         })
@@ -139,19 +174,18 @@ pub(crate) fn canonical(name: &str) -> io::Result<&str> {
     }
 }
 
-fn read_record(path: &Path) -> io::Result<(Record, impl Read + use<>)> {
-    let (mut file, mut line) = (BufReader::new(File::open(path).at(path)?), Vec::new());
-    file.read_until(b'\n', &mut line).at(path)?;
-    Ok((serde_json::from_slice(&line).map_err(|_| damaged(path))?, file))
+/// With the configuration's bytes.
+fn read_record(path: &Path) -> io::Result<(Record, Vec<u8>)> {
+    let bytes = fs::read(path).at(path)?;
+    let end = bytes.iter().position(|&byte| byte == b'\n').ok_or_else(|| damaged(path))?;
+    let record: Record = serde_json::from_slice(&bytes[..end]).map_err(|_| damaged(path))?;
+    let config = bytes[end + 1..].to_vec();
+    if Digest::of(&config) == record.id { Ok((record, config)) } else { Err(damaged(path)) }
 }
 
 pub(crate) fn read_image(path: &Path) -> io::Result<(Record, Config)> {
-    let ((record, mut rest), mut bytes) = (read_record(path)?, Vec::new());
-    rest.read_to_end(&mut bytes).at(path)?;
-    match Digest::of(&bytes) == record.id {
-        true => Ok((record, Config::parse(bytes).at(path)?)),
-        false => Err(damaged(path)),
-    }
+    let (record, bytes) = read_record(path)?;
+    Ok((record, Config::parse(bytes).at(path)?))
 }
 
 fn damaged(path: &Path) -> io::Error {

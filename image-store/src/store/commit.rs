@@ -8,14 +8,16 @@ use plyfs_layer_index::{ImageFiles, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
 use serde_json::json;
 
-use crate::error::{Context, refuse};
+use crate::error::refuse;
 use crate::layer::Packer;
-use crate::oci::{Config, Digest};
+use crate::oci::Config;
 use crate::store::catalog;
-use crate::{Imported, Platform, Store};
+use crate::{Imported, Instruction, Platform, Store};
 
 /// The end of the year 9999, after which an image cannot state a time.
 const LAST_SECOND: i64 = 253_402_300_799;
+
+const CREATED_BY: &str = "plyfs commit";
 
 /// What to record with a new layer.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -28,6 +30,9 @@ pub struct Commit {
     /// Later file times are stored as this one, in seconds since 1970, and it dates the image.
     /// Without it the newest change does, so the same changes always give the same image.
     pub source_date_epoch: Option<i64>,
+    /// What to change in the configuration, in order. With any, no empty layer is added.
+    #[serde(default)]
+    pub instructions: Vec<Instruction>,
 }
 
 impl Commit {
@@ -43,7 +48,8 @@ impl Commit {
                 ))
             })
         });
-        Ok(Self { name, created_by: "plyfs commit".into(), source_date_epoch: epoch.transpose()? })
+        let (created_by, source_date_epoch) = (CREATED_BY.into(), epoch.transpose()?);
+        Ok(Self { name, created_by, source_date_epoch, instructions: Vec::new() })
     }
 }
 
@@ -66,8 +72,8 @@ impl Store {
         commit: &Commit,
     ) -> io::Result<Imported> {
         let staging = self.stage(&commit.name)?;
-        let parent = match base {
-            Some(base) => self.config_of(base)?,
+        let mut config = match base {
+            Some(base) => Config::parse(base.configuration.to_vec())?,
             None => Config::empty(&Platform::native())?,
         };
         let latest = commit.source_date_epoch.map(|seconds| Timestamp { seconds, nanoseconds: 0 });
@@ -81,36 +87,31 @@ impl Store {
             Step::Put(.., metadata) => Some(metadata.mtime.seconds),
             Step::Delete(_) => None,
         });
-        let mut history = json!({ "created_by": commit.created_by });
+        let mut step = json!({});
         if let Some(seconds) = commit.source_date_epoch.or(times.max()) {
-            history["created"] = rfc_3339(seconds).into();
+            step["created"] = rfc_3339(seconds).into();
         }
-        staging.add_layer(&parent, history, |out| {
-            let mut packer = Packer::new(tree, out, latest);
-            steps.into_iter().try_for_each(|step| match step {
-                Step::Put(path, entry, metadata) => packer.add(&path, &entry, metadata),
-                Step::Delete(path) => packer.delete(&path),
+        let mut new = Vec::new();
+        if !steps.is_empty() || commit.instructions.is_empty() {
+            let layer = staging.ingest_written(|out| {
+                let mut packer = Packer::new(tree, out, latest);
+                steps.into_iter().try_for_each(|step| match step {
+                    Step::Put(path, entry, metadata) => packer.add(&path, &entry, metadata),
+                    Step::Delete(path) => packer.delete(&path),
+                })?;
+                packer.finish()
             })?;
-            packer.finish()
-        })
-    }
-
-    /// The name of `base` may have moved on since it was mounted, most often to a commit on it.
-    fn config_of(&self, base: &ImageFiles) -> io::Result<Config> {
-        let layers_in = |config: &Config| {
-            let mut chains = Digest::chains(config.diff_ids()).into_iter();
-            chains.position(|chain| self.index_path(chain).file_name() == base.index.file_name())
-        };
-        let cut = |config: Config| layers_in(&config).map(|count| config.first_layers(count));
-        if let Some(found) = self.config(&base.name).if_there()?.and_then(cut) {
-            return found;
+            let mut step = step.clone();
+            step["created_by"] = commit.created_by.clone().into();
+            config = config.with_layer(layer.diff_id, step)?;
+            new.push(layer);
+        } else if commit.created_by != CREATED_BY {
+            step["comment"] = commit.created_by.clone().into();
         }
-        self.images()?.into_iter().find_map(|(_, config)| cut(config)).unwrap_or_else(|| {
-            Err(refuse(format_args!(
-                "the image {:?} under these changes is no longer in {:?}; import it again",
-                base.name, self.root
-            )))
-        })
+        for instruction in &commit.instructions {
+            config = config.with_change(instruction, step.clone())?;
+        }
+        staging.publish(&config, new)
     }
 }
 

@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use flate2::write::GzEncoder;
 use serde::Serialize;
+use tempfile::NamedTempFile;
 
 use crate::destination::{Archive, Destination, Layout};
 use crate::disk::{holding, temporary_in};
@@ -57,11 +59,9 @@ impl Store {
             }
             #[cfg(feature = "registry")]
             Form::Registry => {
-                // A store that cannot be written can still be pushed from.
-                let places = [self.root.join(crate::store::SCRATCH), std::env::temp_dir()];
-                let scratch = crate::disk::private_folder_in(&places[0])
-                    .or_else(|_| crate::disk::private_folder_in(&places[1]))?;
-                send(&crate::registry::Registry::to_push(&to.path, scratch.path(), how)?)?
+                use crate::registry::{Conf, Registry, parse};
+                let (image, scratch) = (parse(&to.path.to_string_lossy())?, self.scratch()?);
+                send(&Registry::to_push(&Conf::read()?, image, scratch.path(), how)?)?
             }
             #[cfg(not(feature = "registry"))]
             Form::Registry => return Err(crate::location::no_registries()),
@@ -83,22 +83,33 @@ impl Store {
         how: &Transfer<'_>,
     ) -> io::Result<Digest> {
         let layers = self.each_layer(config, |number, diff_id, stop, turn| {
-            let file = Hashing::new(temporary_in(to.scratch())?);
-            let mut gzip = GzEncoder::new(file, flate2::Compression::new(GZIP_LEVEL));
-            self.rebuild(diff_id, how.watch(&mut gzip, (number, "packing"), None, stop))?;
-            let file = gzip.finish()?;
-            let blob = Descriptor::new(manifest::GZIP_LAYER, file.result());
+            let (blob, file) = self.compress((number, diff_id), to.scratch(), how, stop)?;
             if to.keeps_order() {
                 turn.wait();
             }
             let mut sent = how.watch(io::sink(), (number, "sending"), Some(blob.size), stop);
-            to.add_blob(&blob, file.inner, &mut sent).map(|()| blob)
+            to.add_blob(&blob, file, &mut sent).map(|()| blob)
         })?;
         let blob = Descriptor::of(manifest::CONFIG, &config.bytes);
         to.add_blob(&blob, holding(&config.bytes, to.scratch())?, &mut io::sink())?;
         let layers: Vec<_> = config.diff_ids().iter().map(|diff_id| &layers[diff_id]).collect();
         let manifest = manifest::write(&blob, &layers);
         to.add_manifest(&manifest).map(|()| Digest::of(manifest))
+    }
+
+    /// Writes a layer as a blob, in `scratch`. The same layer always gives the same bytes.
+    pub(super) fn compress(
+        &self,
+        (number, diff_id): (usize, Digest),
+        scratch: &Path,
+        how: &Transfer<'_>,
+        stop: &AtomicBool,
+    ) -> io::Result<(Descriptor, NamedTempFile)> {
+        let file = Hashing::new(temporary_in(scratch)?);
+        let mut gzip = GzEncoder::new(file, flate2::Compression::new(GZIP_LEVEL));
+        self.rebuild(diff_id, how.watch(&mut gzip, (number, "packing"), None, stop))?;
+        let file = gzip.finish()?;
+        Ok((Descriptor::new(manifest::GZIP_LAYER, file.result()), file.inner))
     }
 
     /// Runs `work` once for each distinct layer.

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::error::{Context, refuse};
 use crate::location::Location;
+use crate::oci::manifest::Descriptor;
 use crate::oci::{Config, Digest, Verified};
 use crate::parallel::in_parallel;
 use crate::source::{self, Layer, Layers, Source, decompress};
@@ -29,6 +30,8 @@ pub struct Imported {
     pub layers: usize,
     /// How many of them the store did not have.
     pub new_layers: usize,
+    #[serde(skip)]
+    pub(crate) config: Vec<u8>,
 }
 
 impl Store {
@@ -57,9 +60,10 @@ impl Store {
                 if self.root.canonicalize()?.starts_with(folder.canonicalize().at(&folder)?) {
                     return Err(refuse("the store is inside that folder; give another --store"));
                 }
-                staging.add_layer(&empty()?, step, |out| {
+                let layer = staging.ingest_written(|out| {
                     layer::pack_folder(&folder, &mut how.watch(out, first, None, &go_on))
-                })
+                })?;
+                staging.publish(&empty()?.with_layer(layer.diff_id, step)?, vec![layer])
             }
         }
     }
@@ -71,14 +75,10 @@ impl Store {
         layers: &Layers,
         how: &Transfer<'_>,
     ) -> io::Result<Vec<StagedLayer>> {
-        let (listed, diff_ids) = (layers.list.len(), config.diff_ids());
-        if listed != diff_ids.len() {
-            let stated = diff_ids.len();
-            return Err(refuse(format_args!("it has {listed} layers, but {stated} diff IDs")));
-        }
+        require_diff_ids(config, layers.list.len())?;
         let mut seen = HashSet::new();
         let mut missing = Vec::new();
-        for (layer, diff_id) in (1..).zip(&layers.list).zip(diff_ids) {
+        for (layer, diff_id) in (1..).zip(&layers.list).zip(config.diff_ids()) {
             if seen.insert(diff_id) && !self.has_layer(*diff_id)? {
                 missing.push((layer, diff_id));
             }
@@ -88,22 +88,36 @@ impl Store {
         in_parallel(&missing, |&((number, layer), &diff_id), stop, _| {
             let stream = layers.open(layer);
             let stream = stream.map(|raw| how.watch(raw, (number, "reading"), layer.size(), stop));
-            (stream.and_then(|stream| ingest(staging, layer, stream, diff_id)))
-                .about(format_args!("layer {number} ({layer})"))
+            let staged = stream.and_then(|stream| match layer {
+                Layer::Blob(blob) => ingest_blob(staging, blob, stream, diff_id),
+                Layer::Member { .. } => ingest(staging, stream, diff_id),
+            });
+            staged.about(format_args!("layer {number} ({layer})"))
         })
     }
 }
 
-fn ingest(
+pub(super) fn require_diff_ids(config: &Config, layers: usize) -> io::Result<()> {
+    match config.diff_ids().len() {
+        stated if stated == layers => Ok(()),
+        stated => Err(refuse(format_args!("it has {layers} layers, but {stated} diff IDs"))),
+    }
+}
+
+pub(super) fn ingest_blob(
     staging: &Staging<'_>,
-    layer: &Layer,
+    blob: &Descriptor,
     stream: impl Read,
     diff_id: Digest,
 ) -> io::Result<StagedLayer> {
-    let mut stream: Box<dyn Read> = match layer {
-        Layer::Blob(blob) => Box::new(Verified::new(stream, blob.digest, blob.size)),
-        Layer::Member { .. } => Box::new(stream),
-    };
+    ingest(staging, Verified::new(stream, blob.digest, blob.size), diff_id)
+}
+
+fn ingest(
+    staging: &Staging<'_>,
+    mut stream: impl Read,
+    diff_id: Digest,
+) -> io::Result<StagedLayer> {
     let staged = staging.ingest(&mut decompress(&mut stream)?)?;
     // The digest is checked at the blob's end, which a decoder need not reach.
     io::copy(&mut stream, &mut io::sink())?;

@@ -5,11 +5,20 @@
 
 pub(crate) mod catalog;
 pub(crate) mod commit;
+mod compare;
 pub(crate) mod export;
 pub(crate) mod import;
+pub(crate) mod inspect;
+mod packed;
 pub(crate) mod pins;
 pub(crate) mod prune;
+#[cfg(feature = "registry")]
+pub(crate) mod pull;
+#[cfg(feature = "registry")]
+pub(crate) mod push;
 pub(crate) mod staging;
+pub(crate) mod step_key;
+pub(crate) mod steps;
 pub(crate) mod unpacked;
 pub(crate) mod verify;
 
@@ -34,6 +43,8 @@ const SIGNATURE: &str = "plyfs store ";
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const INDEXES: &str = "indexes";
 pub(crate) const IMAGES: &str = "images";
+pub(crate) const PACKED: &str = "packed";
+pub(crate) const STEPS: &str = "steps";
 pub(crate) const PINS: &str = "pins";
 pub(crate) const UNPACKED: &str = "unpacked";
 pub(crate) const SCRATCH: &str = "tmp";
@@ -84,20 +95,32 @@ impl Store {
 
     fn create(&self) -> io::Result<()> {
         let root = &self.root;
-        // Whoever can read a layer can read each file in it, whatever that file's mode. The root
-        // may be an open folder that was there before.
-        let make =
-            |folder: &Path| DirBuilder::new().recursive(true).mode(0o700).create(folder).at(folder);
         if !self.exists()? {
-            make(root)?;
+            make_private(root)?;
             let version = format!("{SIGNATURE}{VERSION}\n");
             replace_with(&root.join(VERSION_FILE), version.as_bytes(), root)?;
             sync_parent(root)?;
         }
         for folder in [LAYERS, INDEXES, IMAGES, PINS, SCRATCH].map(|name| root.join(name)) {
-            make(&folder)?;
+            make_private(&folder)?;
         }
         sync_folder(root)
+    }
+
+    /// One of the folders that a store gets only when it first needs them.
+    pub(crate) fn folder(&self, name: &str) -> io::Result<PathBuf> {
+        let folder = self.root.join(name);
+        if !exists(&folder)? {
+            make_private(&folder).and_then(|()| sync_folder(&self.root))?;
+        }
+        Ok(folder)
+    }
+
+    /// A folder for blobs on their way out. A store that cannot be written can still be pushed from.
+    #[cfg(feature = "registry")]
+    pub(crate) fn scratch(&self) -> io::Result<tempfile::TempDir> {
+        use crate::disk::private_folder_in;
+        private_folder_in(&self.root.join(SCRATCH)).or_else(|_| private_folder_in(&env::temp_dir()))
     }
 
     /// Keeps pruning away until the result is dropped.
@@ -147,6 +170,12 @@ impl Store {
     pub(crate) fn index_path(&self, chain: Digest) -> PathBuf {
         self.root.join(format!("{INDEXES}/{}.erofs", chain.hex()))
     }
+}
+
+/// Whoever can read a layer can read each file in it, whatever that file's mode. The store's root
+/// may be an open folder that was there before.
+fn make_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).at(folder)
 }
 
 fn usual_folder() -> Option<PathBuf> {

@@ -1,4 +1,4 @@
-//! Freeing what no image, mount or pin needs.
+//! Freeing what no image, cached step, mount or pin needs.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use plyfs_erofs as erofs;
 use serde::Serialize;
 
-use crate::Store;
 use crate::disk::{disk_space, sync_folder};
 use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
 use crate::oci::Digest;
-use crate::store::{INDEXES, LAYERS};
+use crate::store::{INDEXES, LAYERS, PACKED};
+use crate::{CacheLimits, Store};
 
 /// What [`Store::prune`] did.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -25,11 +25,22 @@ pub struct Pruned {
     pub bytes: u64,
     /// How many images without a name stay, because they are mounted or pinned.
     pub in_use: usize,
+    /// How many cached steps it removed.
+    pub steps: usize,
+    /// How many cached steps stay.
+    pub cached_steps: usize,
+    /// The disk space that only those need.
+    pub cache_bytes: u64,
 }
 
 impl Store {
     /// Removes the files that nothing needs. It waits for imports and exports to end.
     pub fn prune(&self) -> io::Result<Pruned> {
+        self.prune_with(CacheLimits::default())
+    }
+
+    /// The same, after it has removed the cached steps beyond `limits`.
+    pub fn prune_with(&self, limits: CacheLimits) -> io::Result<Pruned> {
         let mut pruned = Pruned::default();
         if !self.exists()? {
             return Ok(pruned);
@@ -41,19 +52,23 @@ impl Store {
         }
         self.clear_scratch()?;
         let (images, pinned) = (self.images()?, self.pinned()?);
-        let mut needed: HashSet<_> =
-            images.iter().flat_map(|(record, config)| self.files_of(record, config)).collect();
+        let mut needed = HashSet::new();
+        for (record, config) in &images {
+            needed.extend(self.files_of(config, record.manifest)?);
+        }
+        self.prune_steps(limits, &mut needed, &mut pruned)?;
         for index in self.unneeded(INDEXES, &needed)? {
             if pinned.contains(&index) || !self.remove_unless_mounted(&index, &mut pruned)? {
                 pruned.in_use += 1;
                 let blobs = erofs::Image::open(&index)?.blobs()?;
-                let layers = blobs.iter().filter_map(|blob| Digest::from_hex(&blob.tag));
-                needed.extend(layers.flat_map(|diff_id| self.layer_paths(diff_id)));
+                for id in blobs.iter().filter_map(|blob| Digest::from_hex(&blob.tag)) {
+                    needed.extend(self.layer_paths(id).into_iter().chain(self.packed_files(id)?));
+                }
             }
         }
         sync_folder(&self.root.join(INDEXES))?;
         self.prune_unpacked().at(&self.root)?;
-        for file in self.unneeded(LAYERS, &needed)? {
+        for file in [self.unneeded(PACKED, &needed)?, self.unneeded(LAYERS, &needed)?].concat() {
             pruned.layers += usize::from(file.extension() == Some("erofs".as_ref()));
             remove(&file, &mut pruned)?;
         }

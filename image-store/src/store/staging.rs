@@ -6,7 +6,6 @@ use std::path::Path;
 use std::{panic, thread};
 
 use plyfs_erofs as erofs;
-use serde_json::Value;
 use tempfile::{TempDir, TempPath};
 
 use crate::disk::{exists, sync_folder, temporary_in};
@@ -55,19 +54,15 @@ impl Staging<'_> {
         Ok(StagedLayer { diff_id, files: files.map(|file| file.into_temp_path()) })
     }
 
-    /// Publishes the image that is `parent` with one more layer: the tar that `write` gives.
-    /// `step` is that layer's entry in the history. The parent's layers are in the store.
-    pub(crate) fn add_layer(
-        self,
-        parent: &Config,
-        step: Value,
+    /// Takes in the tar that `write` gives.
+    pub(crate) fn ingest_written(
+        &self,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> io::Result<Imported> {
+    ) -> io::Result<StagedLayer> {
         let (mut reader, writer) = io::pipe()?;
-        let layer = thread::scope(|scope| {
-            let staging = &self;
+        thread::scope(|scope| {
             let ingest =
-                thread::Builder::new().spawn_scoped(scope, move || staging.ingest(&mut reader))?;
+                thread::Builder::new().spawn_scoped(scope, move || self.ingest(&mut reader))?;
             let mut writer = BufWriter::with_capacity(1 << 16, writer);
             let written = write(&mut writer).and_then(|()| writer.flush());
             drop(writer);
@@ -75,12 +70,17 @@ impl Staging<'_> {
                 (Err(error), Err(cause)) if error.kind() == ErrorKind::BrokenPipe => Err(cause),
                 (written, layer) => written.and(layer),
             }
-        })?;
-        self.publish(&parent.with_layer(layer.diff_id, step)?, vec![layer])
+        })
     }
 
     /// `new` are those of the image's layers that the store lacks.
     pub(crate) fn publish(self, config: &Config, new: Vec<StagedLayer>) -> io::Result<Imported> {
+        let new_layers = self.place(config, new)?;
+        self.name(config, new_layers, None)
+    }
+
+    /// Puts the layers and the index in place. Returns how many layers the store still lacked.
+    pub(crate) fn place(&self, config: &Config, new: Vec<StagedLayer>) -> io::Result<usize> {
         let (store, diff_ids) = (self.store, config.diff_ids());
         let chains = Digest::chains(diff_ids);
         let chain = chains[diff_ids.len()];
@@ -100,10 +100,17 @@ impl Staging<'_> {
         // Also when nothing is new: whoever put it there may have been killed before syncing.
         sync_folder(&store.root.join(LAYERS))?;
         index.map_or(Ok(()), |index| place(index, &store.index_path(chain)))?;
-        sync_folder(&store.root.join(INDEXES))?;
-        store.set_name(self.name, config, chain)?;
-        let id = Digest::of(&config.bytes).to_string();
-        Ok(Imported { name: self.name.into(), id, layers: diff_ids.len(), new_layers })
+        sync_folder(&store.root.join(INDEXES)).map(|()| new_layers)
+    }
+
+    /// The last step, after [`place`](Self::place). `manifest` is that of a pull.
+    pub(crate) fn name(
+        self,
+        config: &Config,
+        new_layers: usize,
+        manifest: Option<Digest>,
+    ) -> io::Result<Imported> {
+        Ok(Imported { new_layers, ..self.store.set_name(self.name, config, manifest)? })
     }
 
     /// Writes the index, starting from the stored one that has most of these layers.

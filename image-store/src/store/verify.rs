@@ -50,6 +50,9 @@ impl Store {
             let ids = config.diff_ids();
             for &id in ids {
                 is_sound.entry(id).or_insert_with(|| {
+                    for (path, error) in self.damaged_originals(id) {
+                        found.push(damage(path, format!("a pulled layer of {name}: {error}")));
+                    }
                     let Err(error) = self.rebuild(id, io::sink()) else { return true };
                     let [blob, _] = self.layer_paths(id);
                     found.push(damage(blob, format!("a layer of {name}: {error}")));

@@ -1,5 +1,7 @@
 //! An image as two disks that a guest's own kernel merges: EROFS below, ext4 above.
 
+mod ext4;
+mod guest_disk;
 mod lower;
 mod seed;
 mod upper;
@@ -13,6 +15,7 @@ use plyfs_erofs as erofs;
 use plyfs_host::Contents;
 use plyfs_overlay::ChangeSet;
 
+pub use self::guest_disk::{GuestDisk, Privileges};
 use crate::disk::{private_file_in, replace, sync_folder, sync_parent};
 use crate::error::Context;
 use crate::lock::FolderLock;
@@ -94,7 +97,7 @@ impl Store {
         let _no_pruning = self.lock_to_read()?;
         let index = erofs::Image::open(&image.files.index)?;
         let pieces = lower::pieces(&index, &image.files)?;
-        let plan = upper::Plan::new(&index, options)?;
+        let plan = upper::Plan::new(&index, &image.files, options)?;
         fs::create_dir_all(&folder).at(&folder)?;
         // Of two that write here at once, the second must find the first one's disks.
         let _lock = FolderLock::wait_for(&folder)?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use mkext4::{FsBuilder, InodeCount, Layout, Meta, Options, ROOT, RegionSink};
 use plyfs_erofs::{BLOCK_SIZE, Image};
-use plyfs_layer_index::Timestamp;
+use plyfs_layer_index::{ImageFiles, Timestamp};
 
 use super::DiskOptions;
 use super::seed::{Data, Seeder};
@@ -24,6 +24,13 @@ const SIZES: RangeInclusive<u64> = 16 << 20..=2 << 40;
 /// Those of ext4 itself, `upper`, `work` and what overlayfs makes there.
 const OWN_INODES: u64 = 16;
 
+/// An attribute of `work`, which says what the changes on the disk were made over.
+pub(super) const IMAGE_MARK: &str = "user.plyfs.chain";
+
+pub(super) fn image_mark(image: &ImageFiles) -> Vec<u8> {
+    image.index.file_stem().unwrap_or_default().as_encoded_bytes().into()
+}
+
 pub(super) struct Plan<'a> {
     layout: Layout,
     size: u64,
@@ -32,7 +39,11 @@ pub(super) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     /// Finds out all that can be wrong with the options, and writes nothing.
-    pub(super) fn new(image: &Image, wanted: &DiskOptions<'a>) -> io::Result<Self> {
+    pub(super) fn new(
+        image: &Image,
+        files: &ImageFiles,
+        wanted: &DiskOptions<'a>,
+    ) -> io::Result<Self> {
         if !SIZES.contains(&wanted.size) {
             let size = wanted.size;
             return Err(refuse(format_args!("--size must be from 16M to 2T, not {size} bytes")));
@@ -49,7 +60,8 @@ impl<'a> Plan<'a> {
             wanted.inodes.map_or(Ok(InodeCount::Auto), |count| inodes(count, blocks))?;
         (options.label, options.reserved_percent) = (Some("plyfs-upper".into()), 0);
         let mut builder = FsBuilder::new(options).map_err(unfit)?;
-        builder.mkdir(ROOT, "work", Meta::new(0o700, 0, 0, (now, 0))).map_err(unfit)?;
+        let work = builder.mkdir(ROOT, "work", Meta::new(0o700, 0, 0, (now, 0))).map_err(unfit)?;
+        builder.set_xattr(work, IMAGE_MARK, &image_mark(files)).map_err(unfit)?;
         let mut seeder = Seeder::new(&mut builder, image)?;
         wanted.changes.map_or(Ok(()), |changes| seeder.add_all(changes))?;
         let data = seeder.finish();

@@ -22,12 +22,14 @@ pub struct ImageFiles {
     pub index: PathBuf,
     /// The folder of the blobs that the index names.
     pub blobs: PathBuf,
+    /// Its OCI configuration, on which a commit builds even if the name has moved on since.
+    pub configuration: Arc<[u8]>,
 }
 
 impl ImageFiles {
     /// Names an image's files.
     pub fn new(name: String, index: PathBuf, blobs: PathBuf) -> Self {
-        Self { name, index, blobs }
+        Self { name, index, blobs, configuration: Arc::default() }
     }
 }
 

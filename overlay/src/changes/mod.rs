@@ -53,6 +53,13 @@ pub struct Change {
     pub held: u64,
 }
 
+impl Change {
+    #[doc(hidden)]
+    pub fn new(path: PathBuf, kind: ChangeKind, is_dir: bool) -> Self {
+        Self { path, from: None, is_dir, kind, held: 0 }
+    }
+}
+
 /// What happened to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

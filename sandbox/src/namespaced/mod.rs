@@ -21,6 +21,7 @@ mod skeleton;
 mod ssh;
 mod stage;
 mod stand_ins;
+mod volumes;
 
 use anyhow::{Context, Result};
 use rustix::process::{WaitOptions, waitpid};
@@ -61,7 +62,7 @@ pub(crate) fn prepare(
     let kernel_writes = parts.iter().any(|part| matches!(part.source, Source::Writable(_)));
     let (server, to_server) = match backend {
         Backend::Fuse(open) => {
-            Some(Server::fork(sandbox.view, open).map_err(Failure::Unavailable)?).unzip()
+            Some(Server::fork(sandbox, open).map_err(Failure::Unavailable)?).unzip()
         }
         Backend::Kernel(_) => (None, None),
     };
@@ -102,12 +103,11 @@ fn build(
     let mut stage = Stage::new(sandbox).map_err(Failure::Unavailable)?;
     match (backend, to_server) {
         (Backend::Kernel(mount), _) => {
-            overlays::mount_kernel(sandbox.view, parts, mount, &mut stage)
-                .map_err(Failure::of_kernel)?
+            overlays::mount_kernel(sandbox, parts, mount, &mut stage).map_err(Failure::of_kernel)?
         }
         (Backend::Fuse(_), server) => {
             let server = server.context("there is no server").map_err(Failure::Unavailable)?;
-            overlays::mount_fuse(sandbox.view, parts, &server, &mut stage)?;
+            overlays::mount_fuse(sandbox, parts, &server, &mut stage)?;
         }
     }
     let forked = sys::fork().context("cannot start a process").map_err(Failure::Unavailable)?;
@@ -119,20 +119,30 @@ fn build(
                     Ok(sandbox.command.spawn().map(|it| it.id()))
                 })
             }
-            Err(error) => Ok(supervisor.send(&Report::from(Failure::Unavailable(error)))?),
+            Err(failure) => Ok(supervisor.send(&Report::from(failure))?),
         })
     };
     let ended = rustix::io::retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));
     ended.map(drop).context("cannot wait for the command").map_err(Failure::Unavailable)
 }
 
-fn move_in(sandbox: &Sandbox<'_>, backend: Backend, mut stage: Stage) -> Result<()> {
+fn move_in(sandbox: &Sandbox<'_>, backend: Backend, mut stage: Stage) -> Result<(), Failure> {
+    add_machine_parts(sandbox, &mut stage).map_err(Failure::Unavailable)?;
+    let root = Root::assemble(sandbox, &mut stage).map_err(Failure::Unavailable)?;
+    volumes::attach(&root, &mut stage).map_err(Failure::BadInput)?;
+    let enter = || {
+        root.hide_own_folders(sandbox, backend, stage)?;
+        root.enter().context("cannot make the view the root")?;
+        privileges::give_up(sandbox.network).context("cannot give up privileges")
+    };
+    enter().map_err(Failure::Unavailable)
+}
+
+fn add_machine_parts(sandbox: &Sandbox<'_>, stage: &mut Stage) -> Result<()> {
     stage.add_kernel_folders(sandbox.view)?;
     match sandbox.view {
         View::Image(config) => stage.add_network_files(config)?,
-        _ => ssh::add_own_copies(sandbox.command, &mut stage)?,
+        _ => ssh::add_own_copies(sandbox.command, stage)?,
     }
-    stage.add_sockets(sandbox)?;
-    Root::assemble(sandbox, backend, stage)?.enter().context("cannot make the view the root")?;
-    privileges::give_up(sandbox.network).context("cannot give up privileges")
+    stage.add_sockets(sandbox)
 }

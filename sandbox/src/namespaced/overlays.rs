@@ -12,16 +12,16 @@ use super::server;
 use super::stage::{Stage, Tree};
 use super::stand_ins::in_upper;
 use crate::channel::Channel;
-use crate::{Failure, MountKernel, View};
+use crate::{Failure, MountKernel, Sandbox, View};
 
 /// One overlay spans all of the machine's filesystems, and `parts` lie on it.
 pub(super) fn mount_fuse(
-    view: View<'_>,
+    sandbox: &Sandbox<'_>,
     parts: &[Part],
     server: &Channel,
     stage: &mut Stage,
 ) -> Result<(), Failure> {
-    let overlays = view.overlays();
+    let (view, overlays) = (sandbox.view, server::overlays_of(sandbox));
     let connect = |config: &&Config| {
         let mountpoint = stage.new_folder()?;
         anyhow::Ok((plyfs_fusefs::connect(config, &mountpoint)?, mountpoint))
@@ -30,6 +30,10 @@ pub(super) fn mount_fuse(
     let (connections, mountpoints) = connected.map_err(Failure::Unavailable)?;
     server::hand_over(server, &connections)?;
     drop(connections);
+    for ((path, _), mountpoint) in sandbox.held_volumes().zip(&mountpoints[view.overlays().len()..])
+    {
+        stage.volumes.push((path.into(), Tree::of(mountpoint).map_err(Failure::Unavailable)?));
+    }
     add_to_served(view, parts, &mountpoints, stage).map_err(Failure::Unavailable)
 }
 
@@ -66,13 +70,17 @@ fn add_to_served(
 
 /// `parts` are all that there is of the machine.
 pub(super) fn mount_kernel(
-    view: View<'_>,
+    sandbox: &Sandbox<'_>,
     parts: &[Part],
     mount: MountKernel,
     stage: &mut Stage,
 ) -> Result<()> {
-    let View::Machine { machine, folder, own } = view else {
-        return add_overlay(view.overlays()[0], "/".as_ref(), mount, stage);
+    for (path, config) in sandbox.held_volumes() {
+        let tree = kernel_overlay(config, mount, stage)?;
+        stage.volumes.push((path.into(), tree));
+    }
+    let View::Machine { machine, folder, own } = sandbox.view else {
+        return add_overlay(sandbox.view.overlays()[0], "/".as_ref(), mount, stage);
     };
     own.map_or(Ok(()), |own| add_overlay(own, folder, mount, stage))?;
     for Part { path, source } in parts {
@@ -133,10 +141,13 @@ fn read_only(machine: &Config, lower: PathBuf, stage: &mut Stage) -> Result<Conf
 }
 
 fn add_overlay(config: &Config, path: &Path, mount: MountKernel, stage: &mut Stage) -> Result<()> {
+    kernel_overlay(config, mount, stage).map(|tree| stage.add(path, tree))
+}
+
+fn kernel_overlay(config: &Config, mount: MountKernel, stage: &mut Stage) -> Result<Tree> {
     let mut config = config.clone();
     config.flags.dev = Some(false);
     let mountpoint = stage.new_folder()?;
     stage.claims.push(mount(&config, &mountpoint)?);
-    stage.add(path, Tree::of(&mountpoint)?);
-    Ok(())
+    Tree::of(&mountpoint)
 }

@@ -11,18 +11,14 @@ use rustix::mount::{
 };
 use rustix::process::{chdir, chroot, pivot_root};
 
-use super::stage::{Stage, Tree};
+use super::stage::{Stage, Tree, is_folder};
 use crate::{Backend, Sandbox, View};
 
 /// The folder on which the view grows.
 pub(super) struct Root(PathBuf);
 
 impl Root {
-    pub(super) fn assemble(
-        sandbox: &Sandbox<'_>,
-        backend: Backend,
-        mut stage: Stage,
-    ) -> Result<Self> {
+    pub(super) fn assemble(sandbox: &Sandbox<'_>, stage: &mut Stage) -> Result<Self> {
         let root = Self(stage.new_folder()?);
         // Of two for one path, the later covers the earlier.
         stage.parts.sort_by_key(|(path, _)| path.components().count());
@@ -42,22 +38,32 @@ impl Root {
             root.attach(&path, &tree).with_context(|| format!("cannot allow {path:?}"))?;
             beneath.iter().try_for_each(|(path, tree)| root.attach(path, tree))?;
         }
+        Ok(root)
+    }
 
-        // The engine leaves the run's own folders out, but the kernel and an allowed path do not.
+    /// The engine leaves the run's own folders out. The kernel, an allowed path and a volume do not.
+    pub(super) fn hide_own_folders(
+        &self,
+        sandbox: &Sandbox<'_>,
+        backend: Backend,
+        mut stage: Stage,
+    ) -> Result<()> {
         let overlays = sandbox.view.overlays();
         let own = overlays.iter().flat_map(|config| config.upper.iter().chain(&config.work));
         let shows_real_files =
             matches!((backend, sandbox.view), (Backend::Kernel(_), View::Machine { .. }));
         for path in [sandbox.scratch.path()].into_iter().chain(own.map(AsRef::as_ref)) {
-            if shows_real_files || sandbox.allowed.iter().any(|allowed| path.starts_with(allowed)) {
-                root.attach_if_shown(path, &Tree::read_only(&stage.new_folder()?)?)?;
+            let is_shown =
+                shows_real_files || sandbox.allowed.iter().any(|it| path.starts_with(it));
+            for place in sandbox.in_volumes(path).into_iter().chain(is_shown.then(|| path.into())) {
+                self.attach_if_shown(&place, &Tree::read_only(&stage.new_folder()?)?)?;
             }
         }
-        Ok(root)
+        Ok(())
     }
 
     /// Follows symlinks as the command will.
-    fn find(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
+    pub(super) fn find(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let root = open(&self.0, flags, Mode::empty())?;
         loop {
@@ -78,13 +84,11 @@ impl Root {
         Ok(Tree(tree.with_context(|| format!("cannot find {path:?} in the view"))?))
     }
 
-    fn attach(&self, path: &Path, tree: &Tree) -> rustix::io::Result<()> {
+    pub(super) fn attach(&self, path: &Path, tree: &Tree) -> rustix::io::Result<()> {
         let flags =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         let place = self.find(path)?;
-        let is_folder =
-            |fd| rustix::fs::fstat(fd).map(|found| found.st_mode & 0o170000 == 0o040000);
-        if is_folder(&place)? != is_folder(&tree.0)? {
+        if is_folder(&place)? != tree.is_folder()? {
             return Err(Errno::NOTDIR);
         }
         move_mount(&tree.0, "", place, "", flags)

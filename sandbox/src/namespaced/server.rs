@@ -16,7 +16,7 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use crate::channel::Channel;
 use crate::keeper::ignore_job_control;
 use crate::supervisor::Child;
-use crate::{Failure, OpenOverlay, View, sys};
+use crate::{Failure, OpenOverlay, Sandbox, View, sys};
 
 /// An error as it crosses to another process.
 type Verdict = Result<(), String>;
@@ -25,13 +25,13 @@ pub(super) struct Server(Child);
 
 impl Server {
     /// Also returns the line on which it waits for [`hand_over`].
-    pub(super) fn fork(view: View<'_>, open: OpenOverlay) -> Result<(Self, Channel)> {
+    pub(super) fn fork(sandbox: &Sandbox<'_>, open: OpenOverlay) -> Result<(Self, Channel)> {
         let (to_server, to_builder) = Channel::pair()?;
         let mut to_server = Some(to_server);
         let child = Child::fork(|supervisor| {
             drop(to_server.take());
             ignore_job_control()?;
-            let verdict = serve(view, open, &to_builder).map_err(|error| format!("{error:#}"));
+            let verdict = serve(sandbox, open, &to_builder).map_err(|error| format!("{error:#}"));
             // Whoever reads the command's output waits until these close.
             let null = File::options().write(true).open("/dev/null")?;
             dup2_stdout(&null).and_then(|()| dup2_stderr(&null))?;
@@ -62,7 +62,14 @@ pub(super) fn hand_over(
     }
 }
 
-fn serve(view: View<'_>, open: OpenOverlay, builder: &Channel) -> Result<()> {
+/// Those of the view come first, and then those of its volumes.
+pub(super) fn overlays_of<'a>(sandbox: &'a Sandbox<'_>) -> Vec<&'a Config> {
+    let volumes = sandbox.held_volumes().map(|(_, config)| config);
+    sandbox.view.overlays().into_iter().chain(volumes).collect()
+}
+
+fn serve(sandbox: &Sandbox<'_>, open: OpenOverlay, builder: &Channel) -> Result<()> {
+    let view = sandbox.view;
     let connections = builder.receive_descriptors()?;
     if connections.is_empty() {
         return Ok(());
@@ -76,14 +83,16 @@ fn serve(view: View<'_>, open: OpenOverlay, builder: &Channel) -> Result<()> {
         Ok(Mount::on_connection(Arc::new(open(&config)?), &config, connection)?)
     };
     let mounts: Result<Vec<_>> =
-        view.overlays().into_iter().zip(connections).map(connect).collect();
+        overlays_of(sandbox).into_iter().zip(connections).map(connect).collect();
     builder.send(&mounts.as_ref().map(drop).map_err(|error| format!("{error:#}")))?;
     // The builder reports a failure.
     let Ok(mut mounts) = mounts else { return Ok(()) };
     thread::scope(|scope| {
-        let other = mounts.split_off(1).pop().map(|mount| scope.spawn(|| mount.serve()));
+        let others: Vec<_> = mounts.drain(1..).map(|mount| scope.spawn(|| mount.serve())).collect();
         mounts.into_iter().try_for_each(Mount::serve)?;
-        other.map_or(Ok(()), |other| other.join().unwrap_or(Err(std::io::Error::other("a panic"))))
+        others
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap_or(Err(std::io::Error::other("a panic"))))
     })
     .context("the view's server failed")
 }

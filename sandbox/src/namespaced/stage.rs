@@ -14,7 +14,7 @@ use rustix::mount::{
     open_tree,
 };
 
-use super::devices;
+use super::{devices, volumes};
 use crate::services::reachable_sockets;
 use crate::{NETWORK_FILES, Sandbox, View, sys};
 
@@ -48,6 +48,10 @@ impl Tree {
         Self::open(path, OpenTreeFlags::empty())?.with(READ_ONLY)
     }
 
+    pub(super) fn is_folder(&self) -> rustix::io::Result<bool> {
+        is_folder(&self.0)
+    }
+
     pub(super) fn with(self, flags: MountAttrFlags) -> Result<Self> {
         let restricted = sys::restrict_mounts(&self.0, flags);
         restricted.context("cannot restrict a mount, which takes Linux 5.12 or later")?;
@@ -62,6 +66,7 @@ pub(super) struct Stage {
     pub parts: Vec<(PathBuf, Tree)>,
     /// The real trees of the allowed paths.
     pub allowed: Vec<(PathBuf, Tree)>,
+    pub volumes: Vec<(PathBuf, Tree)>,
     pub claims: Vec<Claim>,
 }
 
@@ -72,10 +77,11 @@ impl Stage {
         // First, so that they do not take in the stage.
         let allowed = sandbox.allowed.iter().map(|path| Ok((path.clone(), Tree::of(path)?)));
         let allowed = allowed.collect::<Result<_>>()?;
+        let volumes = volumes::real_trees(sandbox)?;
         let [path, _] = sandbox.scratch.mountpoints();
         fs::create_dir_all(&path)?;
         sys::mount_tmpfs(&path, c"mode=700").context("cannot mount a tmpfs")?;
-        Ok(Self { path, names_used: 0, parts: Vec::new(), allowed, claims: Vec::new() })
+        Ok(Self { path, names_used: 0, parts: Vec::new(), allowed, volumes, claims: Vec::new() })
     }
 
     fn new_name(&mut self) -> PathBuf {
@@ -154,6 +160,10 @@ impl Stage {
         }
         Ok(())
     }
+}
+
+pub(super) fn is_folder(file: &OwnedFd) -> rustix::io::Result<bool> {
+    rustix::fs::fstat(file).map(|found| found.st_mode & 0o170000 == 0o040000)
 }
 
 pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {

@@ -6,9 +6,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::unistd::{setgid, setuid};
+use rustix::fs::{Mode, fchmod, fstatfs};
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::stdio::{stderr, stdin, stdout};
 use rustix::thread::UnshareFlags;
+
+use crate::Credentials;
 
 /// Ends a forked child after `work`. It never returns or unwinds to where the parent's values
 /// would be dropped.
@@ -27,6 +32,24 @@ pub(crate) fn exit_after(work: impl FnOnce() -> anyhow::Result<()>) -> ! {
 pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsafe.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+/// For a child between `fork` and `exec`, which has one thread.
+pub(crate) fn become_user(Credentials { uid, gid, groups }: &Credentials) -> io::Result<()> {
+    const PIPEFS: i64 = 0x5049_5045;
+    // `/dev/stdout` opens a pipe anew, by its mode. No other user has a path to a nameless one.
+    for stream in [stdin(), stdout(), stderr()].into_iter().filter(|_| *uid != 0) {
+        if fstatfs(stream).is_ok_and(|found| found.f_type as i64 == PIPEFS) {
+            // One that is another's stays usable as the descriptor that it is.
+            let _ = fchmod(stream, Mode::from_raw_mode(0o666));
+        }
+    }
+    if let Some(groups) = groups {
+        // SAFETY: the list has that length.
+        Errno::result(unsafe { libc::setgroups(groups.len(), groups.as_ptr()) })?;
+    }
+    setgid((*gid).into())?;
+    Ok(setuid((*uid).into())?)
 }
 
 /// Sets `flags` on every mount of `tree`.

@@ -1,29 +1,33 @@
 //! `plyfs run`: chooses the layers, has the sandbox run the command, and deals with its changes.
 
+mod cache;
 mod memory;
+mod start;
 mod step;
 mod summary;
 
 use std::env;
 use std::io::ErrorKind;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
-use plyfs_image_store::Image;
 use plyfs_overlay::{Bases, Config, PORTABLE};
 use plyfs_sandbox::{
     self as sandbox, Command, Ending, Failure, Identity, Prepared, Sandbox, Scratch,
 };
 use plyfs_server::{self as server, Backend};
 use plyfs_workspace::layers::{self, Created};
-use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply, image_root};
+use plyfs_workspace::run::container::Container;
+use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply};
 use plyfs_workspace::{as_owner, enter_namespace};
 
 use crate::args::OverlayArgs;
 use crate::output::{self, Format};
 use memory::Memory;
+use start::StartArgs;
 use step::Step;
 use summary::Fate;
 
@@ -48,6 +52,11 @@ pub(crate) struct RunArgs {
     /// If the command succeeds, store its changes as the image NAME
     #[arg(long, value_name = "NAME", conflicts_with = "apply")]
     commit: Option<String>,
+    /// With --commit, skip the command if it has run before with the same inputs
+    #[arg(long, requires = "commit")]
+    cache: bool,
+    #[command(flatten)]
+    start: StartArgs,
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     json: bool,
@@ -69,26 +78,30 @@ struct Request<'a> {
     args: &'a RunArgs,
     /// It has an upper only if the user gave one.
     config: Config,
-    image: Option<Image>,
+    container: Option<Container>,
     allowed: Vec<PathBuf>,
     command: Command,
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
-    let request = Request::new(args)?;
-    let step = Step::plan(args, request.command.words(), &request.config)?;
+    let mut request = Request::new(args)?;
+    let ControlFlow::Continue(mut step) = Step::plan(&mut request)? else {
+        return Ok(ExitCode::SUCCESS);
+    };
     // The server needs the image's owners, and a tmpfs must outlast the command.
-    if request.image.is_some() || args.memory.memory.is_some() {
-        enter_namespace(if request.image.is_some() { Identity::Root } else { Identity::Same })
-            .context("--image and --memory need a mount namespace")?;
+    if let Some(container) = &request.container {
+        container.enter(&mut request.command)?;
+    } else if args.memory.memory.is_some() {
+        enter_namespace(Identity::Same).context("--memory needs a mount namespace")?;
     }
     let (view, mut layout) =
         server::first_working(&args.overlay.backend, "make the view", |it| request.prepare(it))?;
     args.memory.bound_inodes(&layout.scratch, layout.folder()).context("cannot set --inodes")?;
-    let ending = run_and_record(view, &layout)?;
+    let ending = Step::watch(step.as_mut(), || run_and_record(view, &layout))?;
     ending.remark.iter().for_each(output::note);
     let (status, format) = (ending.status(), Format { json: args.json });
     args.memory.explain(layout.scratch.path(), status);
+    start::list_held(&layout.volumes, format);
 
     if args.apply && status.success() {
         summary::print(&apply(&mut layout)?, Fate::Applied, format);
@@ -142,29 +155,21 @@ impl<'a> Request<'a> {
         // No upper can lie outside the root.
         let is_root = |top: &PathBuf| top.canonicalize().is_ok_and(|top| top.parent().is_none());
         asked.crosses_mounts = image.is_none() && asked.lowers.first().is_some_and(is_root);
-        let words = match &image {
-            Some(image) => image_root::command(image, &args.command)?,
-            None if args.command.is_empty() => bail!("no command was given; name one after `--`"),
-            None => args.command.clone(),
-        };
         // With the caller's own rights, which a namespace widens.
         let config = asked.checked()?;
         let allowed = args
             .allow
             .iter()
-            .map(|path| find_allowed(path, image.as_ref()))
+            .map(|path| find_allowed(path, image.is_some()))
             .collect::<Result<_>>()?;
 
-        let mut command = Command::new(words, here)?;
-        match &image {
-            Some(image) => image_root::start(image, &mut command),
-            None if command.folder.starts_with(&config.lowers[0]) => {}
-            None => {
-                command.folder.clone_from(&config.lowers[0]);
-                command.environment.push(("PWD".into(), command.folder.clone().into()));
+        let (container, command) = match image {
+            Some(image) => {
+                start::in_image(image, args, &config).map(|(it, command)| (Some(it), command))?
             }
-        }
-        Ok(Self { args, config, image, allowed, command })
+            None => (None, start::on_machine(args, here, &config.lowers[0])?),
+        };
+        Ok(Self { args, config, container, allowed, command })
     }
 
     fn prepare(&self, backend: Backend) -> Result<((Prepared, Backend), Layout), Failure> {
@@ -177,7 +182,7 @@ impl<'a> Request<'a> {
         };
         let plan = Plan {
             config: &self.config,
-            image: self.image.as_ref(),
+            container: self.container.as_ref(),
             allowed: &self.allowed,
             purpose: match self.args {
                 RunArgs { apply: true, .. } => Purpose::Apply,
@@ -194,7 +199,7 @@ impl<'a> Request<'a> {
         let mut created = created.collect::<Result<Vec<_>>>().map_err(Failure::BadInput)?;
         created.drain(usize::from(self.config.upper.is_some())..).for_each(Created::keep);
         let mut command = self.command.clone();
-        if backend == Backend::Kernel && self.image.is_none()
+        if backend == Backend::Kernel && self.container.is_none()
             || matches!(layout.shape, Shape::Split(_))
         {
             // Git would look for its repository no further than the overlay that it starts in.
@@ -205,6 +210,7 @@ impl<'a> Request<'a> {
             view: layout.view(),
             scratch: &layout.scratch,
             allowed: &self.allowed,
+            volumes: &layout.volumes,
             network: match self.args.network {
                 Network::Host => sandbox::Network::Host,
                 Network::None => sandbox::Network::Loopback,
@@ -218,7 +224,7 @@ impl<'a> Request<'a> {
 }
 
 /// Where the view is to show the real path `given`.
-fn find_allowed(given: &Path, image: Option<&Image>) -> Result<PathBuf> {
+fn find_allowed(given: &Path, has_image: bool) -> Result<PathBuf> {
     // A shell leaves the tilde in `--allow=~/cache`.
     let in_home = given.strip_prefix("~").ok().zip(env::home_dir());
     let path = in_home.map_or(given.into(), |(rest, home)| home.join(rest));
@@ -230,7 +236,7 @@ fn find_allowed(given: &Path, image: Option<&Image>) -> Result<PathBuf> {
     };
     // An image lacks the machine's symlinks.
     let is_plain = path.is_absolute() && path.iter().all(|name| name != "..");
-    Ok(if image.is_some() && is_plain { path } else { real })
+    Ok(if has_image && is_plain { path } else { real })
 }
 
 fn refuse_linux_features(args: &RunArgs, asked: &Config) -> Result<()> {

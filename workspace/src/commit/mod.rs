@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use plyfs_image_store::{Commit, Imported, Store};
+use plyfs_image_store::{Commit, Imported, Instruction, Store};
 use plyfs_overlay::{ChangeSet, Config, StatOverride};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,12 @@ impl CommitRequest {
         commit.created_by = message.unwrap_or(commit.created_by);
         let store = Store::open(store)?;
         Ok(Self { commit, store: store.path().into() })
+    }
+
+    #[must_use]
+    pub fn with_instructions(mut self, instructions: Vec<Instruction>) -> Self {
+        self.commit.instructions = instructions;
+        self
     }
 
     /// `changes` are those of `config`.

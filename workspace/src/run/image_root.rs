@@ -1,72 +1,39 @@
 //! What a command needs beside an image's files to have them as its root.
 
-use std::ffi::OsString;
 use std::fs::{self, File, FileTimes, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
-use std::{env, io};
 
-use anyhow::{Context, Result, ensure};
-use plyfs_image_store::Image;
+use anyhow::{Context, Result};
 use plyfs_overlay::{ChangeSet, Config, FileKind, Side};
-use plyfs_sandbox::{Command, KERNEL_FOLDERS, NETWORK_FILES, Scratch};
+use plyfs_sandbox::{KERNEL_FOLDERS, NETWORK_FILES, Scratch};
 use rustix::io::Errno;
 
+use super::container::Container;
 use crate::layers;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// `given`, or else the image's entrypoint and arguments.
-pub fn command(image: &Image, given: &[OsString]) -> Result<Vec<OsString>> {
-    // `ENTRYPOINT [""]` is how an image takes back that of its base.
-    let entrypoint = Some(&image.process.entrypoint).filter(|words| **words != [""]);
-    let own = entrypoint.into_iter().flatten().chain(&image.process.cmd).map(OsString::from);
-    let words = if given.is_empty() { own.collect() } else { given.to_vec() };
-    ensure!(
-        !words.is_empty(),
-        "the image {:?} names no command; give one after `--`",
-        image.files.name
-    );
-    Ok(words)
-}
 
 /// Makes `config` keep the image's owners, and gives it a layer with the missing mount points.
 pub(super) fn prepare(
-    image: &Image,
+    container: &Container,
     allowed: &[PathBuf],
     scratch: &Scratch,
     config: &mut Config,
 ) -> Result<()> {
     layers::image::keep_owners(config);
     let layer = scratch.folder("mount-points")?;
-    add_mount_points(&layer, image, allowed, config)
+    add_mount_points(&layer, container, allowed, config)
         .context("cannot add mount points to the image")?;
     config.lowers.push(layer);
     Ok(())
 }
 
-pub fn start(image: &Image, command: &mut Command) {
-    (command.folder, command.environment) = (working_folder(image), environment(image));
-}
-
-/// A later value replaces an earlier one.
-fn environment(image: &Image) -> Vec<(OsString, OsString)> {
-    let own = image.process.env.iter().filter_map(|item| item.split_once('='));
-    let all = [("PATH", DEFAULT_PATH), ("HOME", "/root")].into_iter().chain(own);
-    let all = all.map(|(name, value)| (name.into(), value.into()));
-    all.chain(env::var_os("TERM").map(|value| ("TERM".into(), value))).collect()
-}
-
-fn working_folder(image: &Image) -> PathBuf {
-    Path::new("/").join(&image.process.working_dir)
-}
-
-/// Fills the empty `layer` with the mount points that `image` lacks. As a lower layer, it keeps
+/// Fills the empty `layer` with the mount points that the image lacks. As a lower layer, it keeps
 /// them out of the changes.
 fn add_mount_points(
     layer: &Path,
-    image: &Image,
+    container: &Container,
     allowed: &[PathBuf],
     config: &Config,
 ) -> Result<()> {
@@ -75,14 +42,19 @@ fn add_mount_points(
     lowers.upper = None;
     let view = ChangeSet::open(&lowers)?;
     let tree = view.tree(Side::Before);
-    let mut wanted = vec![(working_folder(image), FileKind::Directory)];
+    let working_folder = container.folder_to_make();
+    let mut wanted = Vec::from_iter(working_folder.map(|path| (path.into(), FileKind::Directory)));
     wanted.extend(KERNEL_FOLDERS.map(|path| (path.into(), FileKind::Directory)));
     wanted.extend(NETWORK_FILES.map(|path| (path.into(), FileKind::File)));
     let kind_of = |path: &Path| if path.is_dir() { FileKind::Directory } else { FileKind::File };
     wanted.extend(allowed.iter().map(|path| (path.clone(), kind_of(path))));
+    wanted.extend(container.volumes.iter().map(|it| (it.path.clone(), kind_of(&it.host))));
     let mut covered = Vec::new();
     for (path, kind) in wanted {
         covered.extend(provide(layer, &view, &path, kind)?);
+    }
+    if let Some(folder) = working_folder.filter(|_| container.user.owner() != (0, 0)) {
+        give_if_made(layer, &view, folder, container.user.owner(), config)?;
     }
     // These hide the attributes of the image's own folders.
     covered.sort();
@@ -105,6 +77,23 @@ fn add_mount_points(
         File::open(path)?.set_times(FileTimes::new().set_accessed(time).set_modified(time))?;
     }
     layers::image::resemble(layer, &tree.metadata(&tree.root())?, config)
+}
+
+/// A working folder that the image lacks is its user's, as under podman.
+fn give_if_made(
+    layer: &Path,
+    view: &ChangeSet<'_>,
+    folder: &Path,
+    owner: (u32, u32),
+    config: &Config,
+) -> Result<()> {
+    let real = view.real_path(Side::Before, folder)?;
+    if view.metadata(Side::Before, &real)?.is_some() || !layer.join(&real).is_dir() {
+        return Ok(());
+    }
+    let mut model = view.tree(Side::Before).metadata(&view.tree(Side::Before).root())?;
+    ((model.uid, model.gid), model.permissions) = (owner, 0o755);
+    layers::image::resemble(&layer.join(real), &model, config)
 }
 
 /// Makes `path` in `layer` unless `view` has it, and returns the parents that it has there. It goes

@@ -3,18 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use plyfs_image_store::Image;
 use plyfs_overlay::{Config, PORTABLE};
-use plyfs_sandbox::{Backend, Identity, Medium, Scratch, View};
+use plyfs_sandbox::{Backend, Identity, Medium, Scratch, View, Volume};
 
-use super::image_root;
+use super::container::Container;
+use super::{image_root, volume};
 use crate::{Held, enter_namespace};
 
 /// What the user asked for, checked.
 pub struct Plan<'a> {
     /// It has an upper only if the user gave one.
     pub config: &'a Config,
-    pub image: Option<&'a Image>,
+    pub container: Option<&'a Container>,
     pub allowed: &'a [PathBuf],
     pub purpose: Purpose,
     pub has_mount_options: bool,
@@ -38,6 +38,8 @@ pub struct Layout {
     pub shape: Shape,
     /// Whether the upper is in `scratch`.
     pub is_temporary: bool,
+    /// Each held one has its upper in `scratch`.
+    pub volumes: Vec<Volume>,
 }
 
 pub enum Shape {
@@ -76,8 +78,8 @@ impl Layout {
             config.volatile = config.discards;
         }
         let is_fuse = matches!(backend, Backend::Fuse(_));
-        let shape = if let Some(image) = plan.image {
-            image_root::prepare(image, plan.allowed, &scratch, &mut config)?;
+        let shape = if let Some(container) = plan.container {
+            image_root::prepare(container, plan.allowed, &scratch, &mut config)?;
             Shape::Image
         } else if PORTABLE {
             Shape::FolderAlone
@@ -97,7 +99,11 @@ impl Layout {
                 Shape::Split(config.outside().context("there is no work folder")?)
             }
         };
-        Ok(Self { scratch, config, shape, is_temporary })
+        let volumes = plan.container.iter().flat_map(|container| &container.volumes).enumerate();
+        let volumes =
+            volumes.map(|(number, it)| volume::with_overlay(it, number, &scratch, backend));
+        let volumes = volumes.collect::<Result<_>>()?;
+        Ok(Self { scratch, config, shape, is_temporary, volumes })
     }
 
     pub fn folder(&self) -> &Path {

@@ -1,17 +1,22 @@
 //! `plyfs image`.
 
+mod progress;
+mod registry;
+mod text;
+
 use std::ffi::OsString;
-use std::fmt::Write;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{ArgAction, Args, Subcommand};
-use indicatif::HumanBytes;
-use plyfs_image_store::{Platform, Store, Summary, Transfer};
+use clap::{Args, Subcommand};
+use plyfs_image_store::{CacheLimits, Platform, Store};
 
-use super::image_progress::Bars;
+use self::registry::{PullArgs, PushArgs, RegistryArgs};
+use super::changes;
+use crate::amount::amount;
 use crate::output::{self, Format};
 
 #[derive(Args)]
@@ -28,6 +33,12 @@ pub(crate) struct ImageArgs {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Get an image from a registry
+    #[command(after_help = "Example:\n  plyfs image pull docker.io/library/debian:12")]
+    Pull(PullArgs),
+    /// Send an image to a registry, without the layers that it has
+    #[command(after_help = "Example:\n  plyfs image push app:v2 registry.example/team/app:v2")]
+    Push(PushArgs),
     /// Store an image, ready to be mounted
     #[command(after_help = "Examples:
   plyfs image import docker://debian:12 debian
@@ -60,6 +71,34 @@ enum Action {
     /// Show the stored images, and the space that they take and share
     #[command(alias = "ls", after_help = "Example:\n  plyfs image list --json")]
     List,
+    /// Show an image's ID, configuration and layers
+    #[command(after_help = "Example:\n  plyfs image inspect app:v2 --json | jq .config.Env")]
+    Inspect {
+        /// The stored image
+        name: String,
+    },
+    /// Show the steps that made an image, latest first
+    #[command(after_help = "Example:\n  plyfs image history app:v2")]
+    History {
+        /// The stored image
+        name: String,
+    },
+    /// List the files that an image changes in another
+    #[command(after_help = "Example:\n  plyfs image diff app:v2 app:v1")]
+    Diff {
+        /// The image with the changes
+        name: String,
+        /// The image to compare it with
+        other: String,
+    },
+    /// Give an image one more name
+    #[command(after_help = "Example:\n  plyfs image tag app:v2 app:stable")]
+    Tag {
+        /// The stored image
+        name: String,
+        /// Its new name; an image of that name is replaced
+        new: String,
+    },
     /// Forget images; `prune` then frees their space
     #[command(alias = "rm", after_help = "Example:\n  plyfs image remove app:v1 app:v2")]
     Remove {
@@ -67,20 +106,16 @@ enum Action {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Free the layers that no image, mount or VM disk uses
-    #[command(after_help = "Example:\n  plyfs image prune")]
-    Prune,
-}
-
-#[derive(Args)]
-struct RegistryArgs {
-    /// With =false, accept any certificate of a registry, and plain HTTP
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value_t = true)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    tls_verify: bool,
-    /// Registry passwords [default: those of `podman login` and `docker login`]
-    #[arg(long, value_name = "FILE")]
-    authfile: Option<PathBuf>,
+    /// Free the layers that no image, cached step, mount or VM disk uses
+    #[command(after_help = "Example:\n  plyfs image prune --cache-size 10G --cache-age 2w")]
+    Prune {
+        /// Keep the cached steps that were used last, in at most this much space; 0 keeps none
+        #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+        cache_size: Option<u64>,
+        /// Remove the cached steps that were not used for this long, such as 12h or 7d
+        #[arg(long, value_name = "AGE", value_parser = cache_age)]
+        cache_age: Option<Duration>,
+    },
 }
 
 /// What a shell reports for a program that SIGPIPE ended.
@@ -89,18 +124,20 @@ const READER_LEFT: u8 = 141;
 pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
     let (store, format) = (Store::open(args.store.as_deref())?, Format { json: args.json });
     match &args.action {
+        Action::Pull(args) => registry::pull(&store, args, format),
+        Action::Push(args) => registry::push(&store, args, format),
         Action::Import { source, name, platform, registry } => {
-            let image = transfer(registry, platform, |how| store.import(source, name, how))
+            let image = registry
+                .transfer(platform.as_ref(), |how| store.import(source, name, how))
                 .with_context(|| format!("cannot import {source:?}"))?;
-            let (name, layers) = (&image.name, count(image.layers, "layer"));
+            let (name, layers) = (&image.name, text::count(image.layers, "layer"));
             let text = format!("imported {name}: {layers}, {} new\n", image.new_layers);
             output::print(format, &image, text)
         }
         Action::Export { name, destination, registry } => {
             let to_stdout = destination.to_string_lossy().split(':').nth(1) == Some("/dev/stdout");
             ensure!(!(to_stdout && args.json), "the archive goes to stdout, so leave out --json");
-            let image = match transfer(registry, &None, |how| store.export(name, destination, how))
-            {
+            let image = match registry.transfer(None, |how| store.export(name, destination, how)) {
                 // Quietly, but half an archive is no success.
                 Err(error) if to_stdout && error.kind() == ErrorKind::BrokenPipe => {
                     return Ok(READER_LEFT.into());
@@ -112,8 +149,20 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
         }
         Action::List => {
             let images = store.list()?;
-            output::print(format, &images, table(&images))
+            output::print(format, &images, text::list(&images))
         }
+        Action::Inspect { name } => {
+            let image = store.inspect(name)?;
+            output::print(format, &image, text::details(&image))
+        }
+        Action::History { name } => {
+            let entries = store.history(name)?;
+            output::print(format, &entries, text::history(&entries))
+        }
+        Action::Diff { name, other } => {
+            changes::print(format, &store.compare(name, other)?.into(), None)
+        }
+        Action::Tag { name, new } => output::print(format, &store.tag(name, new)?, ""),
         Action::Remove { names } => {
             let outcomes: Vec<_> = names.iter().map(|name| store.remove(name)).collect();
             let mut errors = outcomes.into_iter().filter_map(Result::err).collect::<Vec<_>>();
@@ -124,60 +173,22 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
                 format!("removed {}; `plyfs image prune` frees the space\n", names.join(", "));
             output::print(format, &serde_json::json!({ "removed": names }), text)
         }
-        Action::Prune => {
-            let pruned = store.prune().context("cannot prune")?;
-            let (bytes, layers) = (HumanBytes(pruned.bytes), count(pruned.layers, "layer"));
-            let kept = match pruned.in_use {
-                0 => String::new(),
-                images => format!("; kept {} still in use", count(images, "removed image")),
-            };
-            output::print(format, &pruned, format_args!("freed {bytes} in {layers}{kept}\n"))
+        Action::Prune { cache_size, cache_age } => {
+            let mut limits = CacheLimits::default();
+            (limits.bytes, limits.age) = (*cache_size, *cache_age);
+            let pruned = store.prune_with(limits).context("cannot prune")?;
+            output::print(format, &pruned, text::pruned(&pruned))
         }
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn transfer<T>(
-    registry: &RegistryArgs,
-    platform: &Option<Platform>,
-    run: impl FnOnce(&Transfer<'_>) -> T,
-) -> T {
-    let bars = Bars::default();
-    let (show, mut how) = (|progress| bars.show(progress), Transfer::default());
-    (how.insecure, how.auth_file) = (!registry.tls_verify, registry.authfile.clone());
-    how.platform = platform.clone();
-    how.progress = Some(&show);
-    run(&how)
+/// Unlike other sizes, it may be 0.
+fn cache_size(text: &str) -> Result<u64, &'static str> {
+    let number = text.trim_end_matches(char::is_alphabetic).trim();
+    if number.parse() == Ok(0.0) { Ok(0) } else { amount(text) }
 }
 
-fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
-}
-
-fn table(images: &[Summary]) -> String {
-    if images.is_empty() {
-        return "no images\n".into();
-    }
-    let mut rows = vec![["NAME", "ID", "PLATFORM", "LAYERS", "SIZE", "SHARED"].map(String::from)];
-    rows.extend(images.iter().map(|image| {
-        let id = image.id.trim_start_matches("sha256:").chars().take(12).collect();
-        let [size, shared] = [image.bytes, image.shared_bytes].map(|n| HumanBytes(n).to_string());
-        [
-            image.name.clone(),
-            id,
-            image.platform.clone(),
-            image.layers.len().to_string(),
-            size,
-            shared,
-        ]
-    }));
-    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let [names, platforms] = [0, 2].map(|column| widest(column).unwrap_or(0));
-    rows.iter().fold(String::new(), |mut text, [name, id, platform, layers, size, shared]| {
-        let _ = writeln!(
-            text,
-            "{name:names$}  {id:12}  {platform:platforms$}  {layers:>6}  {size:>11}  {shared:>11}"
-        );
-        text
-    })
+fn cache_age(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(text).map_err(|_| "give a number with a unit, such as 12h, 7d or 2w")
 }

@@ -1,0 +1,115 @@
+//! The flags that say how the command starts, in podman's spellings.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, stderr};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use plyfs_image_store::Image;
+use plyfs_overlay::{ChangeSet, Config};
+use plyfs_sandbox::{Command, Volume, Writes};
+use plyfs_workspace::Listing;
+use plyfs_workspace::run::container::{self, Container, Overrides};
+use serde_json::json;
+
+use super::RunArgs;
+use crate::output::{self, Format, inert, lossy};
+
+#[derive(Args)]
+pub(super) struct StartArgs {
+    /// Set a variable, or hand on yours; repeat it for more
+    #[arg(short, long = "env", value_name = "KEY[=VALUE]")]
+    env: Vec<OsString>,
+    /// The folder to start in
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Show a real file or folder in the image; writes go through, or fail (:ro), or are held (:O)
+    #[arg(short, long, value_name = "HOST:PATH[:ro|:O]")]
+    volume: Vec<OsString>,
+    /// Run as this user of the image, by name or number [default: the image's]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Give the command to the image's entrypoint, as its arguments
+    #[arg(long)]
+    use_entrypoint: bool,
+}
+
+/// `config` is checked.
+pub(super) fn in_image(
+    image: Image,
+    args: &RunArgs,
+    config: &Config,
+) -> Result<(Container, Command)> {
+    let start = &args.start;
+    let overrides = Overrides {
+        command: &args.command,
+        use_entrypoint: start.use_entrypoint,
+        variables: &start.env,
+        folder: start.workdir.as_deref(),
+        user: start.user.as_deref(),
+        volumes: &start.volume,
+        has_terminal: !args.cache,
+    };
+    let container = Container::new(image, &overrides, config)?;
+    ensure!(
+        !args.apply || container.volumes.iter().all(|it| !matches!(it.writes, Writes::Held(_))),
+        "the changes to a volume with :O are never applied; leave out :O to let them through"
+    );
+    let mut command = Command::new(container.words.clone(), container.folder.clone())?;
+    command.environment = container.environment.clone().into_iter().collect();
+    Ok((container, command))
+}
+
+/// `here` is the current folder, and `top` the top lower.
+pub(super) fn on_machine(args: &RunArgs, here: PathBuf, top: &PathBuf) -> Result<Command> {
+    let start = &args.start;
+    ensure!(!args.command.is_empty(), "no command was given; name one after `--`");
+    ensure!(
+        start.volume.is_empty(),
+        "--volume needs --image; --allow lets writes to a real path through"
+    );
+    ensure!(
+        start.user.is_none() && !start.use_entrypoint,
+        "--user and --use-entrypoint need --image"
+    );
+    let folder = match &start.workdir {
+        Some(given) => here.join(given).components().collect(),
+        None if here.starts_with(top) => here.clone(),
+        None => top.clone(),
+    };
+    let mut command = Command::new(args.command.clone(), folder)?;
+    if command.folder != here {
+        command.environment.push(("PWD".into(), command.folder.clone().into()));
+    }
+    command.environment.extend(container::variables(&start.env)?);
+    Ok(command)
+}
+
+/// Lists what the command changed in each held volume. Those changes are always discarded.
+pub(super) fn list_held(volumes: &[Volume], format: Format) {
+    for Volume { host, path, writes } in volumes {
+        let Writes::Held(config) = writes else { continue };
+        let changes = match ChangeSet::open(config).and_then(|set| set.list()) {
+            Ok(changes) => Listing::from(changes),
+            // The command's status matters more than the list.
+            Err(error) => {
+                output::note(format_args!("cannot list the changes to {path:?}: {error}"));
+                continue;
+            }
+        };
+        if format.json {
+            let report =
+                json!({"volume": lossy(path), "host": lossy(host), "changes": changes.json()});
+            output::to_stderr(&format!("{report}\n"));
+        } else if !changes.is_empty() {
+            let is_short = stderr().is_terminal();
+            output::to_stderr(&if is_short { changes.for_terminal() } else { changes.to_string() });
+            output::note(format_args!(
+                "{} to the volume {} discarded",
+                changes.count(),
+                inert(path)
+            ));
+        }
+    }
+}
