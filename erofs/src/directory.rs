@@ -54,6 +54,11 @@ impl<'a> Block<'a> {
         self.records.len()
     }
 
+    pub(crate) fn kind(&self, number: usize) -> Option<FileKind> {
+        let kind = self.records.get(number)?.kind;
+        FileKind::ALL.into_iter().find(|&known| dirent_kind(known) == kind)
+    }
+
     pub(crate) fn entry(&self, number: usize) -> Option<(&'a [u8], u64)> {
         let record = self.records.get(number)?;
         let rest = self.bytes.get(record.name_at.get().into()..)?;

@@ -16,6 +16,8 @@ pub(crate) const SLOT: u64 = 32;
 pub(crate) const FEATURE_MTIME: u32 = 0x2;
 pub(crate) const FEATURE_CHUNKS: u32 = 0x4;
 pub(crate) const FEATURE_DEVICES: u32 = 0x8;
+/// Ours, so that no other reader takes a patch for an image.
+pub(crate) const FEATURE_PATCH: u32 = 1 << 30;
 
 // An inode's `format` is its layout above one bit that says that it has 64 bytes.
 /// Whole blocks, from the one that `data` names.

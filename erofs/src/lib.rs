@@ -7,11 +7,13 @@
 
 mod directory;
 mod format;
+mod patch;
 mod reader;
 mod tree;
 mod writer;
 
 pub use format::BLOCK_SIZE;
+pub use patch::Touch;
 pub use reader::{Image, Record, Span};
 pub use tree::{Blob, Body, Extent, Inode, InodeId, Tree};
 pub use writer::{MOST_BLOBS, can_hold_xattr, write};

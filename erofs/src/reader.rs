@@ -26,6 +26,8 @@ pub struct Image {
     path: PathBuf,
     size: u64,
     superblock: Superblock,
+    /// That of a patch.
+    base: Option<Box<Image>>,
 }
 
 /// An inode as it was read.
@@ -90,18 +92,36 @@ impl Record {
 }
 
 impl Image {
+    /// Opens an image, or a patch with its base.
     pub fn open(path: &Path) -> Result<Self> {
+        let mut image = Self::open_with(path, FEATURE_PATCH)?;
+        if image.superblock.required_features.get() & FEATURE_PATCH != 0 {
+            let name =
+                plain_tag(&image.read(0)?).ok_or_else(|| image.damaged("its base has no name"))?;
+            image.base = Some(Self::open_with(&path.with_file_name(name + ".erofs"), 0)?.into());
+        }
+        Ok(image)
+    }
+
+    fn open_with(path: &Path, more_features: u32) -> Result<Self> {
         let opened = Handle::open_file(path).and_then(|file| Ok((file.metadata()?.size, file)));
         let (size, file) = opened.map_err(|errno| {
             Error::from(errno).during(format_args!("cannot open the image {path:?}"))
         })?;
-        let mut image =
-            Self { file, path: path.into(), size, superblock: zerocopy::FromZeros::new_zeroed() };
+        let mut image = Self {
+            file,
+            path: path.into(),
+            size,
+            superblock: zerocopy::FromZeros::new_zeroed(),
+            base: None,
+        };
         let superblock: Superblock = image.read(SUPERBLOCK_AT)?;
         if superblock.magic.get() != MAGIC || superblock.block_bits != BLOCK_BITS {
             return Err(image.damaged("its superblock is not one that plyfs writes"));
         }
-        if superblock.required_features.get() & !(FEATURE_CHUNKS | FEATURE_DEVICES) != 0 {
+        if superblock.required_features.get() & !(FEATURE_CHUNKS | FEATURE_DEVICES | more_features)
+            != 0
+        {
             let cause = "has an unknown EROFS feature; use a newer plyfs, or import it again";
             return Err(Error::because(Errno::IO, format!("the image {path:?} {cause}")));
         }
@@ -116,13 +136,22 @@ impl Image {
         &self.file
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What this is a patch on, if it is one.
+    pub fn base(&self) -> Option<&Self> {
+        self.base.as_deref()
+    }
+
     /// In bytes. Joined with its blobs, they start here.
     pub fn size(&self) -> u64 {
         u64::from(self.superblock.blocks.get()) * BLOCK_SIZE
     }
 
     pub fn root(&self) -> Result<Record> {
-        let root = self.record(self.superblock.root.get().into())?;
+        let root = self.record(self.first_number() + u64::from(self.superblock.root.get()))?;
         match root.kind {
             FileKind::Directory => Ok(root),
             _ => Err(self.damaged("its root is not a directory")),
@@ -140,11 +169,8 @@ impl Image {
         }
         let slot = u64::from(self.superblock.device_table_slot.get()) + u64::from(device) - 1;
         let slot: DeviceSlot = self.read(slot * size_of::<DeviceSlot>() as u64)?;
-        let tag = slot.tag.split(|&byte| byte == 0).next().unwrap_or_default();
-        if tag.is_empty() || !tag.iter().all(u8::is_ascii_alphanumeric) {
-            return Err(self.damaged("a layer has no valid name"));
-        }
-        Ok(Blob { tag: String::from_utf8_lossy(tag).into(), blocks: slot.blocks.get() })
+        let tag = plain_tag(&slot.tag).ok_or_else(|| self.damaged("a layer has no valid name"))?;
+        Ok(Blob { tag, blocks: slot.blocks.get() })
     }
 
     pub fn blobs(&self) -> Result<Vec<Blob>> {
@@ -205,6 +231,14 @@ impl Image {
 
     /// Calls `visit` with each name and its inode's number.
     pub fn list(&self, dir: &Span, mut visit: impl FnMut(&OsStr, u64)) -> Result<()> {
+        self.list_with_kinds(dir, |name, number, _| visit(name, number))
+    }
+
+    fn list_with_kinds(
+        &self,
+        dir: &Span,
+        mut visit: impl FnMut(&OsStr, u64, Option<FileKind>),
+    ) -> Result<()> {
         let damaged = || self.damaged("a directory is malformed");
         let mut buffer = [0; BLOCK];
         for number in 0..dir.size.div_ceil(BLOCK_SIZE) {
@@ -216,7 +250,7 @@ impl Image {
                     (name, inode)
                         if name.len() <= 255 && is_plain_name(OsStr::from_bytes(name)) =>
                     {
-                        visit(OsStr::from_bytes(name), inode)
+                        visit(OsStr::from_bytes(name), inode, block.kind(entry))
                     }
                     _ => return Err(damaged()),
                 }
@@ -237,7 +271,8 @@ impl Image {
 
     pub fn xattrs(&self, record: &Record) -> Result<BTreeMap<OsString, Vec<u8>>> {
         let mut bytes = vec![0; record.raw.xattr_bytes()];
-        self.fill(&mut bytes, self.position(record.number) + size_of::<RawInode>() as u64)?;
+        let (holder, at) = self.place(record.number);
+        holder.fill(&mut bytes, at + size_of::<RawInode>() as u64)?;
         let (mut rest, mut xattrs) =
             (bytes.get(XATTR_HEADER..).unwrap_or_default(), BTreeMap::new());
         while !rest.is_empty() {
@@ -254,8 +289,9 @@ impl Image {
         match (file.kind, file.raw.format.get()) {
             (FileKind::File, PLAIN) => Ok(Extent { device: 0, block: data, size }),
             (FileKind::File, CHUNKED) if data & !CHUNK_BITS_MASK == CHUNKS_NAME_DEVICES => {
-                let tail = self.position(file.number) + u64::from(file.length());
-                let first: Chunk = self.read(tail.next_multiple_of(size_of::<Chunk>() as u64))?;
+                let (holder, at) = self.place(file.number);
+                let tail = at + u64::from(file.length());
+                let first: Chunk = holder.read(tail.next_multiple_of(size_of::<Chunk>() as u64))?;
                 Ok(Extent { device: first.device.get(), block: first.block.get(), size })
             }
             (FileKind::File, _) => Err(self.damaged("a file has an unknown layout")),
@@ -265,15 +301,26 @@ impl Image {
 
     /// The whole tree, to be changed and written again.
     pub fn to_tree(&self) -> Result<Tree> {
+        self.load(|_| true)
+    }
+
+    /// The tree, in which the inodes that are not `wanted` stay [in the base](Body::InBase).
+    pub(crate) fn load(&self, wanted: impl Fn(u64) -> bool) -> Result<Tree> {
         let (mut tree, root) = (Tree::default(), self.root()?);
         tree[Tree::ROOT] = self.inode(&root)?;
         let mut known: HashMap<u64, InodeId> = HashMap::new();
         let mut pending = vec![(root.entries()?, Tree::ROOT)];
         while let Some((dir, dir_id)) = pending.pop() {
             let (mut listed, mut entries) = (Vec::new(), BTreeMap::new());
-            self.list(&dir, |name, number| listed.push((name.to_owned(), number)))?;
-            for (name, number) in listed {
+            self.list_with_kinds(&dir, |name, number, kind| {
+                listed.push((name.to_owned(), number, kind))
+            })?;
+            for (name, number, kind) in listed {
                 let id = match known.get(&number) {
+                    None if !wanted(number) => {
+                        let kind = kind.ok_or_else(|| self.damaged("a directory is malformed"))?;
+                        tree.add(Inode::new(Body::InBase { number, kind }, 0))
+                    }
                     Some(&id) if tree.entries(id).is_none() => id,
                     Some(_) => return Err(self.damaged("a directory has two names")),
                     None => {
@@ -310,9 +357,11 @@ impl Image {
     }
 
     /// The writer puts each directory after its parent, so a damaged image cannot lead in a circle.
-    fn child(&self, dir: &Span, number: u64) -> Result<Record> {
-        let record = self.record(number)?;
-        match record.kind == FileKind::Directory && number <= dir.inode {
+    /// A patch comes before its base.
+    pub(crate) fn child(&self, dir: &Span, number: u64) -> Result<Record> {
+        let (record, order) =
+            (self.record(number)?, |number| (number < self.first_number(), number));
+        match record.kind == FileKind::Directory && order(number) <= order(dir.inode) {
             true => Err(self.damaged("a directory lies inside itself")),
             false => Ok(record),
         }
@@ -320,18 +369,28 @@ impl Image {
 
     fn record(&self, number: u64) -> Result<Record> {
         let damaged = || self.damaged("an inode is malformed");
-        if number > self.size / SLOT {
+        if number > self.first_number() + self.size / SLOT {
             return Err(damaged());
         }
-        let raw: RawInode = self.read(self.position(number))?;
+        let (holder, at) = self.place(number);
+        let raw: RawInode = holder.read(at)?;
         let kind = FileKind::from_mode(raw.mode.get().into()).ok_or_else(damaged)?;
         let is_sound = [PLAIN, INLINE, CHUNKED].contains(&raw.format.get())
             && raw.size.get() / BLOCK_SIZE < u32::MAX.into();
         is_sound.then_some(Record { number, kind, raw }).ok_or_else(damaged)
     }
 
-    fn position(&self, number: u64) -> u64 {
-        u64::from(self.superblock.metadata_block.get()) * BLOCK_SIZE + number * SLOT
+    fn first_number(&self) -> u64 {
+        self.base().map_or(0, |base| base.size() / SLOT)
+    }
+
+    /// Which file has an inode, and where.
+    fn place(&self, number: u64) -> (&Self, u64) {
+        let (holder, slot) = match (self.base(), number.checked_sub(self.first_number())) {
+            (Some(base), None) => (base, number),
+            (_, own) => (self, own.unwrap_or(number)),
+        };
+        (holder, u64::from(holder.superblock.metadata_block.get()) * BLOCK_SIZE + slot * SLOT)
     }
 
     fn own_block<'a>(
@@ -341,11 +400,12 @@ impl Image {
         buffer: &'a mut [u8; BLOCK],
     ) -> Result<&'a [u8]> {
         let length = span.size.saturating_sub(number * BLOCK_SIZE).min(BLOCK_SIZE) as usize;
+        let (holder, inode_at) = self.place(span.inode);
         let at = match span.inline_at {
-            Some(at) if length < BLOCK => self.position(span.inode) + u64::from(at.get()),
+            Some(at) if length < BLOCK => inode_at + u64::from(at.get()),
             _ => (u64::from(span.block) + number) * BLOCK_SIZE,
         };
-        self.fill(&mut buffer[..length], at)?;
+        holder.fill(&mut buffer[..length], at)?;
         Ok(&buffer[..length])
     }
 
@@ -361,6 +421,11 @@ impl Image {
             false => Err(self.damaged("it points past its end")),
         }
     }
+}
+
+fn plain_tag(field: &[u8; 64]) -> Option<String> {
+    let tag = field.split(|&byte| byte == 0).next().filter(|tag| !tag.is_empty())?;
+    tag.iter().all(u8::is_ascii_alphanumeric).then(|| String::from_utf8_lossy(tag).into())
 }
 
 fn take_xattr(rest: &mut &[u8]) -> Option<(OsString, Vec<u8>)> {

@@ -33,6 +33,11 @@ pub enum Body {
     Socket,
     CharDevice(Device),
     BlockDevice(Device),
+    /// In the tree of a patch, an inode that stays in the base, with all its attributes.
+    InBase {
+        number: u64,
+        kind: FileKind,
+    },
 }
 
 /// Where a file's data lies.
@@ -68,6 +73,7 @@ impl Body {
             Self::Socket => FileKind::Socket,
             Self::CharDevice(_) => FileKind::CharDevice,
             Self::BlockDevice(_) => FileKind::BlockDevice,
+            Self::InBase { kind, .. } => *kind,
         }
     }
 }

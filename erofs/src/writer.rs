@@ -35,6 +35,8 @@ struct Place {
 
 struct Writer<'a> {
     tree: &'a Tree,
+    /// What is added to each inode's number. Only in a patch is it not 0.
+    first_number: u64,
     order: Vec<InodeId>,
     places: Vec<Place>,
 }
@@ -47,6 +49,16 @@ pub fn can_hold_xattr(name: &OsStr, value: &[u8]) -> bool {
 /// Writes `tree` into `out`, whose first `data_blocks` hold file data, all but block 0. Returns the
 /// image's size in blocks. When the image and its `blobs` are joined in order, that is one disk.
 pub fn write(tree: &Tree, blobs: &[Blob], out: &File, data_blocks: u32) -> io::Result<u32> {
+    write_from(0, tree, blobs, out, data_blocks)
+}
+
+pub(crate) fn write_from(
+    first_number: u64,
+    tree: &Tree,
+    blobs: &[Blob],
+    out: &File,
+    data_blocks: u32,
+) -> io::Result<u32> {
     let table_at = SUPERBLOCK_AT + size_of::<Superblock>() as u64;
     let header_blocks =
         (table_at + (blobs.len() * size_of::<DeviceSlot>()) as u64).div_ceil(BLOCK_SIZE);
@@ -54,7 +66,7 @@ pub fn write(tree: &Tree, blobs: &[Blob], out: &File, data_blocks: u32) -> io::R
         return Err(unfit("it has too many layers"));
     }
     let metadata_block = header_blocks.max(data_blocks.into());
-    let mut writer = Writer::new(tree)?;
+    let mut writer = Writer::new(tree, first_number)?;
     let tail_block = metadata_block + writer.place_inodes()?.div_ceil(BLOCK_SIZE);
     let blocks = writer.write_inodes(out, metadata_block, tail_block)?;
     out.set_len(u64::from(blocks) * BLOCK_SIZE)?;
@@ -72,6 +84,9 @@ pub fn write(tree: &Tree, blobs: &[Blob], out: &File, data_blocks: u32) -> io::R
         superblock.devices = (blobs.len() as u16).into();
         superblock.device_table_slot = ((table_at / size_of::<DeviceSlot>() as u64) as u16).into();
     }
+    if first_number > 0 {
+        superblock.required_features |= FEATURE_PATCH;
+    }
     let (mut header, mut joined_at) = (superblock.as_bytes().to_vec(), blocks);
     for blob in blobs {
         let mut slot = DeviceSlot::new_zeroed();
@@ -87,24 +102,30 @@ pub fn write(tree: &Tree, blobs: &[Blob], out: &File, data_blocks: u32) -> io::R
 
 impl<'a> Writer<'a> {
     /// Finds the inodes that have a name, and counts their links.
-    fn new(tree: &'a Tree) -> io::Result<Self> {
+    fn new(tree: &'a Tree, first_number: u64) -> io::Result<Self> {
         let (mut order, mut places) = (vec![Tree::ROOT], vec![Place::default(); tree.next_id().0]);
         places[Tree::ROOT.0].nlink = 2;
         let mut next = 0;
         while let Some(&dir) = order.get(next) {
             next += 1;
             for (name, &id) in tree.entries(dir).into_iter().flatten() {
-                let (is_dir, is_new) = (tree.entries(id).is_some(), places[id.0].nlink == 0);
-                if !is_plain_name(name) || name.len() > 255 || is_dir && !is_new {
+                let (body, is_new) = (&tree[id].body, places[id.0].nlink == 0);
+                let (is_dir, is_own) =
+                    (body.kind() == FileKind::Directory, !matches!(body, Body::InBase { .. }));
+                if !is_plain_name(name)
+                    || name.len() > 255
+                    || is_dir && !is_new
+                    || !is_own && first_number == 0
+                {
                     return Err(unfit(format_args!("it cannot have the entry {name:?}")));
                 }
-                order.extend(is_new.then_some(id));
+                order.extend((is_new && is_own).then_some(id));
                 places[id.0].nlink += 1 + u32::from(is_dir);
                 places[id.0].parent = dir.0;
                 places[dir.0].nlink += u32::from(is_dir);
             }
         }
-        Ok(Self { tree, order, places })
+        Ok(Self { tree, first_number, order, places })
     }
 
     /// Returns the size of all inodes. None crosses a block, unless its attributes are that large.
@@ -192,7 +213,10 @@ impl<'a> Writer<'a> {
             Body::Directory(entries) => entries,
             _ => return Vec::new(),
         };
-        let listed = |name, id: usize, kind| Listed { name, inode: self.places[id].number, kind };
+        let listed = |name, id: usize, kind| match self.tree[InodeId(id)].body {
+            Body::InBase { number, .. } => Listed { name, inode: number, kind },
+            _ => Listed { name, inode: self.first_number + self.places[id].number, kind },
+        };
         let dots = [(&b"."[..], id.0), (b"..", self.places[id.0].parent)];
         let dots = dots.map(|(name, id)| listed(name, id, FileKind::Directory));
         let others = entries

@@ -22,7 +22,8 @@ pub enum FileKind {
 }
 
 impl FileKind {
-    const ALL: [Self; 7] = [
+    /// Each of them.
+    pub const ALL: [Self; 7] = [
         Self::File,
         Self::Directory,
         Self::Symlink,

@@ -69,3 +69,83 @@ check_starts() {
     echo "$wrong of $rows rows differ"
     ((wrong == 0 && rows >= 30))
 }
+
+# The fields of an image that instructions set, as podman reads them.
+settings_of() {
+    podman image inspect "$1" | jq --sort-keys --compact-output '.[0].Config
+        | .Env |= (map(select(test("^(TERM|container|HOME|HOSTNAME)=") | not)) | sort)
+        | del(.Labels["io.buildah.version"]) | with_entries(select(.value | length > 0))'
+}
+
+# like ORACLE INSTRUCTION...: `commit` is `podman commit --change`. Before podman 5 that takes
+# quotes and variables as plain text, so for those the oracle is `build`, with a Containerfile.
+like() {
+    local changes=("${@:2}") id
+    id=$(configure '{"Env": ["PATH=/bin", "A=1"], "Cmd": ["old"], "WorkingDir": "/srv", "Labels": {"Env": "x"}}')
+    changes=("${changes[@]/#/--change=}")
+    if [[ $1 == commit ]]; then
+        podman commit --quiet "${changes[@]}" "$(podman create "$id")" theirs >/dev/null
+    else
+        printf '%s\n' "FROM $id" "${@:2}" >context/Containerfile
+        podman build --quiet --pull-never --layers=false --tag theirs context >/dev/null
+    fi
+    plyfs commit --image "$id" "${changes[@]}" ours >/dev/null
+    plyfs image export ours oci-archive:ours.tar
+    podman load --quiet --input ours.tar >/dev/null
+    diff <(settings_of theirs) <(settings_of "$(plyfs image inspect --json ours | jq --raw-output .id)")
+}
+
+# shellcheck disable=SC2016 # the instructions expand them
+check_instructions() {
+    make_base
+    mkdir context
+    like commit 'ENV B=2' ENV=A=5 'env C=x y' 'CMD a "b c"' 'USER a:b' 'STOPSIGNAL 9' 'LABEL k=v' 'EXPOSE 80'
+    like commit 'ENTRYPOINT ["e", "f g"]' 'VOLUME /a /b' 'VOLUME ["/c"]' 'EXPOSE 53/udp' 'WORKDIR /new'
+    like commit 'ENTRYPOINT e f' 'CMD=["a"]'
+    like commit 'CMD []'
+    like build 'ENV B="x y" C=3 PATH=/app:$PATH' 'ENV D two words' 'ENV E=${A}x F=${NONE:-f} G=${A:+g} H=\$A' \
+        "ENV I='\$A \"' A=2 J=\$A" 'LABEL a="b c" "d e"=$B Cmd=' 'EXPOSE 80 53/udp 90-92' 'WORKDIR rel/../$C' \
+        'USER $A' 'STOPSIGNAL SIGINT' 'VOLUME /v$C' 'CMD [ -e /x ] && echo $A'
+    diff <(podman history --no-trunc --format json ours | jq 'length') <(plyfs image history --json ours | jq length)
+}
+
+# Asks the guide's service, from inside its container.
+guestbook_says() {
+    podman exec guestbook python3 -c 'import sys, urllib.request as web
+print(web.urlopen("http://127.0.0.1:8000", sys.argv[1].encode()).read().decode(), end="")' "$1"
+}
+
+# block LANGUAGE NUMBER: that block of the guide, counted from 1.
+block() {
+    awk -v start="\`\`\`$1" -v wanted="$2" '/^```/ { inside = $0 == start && ++seen == wanted; next } inside' \
+        /tmp/tests/build-an-image.md | sed "s/registry.example/$registry/"
+}
+
+check_guide() {
+    local registry=127.0.0.1:5000 number
+    echo "{version: 0.1, storage: {filesystem: {rootdirectory: $PWD/data}}, http: {addr: '$registry'}}" >registry.yml
+    docker-registry serve registry.yml >registry.log 2>&1 &
+    # shellcheck disable=SC2064 # the server's id is known now
+    trap "kill $!" EXIT
+    printf '[[registry]]\nprefix = "%s"\nlocation = "%s"\ninsecure = true\n' \
+        docker.io "$registry" "$registry" "$registry" >.config/containers/registries.conf
+    until [[ $(ss -Hltn 'sport = 5000') ]]; do sleep 0.05; done
+    skopeo copy --quiet oci:/tmp/fixtures/oci:python "docker://$registry/library/python:3-slim"
+    mkdir src
+    block python 1 >src/guestbook.py
+
+    hits() { block sh 2 | bash 2>&1 | tee /dev/stderr | { grep -c '^plyfs: cache hit' || true; }; }
+    block sh 1 | bash -e
+    [[ $(hits) == 0 ]]
+    [[ $(hits) == 5 ]]
+    echo '# edited' >>src/guestbook.py
+    [[ $(hits) == 2 ]]
+    for number in 3 4 5 6; do block sh "$number" | bash -e; done
+    [[ ! $(block sh 7) ]]
+
+    for _ in {1..100}; do guestbook_says first 2>/dev/null && break; done
+    [[ $(guestbook_says second) == $'first\nsecond' ]]
+    [[ $(podman exec guestbook sh -c 'id -un; tail -n 1 guestbook.py; test -e /src || echo clean' | xargs) == \
+        'guestbook # edited clean' ]]
+    podman rm --force --time 0 guestbook
+}

@@ -44,6 +44,7 @@ echo tester:100000:65536 | tee /run/subuid >/run/subgid
 for file in subuid subgid; do
     mount --bind "/run/$file" "/etc/$file"
 done
+ip link set lo up
 # It changes this namespace alone; podman warns without it.
 mount --make-rshared /
 

@@ -65,7 +65,6 @@ prepare_command() {
     'docs/reference/commands.md plyfs '@(unmount|status)*) steps='plyfs mount --lower base --upper changes merged' ;;
     'docs/reference/options.md plyfs mount -o'*) unmount_all ;;
     *'--image python'*) steps='plyfs image import oci:/run/share/oci:python python' ;;
-    *'examples/cached-build.sh '*) install -D {/run/checkout,.}/examples/cached-build.sh ;;
     *'plyfs-faults '*) steps='rm -rf new && mkdir new' ;;
     *' qemu-system-x86_64 '*) prepare_guest ;;
     *' cp '*/vms/one/*) steps='plyfs vm-disk --image debian /vms/one' ;;

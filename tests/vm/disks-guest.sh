@@ -59,5 +59,9 @@ fi
 
 expect "synced writes outlast a killed VMM" 'noted rebooted killed 5 6 34 new' "$(written rebooted killed)"
 expect "Python finds its database" '(42,)' "$(python "print(db.execute('select * from answers').fetchone())")"
+rm -r busy
+mv ../srv/stack ../srv/moved
+mknod null c 1 3
 cd /
+plyfs-images tree /mnt/root >/mnt/state/last-tree
 umount /mnt/root /mnt/state /mnt/lower

@@ -13,8 +13,8 @@ use crate::oci::Digest;
 
 #[derive(Default)]
 pub(crate) struct Merge {
-    tree: Tree,
-    blobs: Vec<Blob>,
+    pub(crate) tree: Tree,
+    pub(crate) blobs: Vec<Blob>,
 }
 
 impl Merge {

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::disk::{disk_space, replace_with, sync_folder};
 use crate::error::{Context, refuse};
 use crate::oci::{Config, Digest};
+use crate::store::index::base_of;
 use crate::store::{IMAGES, LAYERS, SCRATCH};
 use crate::{Imported, Process, Store};
 
@@ -63,7 +64,7 @@ impl Store {
     /// Finds an image, and opens none of its layers.
     pub fn image(&self, name: &str) -> io::Result<Image> {
         let (Record { name, id, chain, process, .. }, config) = self.named(name, read_record)?;
-        let mut files = ImageFiles::new(name, self.index_path(chain), self.root.join(LAYERS));
+        let mut files = ImageFiles::new(name, self.index_of(chain)?, self.root.join(LAYERS));
         files.configuration = config.into();
         Ok(Image { files, id: id.into(), process, chain })
     }
@@ -126,7 +127,8 @@ impl Store {
         config: &Config,
         manifest: Option<Digest>,
     ) -> io::Result<HashSet<PathBuf>> {
-        let mut files = HashSet::from([self.index_path(config.chain())]);
+        let index = self.index_of(config.chain())?;
+        let mut files: HashSet<_> = base_of(&index)?.into_iter().chain([index]).collect();
         files.extend(manifest.map(|digest| self.original_path(digest)));
         for &id in config.diff_ids() {
             files.extend(self.layer_paths(id).into_iter().chain(self.packed_files(id)?));

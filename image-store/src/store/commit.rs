@@ -1,9 +1,10 @@
 //! Storing an overlay's changes as one more layer of its image.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use plyfs_erofs::Touch;
 use plyfs_layer_index::{ImageFiles, Timestamp};
 use plyfs_overlay::{ChangeSet, Side, Step};
 use serde_json::json;
@@ -71,7 +72,7 @@ impl Store {
         base: Option<&ImageFiles>,
         commit: &Commit,
     ) -> io::Result<Imported> {
-        let staging = self.stage(&commit.name)?;
+        let mut staging = self.stage(&commit.name)?;
         let mut config = match base {
             Some(base) => Config::parse(base.configuration.to_vec())?,
             None => Config::empty(&Platform::native())?,
@@ -91,6 +92,8 @@ impl Store {
         if let Some(seconds) = commit.source_date_epoch.or(times.max()) {
             step["created"] = rfc_3339(seconds).into();
         }
+        staging.commit =
+            base.map(|base| (base.index.clone(), steps.iter().map(touch_of).collect()));
         let mut new = Vec::new();
         if !steps.is_empty() || commit.instructions.is_empty() {
             let layer = staging.ingest_written(|out| {
@@ -112,6 +115,13 @@ impl Store {
             config = config.with_change(instruction, step.clone())?;
         }
         staging.publish(&config, new)
+    }
+}
+
+fn touch_of(step: &Step) -> (PathBuf, Touch) {
+    match step {
+        Step::Put(path, _, metadata) if metadata.is_dir() => (path.clone(), Touch::Enter),
+        Step::Put(path, ..) | Step::Delete(path) => (path.clone(), Touch::Replace),
     }
 }
 

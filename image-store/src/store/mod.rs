@@ -8,6 +8,7 @@ pub(crate) mod commit;
 mod compare;
 pub(crate) mod export;
 pub(crate) mod import;
+pub(crate) mod index;
 pub(crate) mod inspect;
 mod packed;
 pub(crate) mod pins;
@@ -167,6 +168,7 @@ impl Store {
         ["erofs", "recipe"].map(|kind| self.root.join(format!("{LAYERS}/{}.{kind}", diff_id.hex())))
     }
 
+    /// That of a whole index.
     pub(crate) fn index_path(&self, chain: Digest) -> PathBuf {
         self.root.join(format!("{INDEXES}/{}.erofs", chain.hex()))
     }

@@ -12,6 +12,7 @@ use crate::disk::{disk_space, sync_folder};
 use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
 use crate::oci::Digest;
+use crate::store::index::{base_of, is_patch};
 use crate::store::{INDEXES, LAYERS, PACKED};
 use crate::{CacheLimits, Store};
 
@@ -57,9 +58,16 @@ impl Store {
             needed.extend(self.files_of(config, record.manifest)?);
         }
         self.prune_steps(limits, &mut needed, &mut pruned)?;
-        for index in self.unneeded(INDEXES, &needed)? {
+        let mut indexes = self.unneeded(INDEXES, &needed)?;
+        // A patch that stays keeps its base.
+        indexes.sort_by_key(|index| !is_patch(index));
+        for index in indexes {
+            if needed.contains(&index) {
+                continue;
+            }
             if pinned.contains(&index) || !self.remove_unless_mounted(&index, &mut pruned)? {
                 pruned.in_use += 1;
+                needed.extend(base_of(&index)?);
                 let blobs = erofs::Image::open(&index)?.blobs()?;
                 for id in blobs.iter().filter_map(|blob| Digest::from_hex(&blob.tag)) {
                     needed.extend(self.layer_paths(id).into_iter().chain(self.packed_files(id)?));

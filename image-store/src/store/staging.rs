@@ -2,23 +2,25 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{panic, thread};
 
-use plyfs_erofs as erofs;
+use plyfs_erofs::{self as erofs, Touch};
 use tempfile::{TempDir, TempPath};
 
 use crate::disk::{exists, sync_folder, temporary_in};
 use crate::error::Context;
 use crate::layer::merge::{Merge, if_sound};
 use crate::oci::{Config, Digest};
-use crate::store::{INDEXES, LAYERS, SCRATCH, catalog};
+use crate::store::{INDEXES, LAYERS, SCRATCH, catalog, index};
 use crate::{Imported, Store, layer};
 
 pub(crate) struct Staging<'a> {
     store: &'a Store,
     name: &'a str,
     folder: TempDir,
+    /// The index of the image beneath the one new layer, and what that layer touches.
+    pub(crate) commit: Option<(PathBuf, Vec<(PathBuf, Touch)>)>,
     /// Last, so that it outlasts the folder.
     _lock: File,
 }
@@ -29,11 +31,23 @@ pub(crate) struct StagedLayer {
     files: [TempPath; 2],
 }
 
+impl StagedLayer {
+    pub(crate) fn paths(&self) -> [PathBuf; 2] {
+        self.files.each_ref().map(|path| path.to_path_buf())
+    }
+}
+
 impl Store {
     /// Begins the image `name`. Nothing is pruned until it is published or dropped.
     pub(crate) fn stage<'a>(&'a self, name: &'a str) -> io::Result<Staging<'a>> {
         let (name, _lock) = (catalog::canonical(name)?, self.lock_to_add()?);
-        Ok(Staging { store: self, name, folder: TempDir::new_in(self.root.join(SCRATCH))?, _lock })
+        Ok(Staging {
+            store: self,
+            name,
+            folder: TempDir::new_in(self.root.join(SCRATCH))?,
+            commit: None,
+            _lock,
+        })
     }
 
     pub(crate) fn has_layer(&self, diff_id: Digest) -> io::Result<bool> {
@@ -82,12 +96,7 @@ impl Staging<'_> {
     /// Puts the layers and the index in place. Returns how many layers the store still lacked.
     pub(crate) fn place(&self, config: &Config, new: Vec<StagedLayer>) -> io::Result<usize> {
         let (store, diff_ids) = (self.store, config.diff_ids());
-        let chains = Digest::chains(diff_ids);
-        let chain = chains[diff_ids.len()];
-        let index = match is_sound(&store.index_path(chain))? {
-            true => None,
-            false => Some(self.merge(diff_ids, &chains, &new)?),
-        };
+        let index = self.index(diff_ids, &new)?;
         let mut new_layers = 0;
         for StagedLayer { diff_id, files: [blob, recipe] } in new {
             if !store.has_layer(diff_id)? {
@@ -99,7 +108,7 @@ impl Staging<'_> {
         }
         // Also when nothing is new: whoever put it there may have been killed before syncing.
         sync_folder(&store.root.join(LAYERS))?;
-        index.map_or(Ok(()), |index| place(index, &store.index_path(chain)))?;
+        index.map_or(Ok(()), |(index, path)| place(index, &path))?;
         sync_folder(&store.root.join(INDEXES)).map(|()| new_layers)
     }
 
@@ -113,7 +122,26 @@ impl Staging<'_> {
         Ok(Imported { new_layers, ..self.store.set_name(self.name, config, manifest)? })
     }
 
-    /// Writes the index, starting from the stored one that has most of these layers.
+    /// The new index and the path that it is to have, unless the store has one.
+    fn index(
+        &self,
+        ids: &[Digest],
+        new: &[StagedLayer],
+    ) -> io::Result<Option<(TempPath, PathBuf)>> {
+        let chains = Digest::chains(ids);
+        if is_sound(&self.store.index_of(chains[ids.len()])?)? {
+            return Ok(None);
+        }
+        let whole = self.store.index_path(chains[ids.len()]);
+        if let (Some((parent, paths)), [layer]) = (&self.commit, new)
+            && let Some(patch) = index::write_patch(parent, (layer, paths), &whole, self.scratch())?
+        {
+            return Ok(Some(patch));
+        }
+        Ok(Some((self.merge(ids, &chains, new)?, whole)))
+    }
+
+    /// Writes a whole index, starting from the stored one that has most of these layers.
     fn merge(
         &self,
         ids: &[Digest],
@@ -121,14 +149,15 @@ impl Staging<'_> {
         new: &[StagedLayer],
     ) -> io::Result<TempPath> {
         let stored = |count| {
-            let merge = Merge::read(&self.store.index_path(chains[count])).transpose()?;
+            let merge =
+                self.store.index_of(chains[count]).and_then(|it| Merge::read(&it)).transpose()?;
             Some(merge.map(|merge| (count, merge)))
         };
         let (merged, mut merge) =
             (1..ids.len()).rev().find_map(stored).transpose()?.unwrap_or_default();
         for (below, &id) in ids.iter().enumerate().skip(merged) {
             let paths = match new.iter().find(|layer| layer.diff_id == id) {
-                Some(layer) => layer.files.each_ref().map(|path| path.to_path_buf()),
+                Some(layer) => layer.paths(),
                 None => self.store.layer_paths(id),
             };
             merge.add(id, &paths).about(format_args!("layer {} ({id})", below + 1))?;
@@ -146,7 +175,7 @@ fn is_sound(path: &Path) -> io::Result<bool> {
 }
 
 /// A sound file that is already there stays, since a mount may hold its lock.
-fn place(file: TempPath, path: &Path) -> io::Result<()> {
+pub(super) fn place(file: TempPath, path: &Path) -> io::Result<()> {
     match file.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed),
         Err(failed) if !is_sound(path)? => failed.path.persist(path),

@@ -97,7 +97,7 @@ impl Store {
             return Ok(None);
         }
         let config = Config::parse(bytes).at(path)?;
-        Ok(exists(&self.index_path(config.chain()))?.then_some((config, file)))
+        Ok(exists(&self.index_of(config.chain())?)?.then_some((config, file)))
     }
 
     /// Removes the steps beyond `limits`, and adds the files of the others to `needed`.

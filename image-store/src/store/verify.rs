@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::Store;
 use crate::disk::{private_file_in, replace, temporary_in};
@@ -12,6 +12,7 @@ use crate::error::Context;
 use crate::layer::merge::Merge;
 use crate::oci::Digest;
 use crate::store::catalog::read_image;
+use crate::store::index::is_patch;
 use crate::store::{IMAGES, SCRATCH};
 
 /// A file of the store that is not what it should be.
@@ -67,7 +68,8 @@ impl Store {
     }
 
     fn verify_index(&self, name: &str, ids: &[Digest], repair: bool) -> io::Result<Option<Damage>> {
-        let path = self.index_path(Digest::chains(ids)[ids.len()]);
+        let chain = Digest::chains(ids)[ids.len()];
+        let path = self.index_of(chain)?;
         let mut merge = Merge::default();
         ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
         let fresh = match repair {
@@ -75,17 +77,27 @@ impl Store {
             false => private_file_in(&std::env::temp_dir())?,
         };
         merge.write(fresh.as_file())?;
-        if let Some(stored) = File::open(&path).if_there().at(&path)?
+        if let Some(stored) = open_whole(&path)?
             && are_equal(&stored, fresh.as_file()).at(&path)?
         {
             return Ok(None);
         }
         if repair {
-            replace(&path, fresh)?;
+            replace(&self.index_path(chain), fresh)?;
         }
         let cause = format!("the index of {name} is not what its layers give");
         Ok(Some(Damage { path, cause, repaired: repair }))
     }
+}
+
+/// A patch is compared as the whole index that it stands for.
+fn open_whole(index: &Path) -> io::Result<Option<File>> {
+    if !is_patch(index) {
+        return File::open(index).if_there().at(index);
+    }
+    let Some(merge) = Merge::read(index)? else { return Ok(None) };
+    let whole = tempfile::tempfile()?;
+    merge.write(&whole).map(|()| Some(whole))
 }
 
 fn are_equal(a: &File, b: &File) -> io::Result<bool> {

@@ -225,3 +225,58 @@ fn stat_of(inode: &Inode) -> io::Result<StoredStat> {
 fn set(file: &File, key: &OsStr, value: &[u8]) -> io::Result<()> {
     fsetxattr(file, key, value, XattrFlags::empty()).about(format_args!("its attribute {key:?}"))
 }
+
+/// Without checksums, so that the edits reach the decoders.
+#[test]
+fn fuzzed_disks_unpack_to_plain_files() {
+    use std::os::unix::fs::FileExt;
+
+    use mkext4::spec::{Superblock, ro_compat};
+    use mkext4::{FsBuilder, Meta, Options, ROOT};
+
+    const SIZE: u64 = 16 << 20;
+    const PIECE: usize = 256;
+    let (home, meta) = (tempfile::tempdir().unwrap(), || Meta::new(0o4755, 1, 2, (0, 0)));
+    let mut builder = FsBuilder::new(Options::new(SIZE, [1; 16], 0)).unwrap();
+    builder.mkdir(ROOT, "work", meta()).unwrap();
+    let upper = builder.mkdir(ROOT, "upper", meta()).unwrap();
+    let folder = builder.mkdir(upper, "folder", meta()).unwrap();
+    builder.set_xattr(folder, "trusted.overlay.opaque", b"y").unwrap();
+    let link = builder.symlink(folder, "link", "../..", meta()).unwrap();
+    builder.hardlink(upper, "again", link).unwrap();
+    let data = builder.file(upper, "file", meta(), 4).unwrap();
+    let (path, layout) = (home.path().join("disk"), builder.seal().unwrap());
+    let disk = File::create(&path).unwrap();
+    disk.set_len(SIZE).unwrap();
+    let mut sink = super::upper::SparseFile(&disk);
+    let mut writer = layout.writer(&mut sink).unwrap();
+    writer.fill(data, &mut &b"data"[..]).unwrap();
+    writer.finish().unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    let mut superblock = Superblock::decode(&bytes[1024..2048]).unwrap();
+    superblock.feature_ro_compat &= !ro_compat::METADATA_CSUM;
+    superblock.encode(&mut bytes[1024..2048]);
+
+    let is_used = |(_, piece): &(u64, &[u8])| **piece != [0; PIECE] && **piece != [0xff; PIECE];
+    let (places, sound): (Vec<_>, Vec<_>) =
+        (0..).step_by(PIECE).zip(bytes.chunks(PIECE)).filter(is_used).unzip();
+    let image = ImageFiles::new("image".into(), "index".into(), "blobs".into());
+    plyfs_fuzz::Fuzzer::blocks("guests' disks", &[sound.concat()]).rounds(500).run(move |input| {
+        places
+            .iter()
+            .zip(input.chunks(PIECE))
+            .for_each(|(&at, piece)| disk.write_all_at(piece, at).unwrap());
+        let out = tempfile::tempdir_in(&home).unwrap();
+        let found = GuestDisk::unpack(&path, &image, &out.path().join("upper"), Privileges::Kept);
+        let mut pending = crate::disk::paths_in(out.path()).unwrap();
+        assert!(pending.len() <= 1);
+        while let Some(path) = pending.pop() {
+            let real = path.symlink_metadata().unwrap();
+            assert!((real.is_dir() || real.is_file()) && real.permissions().mode() & SETID == 0);
+            pending.extend(
+                real.is_dir().then(|| crate::disk::paths_in(&path).unwrap()).into_iter().flatten(),
+            );
+        }
+        found.is_ok()
+    });
+}

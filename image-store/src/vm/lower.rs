@@ -27,7 +27,7 @@ pub(super) struct Piece {
 }
 
 pub(super) fn pieces(index: &Image, files: &ImageFiles) -> io::Result<Vec<Piece>> {
-    let mut pieces = vec![Piece { path: files.index.clone(), size: index.size() }];
+    let mut pieces = vec![Piece { path: index.path().into(), size: index.size() }];
     for blob in index.blobs()? {
         let (path, size) =
             (files.blobs.join(blob.file_name()), u64::from(blob.blocks) * BLOCK_SIZE);

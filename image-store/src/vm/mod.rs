@@ -19,6 +19,7 @@ pub use self::guest_disk::{GuestDisk, Privileges};
 use crate::disk::{private_file_in, replace, sync_folder, sync_parent};
 use crate::error::Context;
 use crate::lock::FolderLock;
+use crate::store::index::{is_patch, write_whole};
 use crate::{Image, Store};
 
 /// How the read-only disk is stored.
@@ -95,7 +96,16 @@ impl Store {
             };
         refuse_to_replace()?;
         let _no_pruning = self.lock_to_read()?;
-        let index = erofs::Image::open(&image.files.index)?;
+        // A raw disk can be made from a store that cannot be written.
+        let copy = options.format == DiskFormat::Raw && is_patch(&image.files.index);
+        let copy = copy.then(|| private_file_in(&std::env::temp_dir())).transpose()?;
+        let index = match &copy {
+            Some(copy) => {
+                write_whole(&image.files.index, copy.as_file()).map(|()| copy.path().into())?
+            }
+            None => Self::with_whole_index(&image.files)?.index,
+        };
+        let index = erofs::Image::open(&index)?;
         let pieces = lower::pieces(&index, &image.files)?;
         let plan = upper::Plan::new(&index, &image.files, options)?;
         fs::create_dir_all(&folder).at(&folder)?;

@@ -94,7 +94,7 @@ fn inodes(wanted: u64, blocks: u64) -> io::Result<InodeCount> {
     })
 }
 
-struct SparseFile<'a>(&'a File);
+pub(super) struct SparseFile<'a>(pub(super) &'a File);
 
 impl RegionSink for SparseFile<'_> {
     fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use plyfs_host::terminal;
-use plyfs_image_store::{Owners, Unpacked};
+use plyfs_image_store::{Owners, Store, Unpacked};
 use plyfs_kernel_overlay::{self as kernel, Claim, ImageLower};
 use plyfs_overlay::{Bases, Config, ImageFiles, is_real_root};
 use plyfs_workspace::layers::image::only_id;
@@ -26,7 +26,8 @@ pub(super) fn mount_kernel(
     }
     let folders = config.lowers.iter().chain(&config.upper).map(AsRef::as_ref);
     let avoided: Vec<&Path> = folders.chain([mountpoint]).collect();
-    let reason = match is_real_root().then(|| ImageLower::mount(image, &avoided)) {
+    let mount = || ImageLower::mount(&Store::with_whole_index(image)?, &avoided);
+    let reason = match is_real_root().then(mount) {
         Some(Ok(lower)) => {
             config.lowers.push(lower.root().into());
             return Ok(kernel::mount(&config, mountpoint)?);

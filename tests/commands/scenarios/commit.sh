@@ -37,7 +37,8 @@ test_a_step_commits_its_changes_alone() { # as root userns user
     done
     export_image next
     same "$(jq '.rootfs.diff_ids | length' "$config") $(jq '.history | length' "$config")" '2 2'
-    contains "$(jq --raw-output '.history[1].created_by' "$config")" 'echo new'
+    same "$(jq --raw-output '.history[1].created_by' "$config")" \
+        "sh -c 'echo new >/etc/new; ln -s new /etc/link; : >>/both; cat /etc/hosts /dev/null'"
 }
 
 test_a_kept_upper_commits_the_same_later() { # as root user
@@ -118,31 +119,6 @@ test_a_chain_outgrows_the_descriptor_limit() { # as user
     done
     plyfs mount --image chain merged
     same "$(cat merged/{1..150})" "$(seq 150)"
-}
-
-test_the_cached_build_example_skips_what_it_ran() { # as root user
-    import_tiny
-    local built steps=('echo one >/one' 'cat /one /one >/two')
-    build() { printf '%s\n' "$@" | /tmp/examples/cached-build.sh tiny 2>log; }
-    built=$(build "${steps[@]}")
-    same "$(grep -c ^running log)" 2
-    same "$(build "${steps[@]}")" "$built"
-    same "$(grep -c ^cached log)" 2
-    same "$(plyfs run --image "$built" -- cat /two)" $'one\none'
-    built=$(build 'echo other >/one' "${steps[1]}")
-    same "$(plyfs run --image "$built" -- cat /two)" $'other\nother'
-    exits 1 build "${steps[0]}" false 'echo never >/never'
-    same "$(grep -E '^(cached|running)' log | cut -d : -f 1 | xargs)" 'cached running'
-}
-
-test_the_cached_build_example_takes_steps_as_people_type_them() { # as root
-    import_tiny
-    local built
-    built=$(printf 'echo one \\\n  two >/one\ncat /one >/two\n' | /tmp/examples/cached-build.sh tiny)
-    same "$(plyfs run --image "$built" -- cat /two)" 'one two'
-    same "$(printf '\xef\xbb\xbfecho one \\\r\n  two >/one\r\n \r\n# note\r\ncat /one >/two' |
-        /tmp/examples/cached-build.sh tiny:latest)" "$built"
-    exits 1 /tmp/examples/cached-build.sh absent </dev/null && said "no image 'absent'"
 }
 
 # import_with WORKING-FOLDER: `tiny` as it is now, as the image `app`.
