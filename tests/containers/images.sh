@@ -104,7 +104,7 @@ check_instructions() {
     like commit 'ENTRYPOINT e f' 'CMD=["a"]'
     like commit 'CMD []'
     like build 'ENV B="x y" C=3 PATH=/app:$PATH' 'ENV D two words' 'ENV E=${A}x F=${NONE:-f} G=${A:+g} H=\$A' \
-        "ENV I='\$A \"' A=2 J=\$A" 'LABEL a="b c" "d e"=$B Cmd=' 'EXPOSE 80 53/udp 90-92' 'WORKDIR rel/../$C' \
+        "ENV I='\$A \"' A=2 J=\$A" 'LABEL a="b c" "d e"=$B Cmd=' 'EXPOSE 80 53/udp' 'WORKDIR rel/../$C' \
         'USER $A' 'STOPSIGNAL SIGINT' 'VOLUME /v$C' 'CMD [ -e /x ] && echo $A'
     diff <(podman history --no-trunc --format json ours | jq 'length') <(plyfs image history --json ours | jq length)
 }
@@ -134,18 +134,21 @@ check_guide() {
     mkdir src
     block python 1 >src/guestbook.py
 
-    hits() { block sh 2 | bash 2>&1 | tee /dev/stderr | { grep -c '^plyfs: cache hit' || true; }; }
+    hits() {
+        block sh 2 | bash >build.log 2>&1 || { cat build.log >&2 && return 1; }
+        grep -c '^plyfs: cache hit' build.log || true
+    }
     block sh 1 | bash -e
     [[ $(hits) == 0 ]]
-    [[ $(hits) == 5 ]]
+    [[ $(hits) == 4 ]]
     echo '# edited' >>src/guestbook.py
-    [[ $(hits) == 2 ]]
+    [[ $(hits) == 1 ]]
     for number in 3 4 5 6; do block sh "$number" | bash -e; done
     [[ ! $(block sh 7) ]]
 
     for _ in {1..100}; do guestbook_says first 2>/dev/null && break; done
     [[ $(guestbook_says second) == $'first\nsecond' ]]
     [[ $(podman exec guestbook sh -c 'id -un; tail -n 1 guestbook.py; test -e /src || echo clean' | xargs) == \
-        'guestbook # edited clean' ]]
+        'www-data # edited clean' ]]
     podman rm --force --time 0 guestbook
 }

@@ -30,6 +30,8 @@ test_each_step_has_its_entry_in_the_history() { # as user
         '[[null,null],[null,null],["copy top",null],["ENV A=$A:c",true],["CMD run",true],["USER 5",true]]
 {"User":"5","Env":["A=b:c"],"Cmd":["/bin/sh","-c","run"]}'
     same "$(plyfs image history --json app | jq -c '[.[].layer] | reverse')" "$(listed app '.layers + [null, null, null]')"
+    plyfs commit --image app --change 'EXPOSE 7-8/UDP' app
+    same "$(plyfs image inspect --json app | jq -c .config.ExposedPorts)" '{"7/udp":{},"8/udp":{}}'
 }
 
 test_a_bad_instruction_changes_nothing() { # as user

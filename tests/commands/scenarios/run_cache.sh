@@ -47,8 +47,8 @@ test_each_input_is_in_the_key() { # as root
     (umask 077 && differs step)
     plyfs commit --image tiny --change 'LABEL a=b' labelled
     IMAGE=labelled differs step
-    plyfs image tag tiny alias
-    same "$(IMAGE=alias step) $(TERM=vt52 OTHER=1 step)" 'hit hit'
+    plyfs image tag tiny renamed
+    same "$(IMAGE=renamed step) $(TERM=vt52 OTHER=1 step)" 'hit hit'
 
     local way edit
     for way in --lower=./in --volume=./in:/in:{ro,O}; do
