@@ -115,7 +115,7 @@ impl Target {
 fn on_disk(config: &Config, job: &Job) -> Result<Outcome> {
     ensure!(!matches!(job, Job::Check { .. }), "the upper is a file; `e2fsck` checks a VM's disk");
     job.suits(config)?;
-    let is_for_host = matches!(job, Job::Apply { .. });
+    let is_for_host = job.writes() || matches!(job, Job::Apply { .. });
     let upper = GuestUpper::unpack(
         config,
         if is_for_host { Privileges::Dropped } else { Privileges::Kept },

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use nix::errno::Errno;
 use nix::libc;
 use nix::unistd::{setgid, setuid};
-use rustix::fs::{Mode, fchmod, fstatfs};
+use rustix::fs::{FsWord, Mode, fchmod, fstatfs};
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::stdio::{stderr, stdin, stdout};
@@ -36,10 +36,10 @@ pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 
 /// For a child between `fork` and `exec`, which has one thread.
 pub(crate) fn become_user(Credentials { uid, gid, groups }: &Credentials) -> io::Result<()> {
-    const PIPEFS: i64 = 0x5049_5045;
+    const PIPEFS: FsWord = 0x5049_5045;
     // `/dev/stdout` opens a pipe anew, by its mode. No other user has a path to a nameless one.
     for stream in [stdin(), stdout(), stderr()].into_iter().filter(|_| *uid != 0) {
-        if fstatfs(stream).is_ok_and(|found| found.f_type as i64 == PIPEFS) {
+        if fstatfs(stream).is_ok_and(|found| found.f_type == PIPEFS) {
             // One that is another's stays usable as the descriptor that it is.
             let _ = fchmod(stream, Mode::from_raw_mode(0o666));
         }

@@ -44,7 +44,7 @@ test_the_committed_image_shows_the_guests_tree() { # as root
         shut_down
         before=$(sha256sum $DISK)
         as_user plyfs commit --image one --upper $DISK next
-        plyfs mount --image next merged
+        plyfs mount -o userxattr --image next merged
         facts_of merged | diff -a expected -
         plyfs unmount merged
         same "$(sha256sum $DISK)" "$before"

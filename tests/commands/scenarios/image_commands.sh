@@ -98,7 +98,7 @@ test_patched_indexes_show_the_right_tree() { # as root
     local edit number=0
     for edit in 'echo 1 >3/inner/new' 'rm 4/7 && chmod 700 5' 'rm -r 6 && echo file >6' 'rm 7/1 && mkdir -p 7/1/a/b' \
         'echo 2 >a && ln a 3/b && ln -s a c' 'rm -r 3/inner && mkdir 3/inner' 'mv 8 moved && chown 5 9/9' \
-        'rm a' 'echo 3 >>10/inner/file' 'rm -r 2' 'mkdir many && cd many && seq 3000 | xargs touch' 'rm many/5'; do
+        'rm a' 'echo 3 >>10/inner/file' 'rm -r 2' 'mkdir many && cd many && seq 4000 | xargs touch' 'rm many/5'; do
         plyfs mount --image large --upper "upper$((++number))" merged
         (cd merged && eval "$edit") && (cd oracle && eval "$edit")
         plyfs commit merged large && plyfs unmount merged

@@ -118,6 +118,8 @@ test_names_lead_where_they_do_for_podman() { # as root
     leads() {
         configure "${@:3}"
         local theirs
+        # It would take a short name for that of an image that it has.
+        rm -rf podman /run/podman*
         theirs=$(podman --root "$PWD/podman" --runroot /run/podman --storage-driver vfs --events-backend none \
             --cgroup-manager cgroupfs --tmpdir /run/podman-tmp --network-config-dir /run/podman-net pull -q "$1") || true
         if [[ $2 == @(one|two) ]]; then

@@ -21,7 +21,8 @@ impl User {
         let (user, own_group) = name.split_once(':').map_or((name, None), |(a, b)| (a, Some(b)));
         let user = if user.is_empty() { "0" } else { user };
         let entry = entry_in(passwd, user);
-        let uid = entry.as_ref().map_or(user, |entry| entry[2]);
+        // Root needs no entry, so that `--user root` works in any image.
+        let uid = entry.as_ref().map_or(if user == "root" { "0" } else { user }, |entry| entry[2]);
         let uid = number(uid).with_context(|| format!("its /etc/passwd has no user {user:?}"))?;
         let gid = match own_group.filter(|name| !name.is_empty()) {
             Some(name) => number(entry_in(group, name).map_or(name, |entry| entry[2]))
