@@ -9,7 +9,6 @@
 //! | `beside` | on macOS, and where namespaces are refused | a temporary folder | read-only |
 
 mod beside;
-#[cfg(target_os = "linux")]
 mod channel;
 mod command;
 #[cfg(target_os = "linux")]
@@ -20,6 +19,7 @@ mod prepared;
 mod recording;
 mod scratch;
 mod services;
+mod shared;
 #[cfg(target_os = "linux")]
 mod subordinate;
 #[cfg(target_os = "linux")]
@@ -34,10 +34,12 @@ use anyhow::{Error, Result};
 use plyfs_kernel_overlay::Claim;
 use plyfs_overlay::{Config, OpenError, Overlay};
 
+pub use channel::Channel;
 pub use command::{Command, Credentials, Ending, exit_like};
 pub use prepared::Prepared;
 pub use recording::{Recorder, replay};
 pub use scratch::{Medium, Scratch};
+pub use shared::{Entrance, SharedView, Unserved};
 #[cfg(target_os = "linux")]
 pub use user_namespace::{become_root, enter_namespace};
 
@@ -160,6 +162,12 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Its cause, where there is no other backend to try.
+    pub fn into_error(self) -> Error {
+        let (Self::BadInput(error) | Self::Unavailable(error)) = self;
+        error
+    }
+
     /// Sorts an error of the kernel backend.
     pub fn of_kernel(error: Error) -> Self {
         match error.downcast_ref().is_some_and(plyfs_kernel_overlay::Error::is_bad_input) {

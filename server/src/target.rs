@@ -9,7 +9,7 @@ use plyfs_image_store::Privileges;
 use plyfs_kernel_overlay::{layers_of, refuse_if_mounted};
 use plyfs_overlay::{Bases, Config, Flaw, Overlay, is_real_root};
 use plyfs_workspace::layers::{self, Created, for_reading};
-use plyfs_workspace::{GuestUpper, Held, as_owner, plainly};
+use plyfs_workspace::{GuestUpper, Held, Selection, as_owner, partial, plainly};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
@@ -90,53 +90,67 @@ impl Target {
                 job.run_unlocked(&config)
             }
             Self::Disk(config) => on_disk(config, job),
-            Self::Layers(config) => match *job {
-                Job::Diff | Job::Apply { dry_run: true, .. } => {
+            Self::Layers(config) => match job {
+                Job::Review(review) => to_read(config)?.review(review).map(Outcome::Shown),
+                Job::Apply { dry_run: true, .. } => {
                     job.suits(config)?;
-                    Held::of(&for_reading(config)?)?.as_written()?.list().map(Outcome::Changes)
+                    to_read(config)?.list().map(Outcome::Changes)
                 }
                 Job::Apply { force, .. } => {
-                    job.suits(config)?;
-                    let config = config.checked()?;
-                    as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
-                    Held::of(&config)?.as_written()?.apply(force).map(Outcome::Changes)
+                    let held = to_change(config, job)?;
+                    partial::finish_interrupted(&held, *force)?;
+                    held.apply(*force).map(Outcome::Changes)
                 }
-                Job::Patch => {
-                    let patch = as_owner(|| on_layers(config, job))?;
-                    note_outside(config)?;
-                    Ok(patch)
+                Job::ApplyOnly { .. } | Job::Discard(_) => {
+                    let held = to_change(config, job)?;
+                    held.with_overlays(|open| job.run_on_paths(&held, &Vec::from_iter(&open)))
                 }
                 _ => as_owner(|| on_layers(config, job)),
             },
         }
     }
+
+    /// The folder from which a user names the changes.
+    pub fn folder(&self) -> PathBuf {
+        match self {
+            Self::Fuse(_, mountpoint) | Self::Kernel(MountEntry { mountpoint, .. }) => {
+                mountpoint.clone()
+            }
+            // The job says what is wrong with a folder that cannot be found.
+            Self::Layers(config) | Self::Disk(config) => {
+                config.lowers.first().and_then(|top| top.canonicalize().ok()).unwrap_or("/".into())
+            }
+        }
+    }
 }
 
 fn on_disk(config: &Config, job: &Job) -> Result<Outcome> {
-    ensure!(!matches!(job, Job::Check { .. }), "the upper is a file; `e2fsck` checks a VM's disk");
     job.suits(config)?;
-    let is_for_host = job.writes() || matches!(job, Job::Apply { .. });
-    let upper = GuestUpper::unpack(
-        config,
-        if is_for_host { Privileges::Dropped } else { Privileges::Kept },
-    )?;
-    if let Job::Apply { dry_run: false, force: false } = job {
-        upper.refuse_conflicts()?;
-    }
+    let (privileges, must_agree) = match job {
+        Job::Check { .. } => bail!("the upper is a file; `e2fsck` checks a VM's disk"),
+        Job::Discard(_) => {
+            bail!("plyfs never writes to a VM's disk; give `apply` the paths to keep")
+        }
+        Job::Apply { dry_run, force } => {
+            (Privileges::Dropped, (!dry_run && !force).then(Selection::default))
+        }
+        Job::ApplyOnly { paths, force } => (Privileges::Dropped, (!force).then(|| paths.clone())),
+        _ => (Privileges::Kept, None),
+    };
+    let upper = GuestUpper::unpack(config, privileges)?;
+    must_agree.map_or(Ok(()), |paths| upper.refuse_conflicts(&paths))?;
     Target::Layers(upper.config.clone().into()).run(job)
 }
 
-fn note_outside(config: &Config) -> Result<()> {
-    let mut held = Held::of(&for_reading(config)?)?;
-    held.layers.remove(0);
-    let left = held.as_written()?.list()?;
-    if !left.is_empty() {
-        let count = left.count();
-        terminal::note(format_args!(
-            "the patch leaves out {count} outside the folder; see `plyfs diff`"
-        ));
-    }
-    Ok(())
+fn to_read(config: &Config) -> Result<Held> {
+    Held::of(&for_reading(config)?)?.as_written()
+}
+
+fn to_change(config: &Config, job: &Job) -> Result<Held> {
+    job.suits(config)?;
+    let config = config.checked()?;
+    as_owner(|| Bases::refuse_swapped(&config).map_err(plainly))?;
+    Held::of(&config)?.as_written()
 }
 
 fn on_layers(config: &Config, job: &Job) -> Result<Outcome> {

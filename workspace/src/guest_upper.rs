@@ -13,7 +13,7 @@ use plyfs_overlay::{
 use plyfs_sandbox::{Backend, Medium, Scratch};
 use rustix::io::Errno;
 
-use crate::layers;
+use crate::{Selection, layers};
 
 pub struct GuestUpper {
     /// The layers, checked, with the copy as their upper.
@@ -73,7 +73,7 @@ impl GuestUpper {
 
     /// The guest saw only the image. So where the lower folders differ from that, it has not seen
     /// what its change would replace.
-    pub fn refuse_conflicts(&self) -> Result<()> {
+    pub fn refuse_conflicts(&self, chosen: &Selection) -> Result<()> {
         let mut folders = self.config.clone();
         (folders.upper, folders.work) = (None, None);
         let folders = ChangeSet::open(&folders)?.with_folders()?;
@@ -90,6 +90,12 @@ impl GuestUpper {
         for Change { path, from, kind, .. } in ChangeSet::open(&self.config)?.list()? {
             for replaced in [path].into_iter().chain(from).filter(|_| kind != ChangeKind::Metadata)
             {
+                let meets = |path: &crate::Text| {
+                    replaced.starts_with(&**path) || path.starts_with(&replaced)
+                };
+                if !chosen.is_all() && !chosen.0.iter().any(meets) {
+                    continue;
+                }
                 let within = unseen.range(replaced.clone()..);
                 conflicts.extend(within.take_while(|path| path.starts_with(&replaced)));
             }

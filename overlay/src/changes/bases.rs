@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use plyfs_host::Handle;
-use plyfs_layer_index::{Error, Result, Rules};
+use plyfs_layer_index::{Error, Result, Rules, Timestamp};
+use rustix::io::Errno;
 
 use super::ChangeSet;
-use super::conflicts::Unused;
+use super::conflicts::{Survey, Unused};
 use crate::options::{Config, rules_for};
 use crate::records::{
     Base, Binding, Log, REFUSED, Record, Records, Stamp, root_records, unless_full,
@@ -19,7 +20,7 @@ use crate::sys;
 pub struct Bases {
     lower: Handle,
     pub(super) upper: Handle,
-    work: Handle,
+    pub(super) work: Handle,
     binding: Binding,
     pub(super) rules: Rules,
 }
@@ -75,6 +76,26 @@ impl Bases {
         bases.add(survey.records().chain(gone).chain([Record::Settled]))
     }
 
+    /// Takes the lower layers, as they are now, for what the upper was made from. An entry that
+    /// cannot be read, or comes later, is a conflict if it has changed since `time`.
+    #[doc(hidden)]
+    pub fn take_now(config: &Config, time: Timestamp) -> Result<()> {
+        let Some(bases) = Self::of(config)? else { return Ok(()) };
+        let log = bases.restart()?;
+        let changes = ChangeSet { is_fresh: true, ..ChangeSet::open(config)? };
+        let survey = match changes.survey(None, Unused::Skip) {
+            Err(error) if error.is(Errno::ACCESS) => Survey::default(),
+            survey => survey?,
+        };
+        log.add(survey.records().chain([Record::Served(time)]))
+    }
+
+    /// Whether an apply of the upper has begun to change the lower folder, and has not ended.
+    #[doc(hidden)]
+    pub fn is_half_applied(config: &Config) -> Result<bool> {
+        Self::of(config)?.map_or(Ok(false), |bases| Ok(bases.read()?.is_applying))
+    }
+
     /// Whether the view that wrote `upper` showed the mounts inside its lowers.
     pub fn crosses_mounts(upper: &Path) -> Result<bool> {
         Ok(Binding::read(&open(upper)?)?.is_some_and(|binding| binding.crosses_mounts))
@@ -123,7 +144,7 @@ impl Bases {
         Log::restart((&self.upper, &self.work), &self.binding, self.rules.namespace)
     }
 
-    fn add<'a>(&self, records: impl IntoIterator<Item = Record<'a>>) -> Result<()> {
+    pub(super) fn add<'a>(&self, records: impl IntoIterator<Item = Record<'a>>) -> Result<()> {
         let log = Log::open((&self.upper, &self.work), &self.binding, self.rules.namespace);
         unless_full(log.and_then(|log| log.add(records)))
     }

@@ -68,6 +68,8 @@ pub(super) struct Stage {
     pub allowed: Vec<(PathBuf, Tree)>,
     pub volumes: Vec<(PathBuf, Tree)>,
     pub claims: Vec<Claim>,
+    /// The socket of a shared view's server, which `/dev` shows.
+    pub socket: Option<PathBuf>,
 }
 
 impl Stage {
@@ -81,7 +83,15 @@ impl Stage {
         let [path, _] = sandbox.scratch.mountpoints();
         fs::create_dir_all(&path)?;
         sys::mount_tmpfs(&path, c"mode=700").context("cannot mount a tmpfs")?;
-        Ok(Self { path, names_used: 0, parts: Vec::new(), allowed, volumes, claims: Vec::new() })
+        Ok(Self {
+            path,
+            names_used: 0,
+            parts: Vec::new(),
+            allowed,
+            volumes,
+            claims: Vec::new(),
+            socket: None,
+        })
     }
 
     fn new_name(&mut self) -> PathBuf {

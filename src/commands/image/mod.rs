@@ -15,9 +15,9 @@ use clap::{Args, Subcommand};
 use plyfs_image_store::{CacheLimits, Platform, Store};
 
 use self::registry::{PullArgs, PushArgs, RegistryArgs};
-use super::changes;
+use super::changes::Report;
 use crate::amount::amount;
-use crate::output::{self, Format};
+use crate::output::{self, Format, count};
 
 #[derive(Args)]
 pub(crate) struct ImageArgs {
@@ -130,7 +130,7 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
             let image = registry
                 .transfer(platform.as_ref(), |how| store.import(source, name, how))
                 .with_context(|| format!("cannot import {source:?}"))?;
-            let (name, layers) = (&image.name, text::count(image.layers, "layer"));
+            let (name, layers) = (&image.name, count(image.layers, "layer"));
             let text = format!("imported {name}: {layers}, {} new\n", image.new_layers);
             output::print(format, &image, text)
         }
@@ -160,7 +160,7 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
             output::print(format, &entries, text::history(&entries))
         }
         Action::Diff { name, other } => {
-            changes::print(format, &store.compare(name, other)?.into(), None)
+            Report::of(&store.compare(name, other)?.into()).print(format)
         }
         Action::Tag { name, new } => output::print(format, &store.tag(name, new)?, ""),
         Action::Remove { names } => {

@@ -65,7 +65,7 @@ pub(super) fn pull(store: &Store, args: &PullArgs, format: Format) -> Result<()>
     let pulled = registry.transfer(platform.as_ref(), |how| store.pull(reference, how));
     let pulled = anyhow::Context::with_context(pulled, || format!("cannot pull {reference:?}"))?;
     let (image, source) = (&pulled.image, &pulled.source);
-    let layers = super::text::count(image.layers, "layer");
+    let layers = crate::output::count(image.layers, "layer");
     let text = format!("pulled {} from {source}: {layers}, {} new\n", image.name, image.new_layers);
     crate::output::print(format, &pulled, text)
 }
@@ -79,7 +79,7 @@ pub(super) fn push(store: &Store, args: &PushArgs, format: Format) -> Result<()>
         "pushed {} as {}: {}, {} mounted, {} sent ({})\n",
         pushed.reference,
         pushed.digest,
-        super::text::count(pushed.layers, "layer"),
+        crate::output::count(pushed.layers, "layer"),
         pushed.mounted_layers,
         pushed.sent_layers,
         indicatif::HumanBytes(pushed.sent_bytes)

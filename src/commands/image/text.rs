@@ -4,9 +4,7 @@ use indicatif::HumanBytes;
 use plyfs_image_store::{Details, HistoryEntry, Pruned, Summary};
 use serde_json::Value;
 
-pub(super) fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
-}
+use crate::output::count;
 
 pub(super) fn list(images: &[Summary]) -> String {
     if images.is_empty() {

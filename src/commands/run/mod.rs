@@ -1,10 +1,12 @@
 //! `plyfs run`: chooses the layers, has the sandbox run the command, and deals with its changes.
 
+mod ask;
 mod cache;
 mod memory;
 mod start;
 mod step;
 mod summary;
+mod workspace;
 
 use std::env;
 use std::io::ErrorKind;
@@ -24,7 +26,7 @@ use plyfs_workspace::run::container::Container;
 use plyfs_workspace::run::{Layout, Plan, Purpose, Shape, apply};
 use plyfs_workspace::{as_owner, enter_namespace};
 
-use crate::args::OverlayArgs;
+use crate::args::{OverlayArgs, WorkspaceArg};
 use crate::output::{self, Format};
 use memory::Memory;
 use start::StartArgs;
@@ -37,7 +39,12 @@ pub(crate) const OWN_FAILURE: u8 = 125;
 #[derive(Args)]
 pub(crate) struct RunArgs {
     #[command(flatten)]
+    workspace: WorkspaceArg,
+    #[command(flatten)]
     overlay: OverlayArgs,
+    /// At the end, show the changes and ask what to do with them
+    #[arg(long, conflicts_with_all = ["apply", "commit", "json"])]
+    ask: bool,
     /// If the command succeeds, make its changes to the real files
     #[arg(long)]
     apply: bool,
@@ -60,8 +67,8 @@ pub(crate) struct RunArgs {
     /// List the changes as JSON, on stderr like the plain list
     #[arg(long)]
     json: bool,
-    /// The program and its arguments [default with an image: its own]
-    #[arg(required_unless_present_any = ["image", "options"], trailing_var_arg = true)]
+    /// The program and its arguments [default: a shell in a workspace, or an image's own]
+    #[arg(required_unless_present_any = ["image", "options", "workspace", "ask"], trailing_var_arg = true)]
     command: Vec<std::ffi::OsString>,
 }
 
@@ -71,6 +78,15 @@ enum Network {
     Host,
     /// Only a loopback of its own
     None,
+}
+
+impl From<Network> for sandbox::Network {
+    fn from(network: Network) -> Self {
+        match network {
+            Network::Host => Self::Host,
+            Network::None => Self::Loopback,
+        }
+    }
 }
 
 /// What the user asked for, checked.
@@ -84,6 +100,9 @@ struct Request<'a> {
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<ExitCode> {
+    if let Some(name) = workspace::name(args) {
+        return workspace::run(args, &name);
+    }
     let mut request = Request::new(args)?;
     let ControlFlow::Continue(mut step) = Step::plan(&mut request)? else {
         return Ok(ExitCode::SUCCESS);
@@ -167,7 +186,10 @@ impl<'a> Request<'a> {
             Some(image) => {
                 start::in_image(image, args, &config).map(|(it, command)| (Some(it), command))?
             }
-            None => (None, start::on_machine(args, here, &config.lowers[0])?),
+            None => {
+                args.start.refuse_image_flags()?;
+                (None, args.start.on_machine(args.command.clone(), Some(here), &config.lowers[0])?)
+            }
         };
         Ok(Self { args, config, container, allowed, command })
     }
@@ -211,10 +233,7 @@ impl<'a> Request<'a> {
             scratch: &layout.scratch,
             allowed: &self.allowed,
             volumes: &layout.volumes,
-            network: match self.args.network {
-                Network::Host => sandbox::Network::Host,
-                Network::None => sandbox::Network::Loopback,
-            },
+            network: self.args.network.into(),
         };
         let view =
             server::unmarking_on_failure(&sandbox.view.overlays(), || sandbox.prepare(maker))?;

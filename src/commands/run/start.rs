@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, stderr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -61,29 +61,38 @@ pub(super) fn in_image(
     Ok((container, command))
 }
 
-/// `here` is the current folder, and `top` the top lower.
-pub(super) fn on_machine(args: &RunArgs, here: PathBuf, top: &PathBuf) -> Result<Command> {
-    let start = &args.start;
-    ensure!(!args.command.is_empty(), "no command was given; name one after `--`");
-    ensure!(
-        start.volume.is_empty(),
-        "--volume needs --image; --allow lets writes to a real path through"
-    );
-    ensure!(
-        start.user.is_none() && !start.use_entrypoint,
-        "--user and --use-entrypoint need --image"
-    );
-    let folder = match &start.workdir {
-        Some(given) => here.join(given).components().collect(),
-        None if here.starts_with(top) => here.clone(),
-        None => top.clone(),
-    };
-    let mut command = Command::new(args.command.clone(), folder)?;
-    if command.folder != here {
-        command.environment.push(("PWD".into(), command.folder.clone().into()));
+impl StartArgs {
+    pub(super) fn refuse_image_flags(&self) -> Result<()> {
+        ensure!(
+            self.volume.is_empty(),
+            "--volume needs --image; --allow lets writes to a real path through"
+        );
+        ensure!(
+            self.user.is_none() && !self.use_entrypoint,
+            "--user and --use-entrypoint need --image"
+        );
+        Ok(())
     }
-    command.environment.extend(container::variables(&start.env)?);
-    Ok(command)
+
+    /// `here` is the current folder, if there is one, and `top` the folder to work on.
+    pub(super) fn on_machine(
+        &self,
+        words: Vec<OsString>,
+        here: Option<PathBuf>,
+        top: &Path,
+    ) -> Result<Command> {
+        ensure!(!words.is_empty(), "no command was given; name one after `--`");
+        let folder = match &self.workdir {
+            Some(given) => std::path::absolute(given)?,
+            None => here.clone().filter(|here| here.starts_with(top)).unwrap_or(top.into()),
+        };
+        let mut command = Command::new(words, folder)?;
+        if Some(&command.folder) != here.as_ref() {
+            command.environment.push(("PWD".into(), command.folder.clone().into()));
+        }
+        command.environment.extend(container::variables(&self.env)?);
+        Ok(command)
+    }
 }
 
 /// Lists what the command changed in each held volume. Those changes are always discarded.

@@ -77,6 +77,10 @@ test_apply_brings_the_changes_to_a_folder() { # as root
     exits 1 as_user plyfs apply --image one --lower project --upper $DISK
     said 'applied nothing' etc/kept --force
     [[ ! -e project/link ]]
+    exits 1 as_user plyfs apply --image one --lower project --upper $DISK -- etc && said 'applied nothing'
+    as_user plyfs apply --image one --lower project --upper $DISK -- link
+    [[ -L project/link && ! -e project/program ]]
+    exits 1 plyfs discard --image one --upper $DISK -- link && said 'never writes'
     exits 0 as_user plyfs apply --force --image one --lower project --upper $DISK
     said 'the device "null"' 'setuid'
     same "$(cat project/etc/kept project/kind | xargs) $(readlink project/link)" 'a guest mine big'

@@ -88,6 +88,9 @@ test_bad_flags_are_named_and_change_nothing() { # as user
 
 test_variables_and_the_folder_need_no_image() { # as user
     same "$(plyfs run -e A=1 -w base/dir -- sh -c 'echo "$A $PWD $(cat file)"')" "1 $PWD/base/dir deep"
+    same "$(plyfs run -W one -e A=1 -w base/dir -- sh -c 'echo "$A $PWD $(cat file)"')" "1 $PWD/base/dir deep"
+    exits 125 plyfs run -W one -v ./top:/v -- true && said --image
+    plyfs workspace remove one
 }
 
 test_a_user_who_cannot_be_mapped_is_refused() { # as userns user

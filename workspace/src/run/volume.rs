@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_overlay::{Config, StatOverride, is_real_root};
@@ -11,6 +11,7 @@ use plyfs_sandbox::{Backend, Scratch, Volume, Writes};
 
 use super::layout::with_upper_in;
 use crate::layers::Created;
+use crate::selection::without_dots;
 
 /// A held volume gets its overlay from [`with_overlay`].
 pub(super) fn parse(text: &OsStr) -> Result<Volume> {
@@ -60,16 +61,6 @@ fn find(given: &Path) -> Result<PathBuf> {
         }
         found => found.with_context(|| format!("cannot reach {given:?}")),
     }
-}
-
-fn without_dots(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut plain, part| {
-        match part {
-            Component::ParentDir => drop(plain.pop()),
-            _ => plain.push(part),
-        }
-        plain
-    })
 }
 
 /// The same volume, with an upper in `scratch` if it is held. `number` tells it from the others.
