@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use plyfs_host::{MountEntry, terminal};
+use plyfs_image_store::Privileges;
 use plyfs_kernel_overlay::{layers_of, refuse_if_mounted};
 use plyfs_overlay::{Bases, Config, Flaw, Overlay, is_real_root};
 use plyfs_workspace::layers::{self, Created, for_reading};
-use plyfs_workspace::{Held, as_owner, partial, plainly};
+use plyfs_workspace::{GuestUpper, Held, Selection, as_owner, partial, plainly};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
@@ -20,6 +21,8 @@ use crate::mounts;
 pub enum Target {
     /// Not yet checked.
     Layers(Box<Config>),
+    /// The same, with a VM's disk as the upper.
+    Disk(Box<Config>),
     Fuse(Client, PathBuf),
     Kernel(MountEntry),
 }
@@ -30,6 +33,9 @@ impl Target {
         layers::image::keep_owners(&mut config);
         // The changes are to be made safe, and a misspelt upper is not an empty one.
         (config.create_upper, config.volatile, config.no_sync) = (false, false, false);
+        if GuestUpper::is_meant_by(&config) {
+            return Ok(Self::Disk(config.into()));
+        }
         // Checking the configuration says what is wrong with an upper that cannot be opened.
         match config.upper.as_deref().map(Bases::crosses_mounts) {
             Some(Err(error)) if error.is(Errno::NOTSUP) || error.is(Errno::IO) => {
@@ -83,6 +89,7 @@ impl Target {
                 config.work = None;
                 job.run_unlocked(&config)
             }
+            Self::Disk(config) => on_disk(config, job),
             Self::Layers(config) => match job {
                 Job::Review(review) => to_read(config)?.review(review).map(Outcome::Shown),
                 Job::Apply { dry_run: true, .. } => {
@@ -110,11 +117,29 @@ impl Target {
                 mountpoint.clone()
             }
             // The job says what is wrong with a folder that cannot be found.
-            Self::Layers(config) => {
+            Self::Layers(config) | Self::Disk(config) => {
                 config.lowers.first().and_then(|top| top.canonicalize().ok()).unwrap_or("/".into())
             }
         }
     }
+}
+
+fn on_disk(config: &Config, job: &Job) -> Result<Outcome> {
+    job.suits(config)?;
+    let (privileges, must_agree) = match job {
+        Job::Check { .. } => bail!("the upper is a file; `e2fsck` checks a VM's disk"),
+        Job::Discard(_) => {
+            bail!("plyfs never writes to a VM's disk; give `apply` the paths to keep")
+        }
+        Job::Apply { dry_run, force } => {
+            (Privileges::Dropped, (!dry_run && !force).then(Selection::default))
+        }
+        Job::ApplyOnly { paths, force } => (Privileges::Dropped, (!force).then(|| paths.clone())),
+        _ => (Privileges::Kept, None),
+    };
+    let upper = GuestUpper::unpack(config, privileges)?;
+    must_agree.map_or(Ok(()), |paths| upper.refuse_conflicts(&paths))?;
+    Target::Layers(upper.config.clone().into()).run(job)
 }
 
 fn to_read(config: &Config) -> Result<Held> {

@@ -7,7 +7,6 @@ pub(crate) mod diff;
 pub(crate) mod doctor;
 pub(crate) mod history;
 pub(crate) mod image;
-mod image_progress;
 pub(crate) mod manual;
 pub(crate) mod mount;
 pub(crate) mod run;

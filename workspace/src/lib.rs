@@ -6,6 +6,7 @@
 #![expect(missing_docs, reason = "only plyfs uses this crate, and plain names need none")]
 
 mod commit;
+mod guest_upper;
 mod held;
 mod keep;
 pub mod layers;
@@ -21,6 +22,7 @@ mod selection;
 mod text;
 
 pub use commit::{CommitRequest, read_as_written};
+pub use guest_upper::GuestUpper;
 pub use held::{Held, plainly};
 pub use listing::{Json, Listing, Tally};
 pub use owner::{as_owner, enter_namespace, is_denied};

@@ -1,5 +1,7 @@
 //! An image as two disks that a guest's own kernel merges: EROFS below, ext4 above.
 
+mod ext4;
+mod guest_disk;
 mod lower;
 mod seed;
 mod upper;
@@ -13,9 +15,11 @@ use plyfs_erofs as erofs;
 use plyfs_host::Contents;
 use plyfs_overlay::ChangeSet;
 
+pub use self::guest_disk::{GuestDisk, Privileges};
 use crate::disk::{private_file_in, replace, sync_folder, sync_parent};
 use crate::error::Context;
 use crate::lock::FolderLock;
+use crate::store::index::{is_patch, write_whole};
 use crate::{Image, Store};
 
 /// How the read-only disk is stored.
@@ -92,9 +96,18 @@ impl Store {
             };
         refuse_to_replace()?;
         let _no_pruning = self.lock_to_read()?;
-        let index = erofs::Image::open(&image.files.index)?;
+        // A raw disk can be made from a store that cannot be written.
+        let copy = options.format == DiskFormat::Raw && is_patch(&image.files.index);
+        let copy = copy.then(|| private_file_in(&std::env::temp_dir())).transpose()?;
+        let index = match &copy {
+            Some(copy) => {
+                write_whole(&image.files.index, copy.as_file()).map(|()| copy.path().into())?
+            }
+            None => Self::with_whole_index(&image.files)?.index,
+        };
+        let index = erofs::Image::open(&index)?;
         let pieces = lower::pieces(&index, &image.files)?;
-        let plan = upper::Plan::new(&index, options)?;
+        let plan = upper::Plan::new(&index, &image.files, options)?;
         fs::create_dir_all(&folder).at(&folder)?;
         // Of two that write here at once, the second must find the first one's disks.
         let _lock = FolderLock::wait_for(&folder)?;

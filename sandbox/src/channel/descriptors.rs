@@ -11,8 +11,8 @@ use rustix::net::{
 
 use super::Channel;
 
-/// A view has two overlays at most, or one and two namespaces.
-const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(3));
+/// Linux passes no more at once. A view has one for each overlay, and so for each held volume.
+const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 
 impl Channel {
     pub(crate) fn send_descriptors(&self, descriptors: &[OwnedFd]) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use plyfs_sandbox::{self as sandbox, Command, Failure, Sandbox, View};
+use plyfs_sandbox::{self as sandbox, Failure, Sandbox, View};
 use plyfs_server::Backend;
 use plyfs_workspace::named::{Client, Ended, Visit, Workspace};
 use plyfs_workspace::{Selection, Text};
@@ -36,9 +36,10 @@ pub(super) fn name(args: &RunArgs) -> Option<Name> {
 
 pub(super) fn run(args: &RunArgs, name: &Name) -> Result<ExitCode> {
     refuse_other_layers(args)?;
+    args.start.refuse_image_flags()?;
     let dialogue = args.ask.then(Dialogue::open).transpose()?;
     let allowed =
-        args.allow.iter().map(|path| find_allowed(path, None)).collect::<Result<Vec<_>>>()?;
+        args.allow.iter().map(|path| find_allowed(path, false)).collect::<Result<Vec<_>>>()?;
     let (Name::Chosen(text) | Name::Temporary(text)) = name;
     let workspace = open(text, args.overlay.lower.first())?;
     let (ended, status) =
@@ -127,9 +128,7 @@ fn run_step(
         words.iter().map(Text::new).collect(),
         server_of(&workspace.name)?,
     )?;
-    let here = env::current_dir().ok().filter(|here| here.starts_with(folder));
-    let mut command = Command::new(words, here.clone().unwrap_or(folder.into()))?;
-    command.environment.extend(here.is_none().then(|| ("PWD".into(), folder.into())));
+    let mut command = args.start.on_machine(words, env::current_dir().ok(), folder)?;
     command.environment.push((Client::NAME_VARIABLE.into(), (&workspace.name).into()));
     command.environment.push((Client::FOLDER_VARIABLE.into(), folder.into()));
     // `git status` would rewrite the index, which then hides and clashes with the real one.
@@ -139,7 +138,14 @@ fn run_step(
         false => View::Folder(&config),
     };
     let network = args.network.into();
-    let sandbox = Sandbox { command: &command, view, scratch: &visit.scratch, allowed, network };
+    let sandbox = Sandbox {
+        command: &command,
+        view,
+        scratch: &visit.scratch,
+        allowed,
+        volumes: &[],
+        network,
+    };
     let ending = sandbox.join(&visit.entrance).map_err(Failure::into_error)?.run(|| {})?;
     ending.remark.iter().for_each(output::note);
     let ended = visit.end(ending.status())?;
