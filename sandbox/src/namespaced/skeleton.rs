@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, access, llistxattr};
+use rustix::fs::{Access, access, llistxattr_query};
 use rustix::process::{getegid, geteuid};
 
 use super::plan::may_write;
@@ -110,7 +110,7 @@ fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Whether a copy would have all that the file has.
 fn is_plain(path: &Path, found: &Metadata) -> bool {
-    is_own(found) && llistxattr(path, &mut [0_u8; 0]) == Ok(0)
+    is_own(found) && llistxattr_query(path) == Ok(0)
 }
 
 pub(super) fn is_own(found: &Metadata) -> bool {
