@@ -84,6 +84,7 @@ pub(crate) fn duels(rows: &[Row], contenders: &[Contender]) -> Vec<Duel> {
         }
     };
     places(contenders, Kind::Plyfs)
+        .filter(|_| rows.iter().any(|row| row.group.suits(Kind::FuseOverlayfs)))
         .flat_map(|own| places(contenders, Kind::FuseOverlayfs).map(move |peer| duel(own, peer)))
         .collect()
 }

@@ -21,9 +21,6 @@ pub(crate) struct Contender {
     pub(crate) kind: Kind,
     /// The command that mounts it.
     pub(crate) program: PathBuf,
-    /// The plyfs whose `run` gives a job this kind of view. It is empty if there is none.
-    #[serde(skip)]
-    pub(crate) runner: PathBuf,
     /// Mount options besides the layers.
     options: Vec<String>,
 }
@@ -47,9 +44,6 @@ pub(crate) fn from_args(args: &Args) -> Result<Vec<Contender>> {
             all.push(Contender::plyfs(spec, &args.plyfs_options)?);
         }
         ensure!(!args.plyfs.is_empty(), "name a plyfs binary with --plyfs PATH");
-        if let [kernel @ Contender { kind: Kind::Kernel, .. }, plyfs, ..] = &mut all[..] {
-            kernel.runner.clone_from(&plyfs.runner);
-        }
     }
     if wanted(Kind::FuseOverlayfs) {
         let peers = peers(&args.fuse_overlayfs)?;
@@ -96,7 +90,7 @@ fn locate(program: &Path) -> Result<PathBuf> {
 impl Contender {
     fn built_in(label: &str, kind: Kind, options: Vec<String>) -> Result<Self> {
         let program = on_path("mount").next().context("no `mount` on PATH")?;
-        Ok(Self { label: label.to_owned(), kind, program, runner: PathBuf::new(), options })
+        Ok(Self { label: label.to_owned(), kind, program, options })
     }
 
     /// Reads `[LABEL=]PATH[,OPTION...]`.
@@ -104,12 +98,10 @@ impl Contender {
         let (head, own_options) = spec.split_once(',').unwrap_or((spec, ""));
         let (label, program) = head.split_once('=').unwrap_or(("plyfs", head));
         let options = shared_options.iter().map(String::as_str).chain([own_options]);
-        let program = locate(Path::new(program))?;
         Ok(Self {
             label: label.to_owned(),
             kind: Kind::Plyfs,
-            runner: program.clone(),
-            program,
+            program: locate(Path::new(program))?,
             options: options.filter(|text| !text.is_empty()).map(str::to_owned).collect(),
         })
     }
@@ -129,7 +121,6 @@ impl Contender {
             label: format!("fuse-overlayfs {version}"),
             kind: Kind::FuseOverlayfs,
             program,
-            runner: PathBuf::new(),
             options: Vec::new(),
         })
     }

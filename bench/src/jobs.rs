@@ -134,13 +134,12 @@ impl<'a> Jobs<'a> {
     fn once(&mut self, job: Job, view: View, by: &Contender, words: &[&str]) -> Result<Reading> {
         let is_bare = by.kind == Kind::Bare;
         let plyfs = |words: &[&str]| -> Vec<String> {
-            let program = by.runner.display().to_string();
+            let program = by.program.display().to_string();
             [program].into_iter().chain(words.iter().map(|&word| word.into())).collect()
         };
         let mut place = Place {
             prefix: match (by.kind, view) {
                 (Kind::Bare, _) => Vec::new(),
-                (Kind::Kernel, _) => plyfs(&["run", "--backend", "kernel", "--"]),
                 (_, View::Fresh) => plyfs(&["run", "--"]),
                 (_, View::Warm) => plyfs(&["run", "-W", WORKSPACE, "--"]),
             },

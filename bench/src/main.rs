@@ -138,7 +138,7 @@ fn measure(
     for repeat in 0..workload.group.samples_per_round() {
         for place in 0..all.len() {
             let index = (turn + repeat + place) % all.len();
-            if !workload.group.suits(&all[index]) {
+            if !workload.group.suits(all[index].kind) {
                 continue;
             }
             let context = || format!("{workload} on {}", all[index].label);

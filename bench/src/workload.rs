@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use crate::args::Kind;
 use crate::catalogue::CATALOGUE;
-use crate::contender::Contender;
 use crate::driver::Work;
 use crate::jobs::{Job, View};
 use crate::lifecycle::Which;
@@ -70,12 +69,8 @@ impl Group {
         if matches!(self, Self::Jobs | Self::Workspace) { Kind::Bare } else { Kind::Kernel }
     }
 
-    pub(crate) fn suits(self, contender: &Contender) -> bool {
-        match (self, contender.kind) {
-            (_, Kind::Bare | Kind::Plyfs) => true,
-            (Self::Jobs, _) => !contender.runner.as_os_str().is_empty(),
-            _ => self != Self::Workspace,
-        }
+    pub(crate) fn suits(self, kind: Kind) -> bool {
+        self.baseline() == Kind::Kernel || matches!(kind, Kind::Bare | Kind::Plyfs)
     }
 
     /// The most that plyfs may take, as a ratio to the baseline's time.
