@@ -150,11 +150,11 @@ impl Scratch {
     }
 
     /// Leaves its removal to a process that nobody waits for. This one must have no threads.
-    pub fn remove_later(mut self) {
+    pub fn remove_later(self) {
         #[cfg(target_os = "linux")]
         if !self.is_kept && !self.is_in_memory() {
             match sys::fork() {
-                Ok(Some(_)) => self.is_kept = true,
+                Ok(Some(_)) => std::mem::forget(self),
                 Ok(None) => sys::exit_after(|| Ok(sys::leave_session().and(remove(&self.path))?)),
                 Err(error) => tracing::debug!("cannot start a process: {error}"),
             }
