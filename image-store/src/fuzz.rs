@@ -105,7 +105,7 @@ fn fuzzed_locations_and_names() {
 fn fuzzed_records_of_the_catalog() {
     let (home, config) = (TempDir::new().unwrap(), Config::parse(CONFIG.into()).unwrap());
     let store = Store::open(Some(home.path())).unwrap();
-    store.lock_file().and_then(|_| store.set_name("app", &config, Digest::default())).unwrap();
+    store.lock_file().and_then(|_| store.set_name("app", &config, None)).unwrap();
     let record = store.root.join(crate::store::IMAGES).join(Digest::of("app").hex());
     Fuzzer::text("the catalog", &[fs::read(&record).unwrap()]).rounds(300).run(move |bytes| {
         let _kept = &home;
