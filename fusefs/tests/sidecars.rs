@@ -24,6 +24,10 @@ const FORK_AT: usize = 4096 - 286;
 struct NoCache;
 
 impl KernelCache for NoCache {
+    fn drop_pages(&self, _: NodeId, _: Range<u64>) -> io::Result<()> {
+        Ok(())
+    }
+
     fn settle(&self, _: NodeId) {}
 
     fn spoils_short_read(&self, _: NodeId, _: Range<u64>) -> bool {
@@ -101,8 +105,12 @@ impl Mac {
     /// A new file is closed once before it is written. Each part is committed, and the last comes first.
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         if self.find(name).is_err() {
-            let made =
-                self.entry(Operation::Create { name: name.into(), mode: 0o644, umask: 0 })?;
+            let made = self.entry(Operation::Create {
+                name: name.into(),
+                mode: 0o644,
+                umask: 0,
+                flags: 0,
+            })?;
             self.ask(made.id, Operation::Release)?;
         }
         let (id, mut change) = (self.find(name)?.id, AttributeChange::default());
@@ -110,7 +118,12 @@ impl Mac {
         change.size = Some(0);
         self.ask(id, Operation::SetAttr { change, is_open: true, has_ctime: false })?;
         for (number, part) in bytes.chunks(1024).enumerate().rev() {
-            let write = Write { offset: number as u64 * 1024, write_flags: 0, flags: 2 };
+            let write = Write {
+                offset: number as u64 * 1024,
+                write_flags: 0,
+                flags: 2,
+                is_uncached: false,
+            };
             self.send(id, Operation::Write(write), part)?;
             self.ask(id, Operation::Fsync { data_only: false })?;
         }
@@ -216,8 +229,10 @@ fn a_real_file_of_that_name_comes_first() {
 #[test]
 fn a_stranger_cannot_change_attributes_and_nobody_can_fill_the_memory() {
     let mac = Mac::new();
-    let (id, far) =
-        (mac.find("._red").unwrap().id, Write { offset: 1 << 40, write_flags: 0, flags: 2 });
+    let (id, far) = (
+        mac.find("._red").unwrap().id,
+        Write { offset: 1 << 40, write_flags: 0, flags: 2, is_uncached: false },
+    );
     assert!(mac.send(id, Operation::Write(far), b"x").unwrap_err().is(Errno::FBIG));
     let mac = Mac { caller: Caller::new(mac.caller.uid + 1, mac.caller.gid + 1), ..mac };
     assert!(mac.write("._red", BLUE).unwrap_err().is(Errno::ACCESS));

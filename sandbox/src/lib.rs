@@ -11,6 +11,7 @@
 mod beside;
 mod channel;
 mod command;
+mod entrance;
 #[cfg(target_os = "linux")]
 mod keeper;
 #[cfg(target_os = "linux")]
@@ -36,10 +37,11 @@ use plyfs_overlay::{Config, OpenError, Overlay};
 
 pub use channel::Channel;
 pub use command::{Command, Credentials, Ending, exit_like};
+pub use entrance::Entrance;
 pub use prepared::Prepared;
 pub use recording::{Recorder, replay};
 pub use scratch::{Medium, Scratch};
-pub use shared::{Entrance, SharedView, Unserved};
+pub use shared::{SharedView, Unserved};
 #[cfg(target_os = "linux")]
 pub use user_namespace::{become_root, enter_namespace};
 

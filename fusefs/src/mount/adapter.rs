@@ -54,7 +54,17 @@ impl Adapter {
         let handlers = Handlers::new(overlay.clone(), config, client);
         let (seeks, changes, scans, changing) = Default::default();
         let nfs = sys::IS_NFS.then(Nfs::default);
-        Self { overlay, handlers, checks_permissions, nfs, workers, seeks, changes, scans, changing }
+        Self {
+            overlay,
+            handlers,
+            checks_permissions,
+            nfs,
+            workers,
+            seeks,
+            changes,
+            scans,
+            changing,
+        }
     }
 
     pub(super) fn serve(

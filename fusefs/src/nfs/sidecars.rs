@@ -275,13 +275,19 @@ impl Sidecar {
         let flags = libc::O_WRONLY as u32;
         let id = match asker.lookup(dir, &name)? {
             Some(found) => asker.ask(found.id, Operation::Open { flags }).map(|_| found.id)?,
-            None => asker.entry(dir, Operation::Create { name, mode: 0o644, umask: 0 })?.id,
+            None => {
+                asker.entry(dir, Operation::Create { name, mode: 0o644, umask: 0, flags: 0 })?.id
+            }
         };
         let fill = || {
             let mut rest = &self.bytes[..];
             while !rest.is_empty() {
-                let write =
-                    Write { offset: (self.bytes.len() - rest.len()) as u64, write_flags: 0, flags };
+                let write = Write {
+                    offset: (self.bytes.len() - rest.len()) as u64,
+                    write_flags: 0,
+                    flags,
+                    is_uncached: false,
+                };
                 match asker.send(id, Operation::Write(write), rest)? {
                     Reply::Written(count @ 1..) => rest = &rest[count as usize..],
                     _ => return Err(Errno::IO.into()),

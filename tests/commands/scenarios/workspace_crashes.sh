@@ -29,6 +29,7 @@ state() {
 # survives FAULT COMMAND...: gives the fault to one in STRIDE of the calls that change a file, in turn.
 survives() {
     local before after now call status fault
+    command -v plyfs-faults >/dev/null || fail 'this needs plyfs-faults; build the whole workspace first'
     begin && before=$(state)
     "${@:2}" >/dev/null 2>&1
     after=$(state)
