@@ -63,6 +63,9 @@ impl Ext4 {
         if superblock.blocks_count > size / BLOCK_SIZE || superblock.log_block_size > 6 {
             return Err(damaged("it is cut short, or has blocks of another size than 4 KiB"));
         }
+        if u64::from(superblock.first_data_block) >= superblock.blocks_count {
+            return Err(damaged("its first block lies past its last"));
+        }
         let allowance = Cell::new([LARGEST_STRUCTURE, size.saturating_mul(4)]);
         let disk = Rc::new(Disk { file, size, allowance });
         let fs = guarded(|| Fs::open(Rationed(disk.clone())))?;

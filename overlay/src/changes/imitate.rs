@@ -32,12 +32,13 @@ pub(crate) fn imitate(
     let present = copy.metadata()?;
     let is_given = (present.uid, present.gid) == (wanted.uid, wanted.gid)
         || match copy.set_owner(Some(wanted.uid), Some(wanted.gid)) {
-            Err(Errno::PERM | Errno::INVAL) if can_store => false,
+            // A symlink then stays the user's, as an apply would leave it.
+            Err(Errno::PERM | Errno::INVAL) if index.rules().stored_owners => false,
             given => given.map(|()| true)?,
         };
     let readable = readable_mode(wanted).filter(|_| can_store);
     let mut permissions = wanted.permissions;
-    if !is_given || readable.is_some() {
+    if can_store && (!is_given || readable.is_some()) {
         let (key, stat) = (index.rules().namespace.key(OWNER), StoredStat::of(wanted).to_string());
         Object::Open(copy).set_xattr(&key, stat.as_bytes(), XattrFlags::empty())?;
         permissions = readable.unwrap_or(permissions & 0o1777);

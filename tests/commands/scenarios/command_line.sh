@@ -49,7 +49,9 @@ use() {
     commit) arguments='--image one --upper upper two' ;;
     'image import') arguments='dir:top three' ;;
     'image export') arguments='one oci:out' ;;
-    'image remove') arguments=one ;;
+    'image remove' | 'image inspect' | 'image history') arguments=one ;;
+    'image tag') arguments='one two' ;;
+    'image diff') arguments='one one' ;;
     'image list' | 'image prune' | doctor) arguments= ;;
     vm-disk) arguments='--image one --size 64M out' ;;
     manual) arguments=out ;;
@@ -58,8 +60,8 @@ use() {
     'workspace list') arguments= ;;
     'workspace fork') new_workspace && arguments='one two' ;;
     'workspace remove') new_workspace && arguments=one ;;
-    # run.sh and virtiofs_process.sh read their reports.
-    image | run | virtiofs | workspace) call=() && return ;;
+    # run.sh, image_push.sh and virtiofs_process.sh read their reports.
+    image | 'image pull' | 'image push' | run | virtiofs | workspace) call=() && return ;;
     *) fail "add a use of '$*' here" ;;
     esac
     read -ra call <<<"plyfs $* --json $arguments"
@@ -94,7 +96,8 @@ flags_of() {
 test_a_flag_has_one_form_everywhere() { # as user
     for_each flags_of | sort -u >flags
     contains "$(<flags)" "--store <DIR>"
-    same "$(grep -oP -- '--[a-z-]+' flags | sort | uniq -d)" ""
+    # `virtiofs` spells its own as virtiofsd does.
+    same "$(grep -oP -- '--[a-z-]+' flags | sort | uniq -d)" --cache
 }
 
 check_reports() {
