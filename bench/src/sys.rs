@@ -71,10 +71,3 @@ pub(crate) fn map(file: &File) -> io::Result<Mmap> {
     // SAFETY: the file is on a private mount, where nothing else changes it.
     unsafe { Mmap::map(file) }
 }
-
-/// How many pages the kernel has taken from the page cache since it started.
-pub(crate) fn reclaimed_pages() -> std::io::Result<u64> {
-    let counters = std::fs::read_to_string("/proc/vmstat")?;
-    let count = counters.lines().find_map(|line| line.strip_prefix("pgsteal_file ")?.parse().ok());
-    Ok(count.unwrap_or(0))
-}
