@@ -119,9 +119,9 @@ impl Command {
             command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         }
         #[cfg(target_os = "linux")]
-        if let Some(credentials) = self.credentials.clone() {
+        if let Some(Credentials { uid, gid, groups }) = self.credentials.clone() {
             // First, since a change of user would undo `die_with_parent`.
-            sys::before_exec(&mut command, move || sys::become_user(&credentials));
+            sys::before_exec(&mut command, move || sys::become_user(uid, gid, groups.as_deref()));
         }
         let Self { umask: mask, descriptors, blocked, .. } = *self;
         // In a process namespace, a group from outside has the number 0.

@@ -13,8 +13,6 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::thread::UnshareFlags;
 
-use crate::Credentials;
-
 /// Ends a forked child after `work`. It never returns or unwinds to where the parent's values
 /// would be dropped.
 pub(crate) fn exit_after(work: impl FnOnce() -> anyhow::Result<()>) -> ! {
@@ -35,10 +33,10 @@ pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 }
 
 /// For a child between `fork` and `exec`, which has one thread.
-pub(crate) fn become_user(Credentials { uid, gid, groups }: &Credentials) -> io::Result<()> {
+pub(crate) fn become_user(uid: u32, gid: u32, groups: Option<&[u32]>) -> io::Result<()> {
     const PIPEFS: FsWord = 0x5049_5045;
     // `/dev/stdout` opens a pipe anew, by its mode. No other user has a path to a nameless one.
-    for stream in [stdin(), stdout(), stderr()].into_iter().filter(|_| *uid != 0) {
+    for stream in [stdin(), stdout(), stderr()].into_iter().filter(|_| uid != 0) {
         if fstatfs(stream).is_ok_and(|found| found.f_type == PIPEFS) {
             // One that is another's stays usable as the descriptor that it is.
             let _ = fchmod(stream, Mode::from_raw_mode(0o666));
@@ -48,8 +46,8 @@ pub(crate) fn become_user(Credentials { uid, gid, groups }: &Credentials) -> io:
         // SAFETY: the list has that length.
         Errno::result(unsafe { libc::setgroups(groups.len(), groups.as_ptr()) })?;
     }
-    setgid((*gid).into())?;
-    Ok(setuid((*uid).into())?)
+    setgid(gid.into())?;
+    Ok(setuid(uid.into())?)
 }
 
 /// Sets `flags` on every mount of `tree`.
