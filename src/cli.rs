@@ -13,6 +13,7 @@ use crate::commands::image::ImageArgs;
 use crate::commands::manual::{EXIT_STATUS, ManualArgs};
 use crate::commands::mount::MountArgs;
 use crate::commands::run::RunArgs;
+use crate::commands::snapshotter::SnapshotterArgs;
 use crate::commands::status::StatusArgs;
 use crate::commands::unmount::UnmountArgs;
 use crate::commands::virtiofs::VirtiofsArgs;
@@ -104,6 +105,10 @@ It ends when the VMM disconnects. Then, and on SIGUSR1, it prints its request co
     /// Pull, push, inspect and remove OCI images
     #[command(after_help = "Example:\n  plyfs image pull docker.io/library/debian:12")]
     Image(ImageArgs),
+    /// Serve containerd's snapshot API, with lazy pulls
+    #[command(after_help = "Example:
+  plyfs snapshotter --socket /run/plyfs-snapshotter/socket --store /var/lib/plyfs")]
+    Snapshotter(SnapshotterArgs),
     /// Write an image as two disks that a guest's own kernel merges
     #[command(after_help = "Examples:
   plyfs vm-disk --image debian vm1

@@ -17,8 +17,8 @@ use clap::CommandFactory;
 
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, diff, doctor, history, image, manual, mount, run, status, unmount,
-    virtiofs, vm_disk, workspace,
+    changes, check, commit, diff, doctor, history, image, manual, mount, run, snapshotter, status,
+    unmount, virtiofs, vm_disk, workspace,
 };
 
 fn main() -> ExitCode {
@@ -56,6 +56,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(&args),
         Command::Commit(args) => done(commit::commit(&args)),
         Command::Image(args) => image::image(&args),
+        Command::Snapshotter(args) => done(snapshotter::snapshotter(args)),
         Command::VmDisk(args) => done(vm_disk::vm_disk(&args)),
         Command::Status(args) => done(status::status(&args)),
         Command::Manual(args) => done(manual::manual(&args, Cli::command())),

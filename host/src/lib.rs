@@ -7,6 +7,8 @@ mod error;
 mod files;
 mod metadata;
 mod mounts;
+#[cfg(target_os = "linux")]
+mod socket;
 pub mod sys;
 pub mod terminal;
 
@@ -14,3 +16,5 @@ pub use error::{Error, Result};
 pub use files::*;
 pub use metadata::{Device, FileKind, Metadata, Timestamp};
 pub use mounts::{MountEntry, mount_table};
+#[cfg(target_os = "linux")]
+pub use socket::Socket;

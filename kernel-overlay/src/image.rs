@@ -31,12 +31,6 @@ pub struct ImageLower {
 impl ImageLower {
     /// Mounts `image`, which takes real root, somewhere outside the folders `avoided`.
     pub fn mount(image: &ImageFiles, avoided: &[&Path]) -> io::Result<Self> {
-        let index = Image::open(&image.index).map_err(io::Error::other)?;
-        retry_on_intr(|| flock(index.file(), FlockOperation::LockShared))?;
-        let blobs = index.blobs().map_err(io::Error::other)?;
-        let mut files = vec![image.index.clone()];
-        files.extend(blobs.iter().map(|blob| image.blobs.join(blob.file_name())));
-
         let temp = std::env::temp_dir();
         let is_covered = avoided.iter().any(|folder| temp.starts_with(folder));
         let place = if is_covered { Path::new("/dev/shm") } else { &temp };
@@ -46,11 +40,7 @@ impl ImageLower {
             tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(place)?;
         let root = parent.path().join(image.name.replace('/', "%"));
         fs::create_dir(&root)?;
-        match mount_erofs(&files, &root) {
-            // Before Linux 6.12, or on a filesystem such as tmpfs.
-            Err(Errno::NOTBLK) => mount_erofs(&LoopDevices::over(&files)?.0, &root)?,
-            other => other?,
-        }
+        mount_image(image, &root)?;
         Ok(Self { root, parent })
     }
 
@@ -65,6 +55,20 @@ impl Drop for ImageLower {
         // Removing the folder would otherwise reach into the image.
         self.parent.disable_cleanup(unmount(&self.root, UnmountFlags::DETACH).is_err());
     }
+}
+
+/// Mounts `image` on `root`, which takes real root. Its setuid programs and devices work there.
+pub fn mount_image(image: &ImageFiles, root: &Path) -> io::Result<()> {
+    let index = Image::open(&image.index).map_err(io::Error::other)?;
+    retry_on_intr(|| flock(index.file(), FlockOperation::LockShared))?;
+    let blobs = index.blobs().map_err(io::Error::other)?;
+    let mut files = vec![image.index.clone()];
+    files.extend(blobs.iter().map(|blob| image.blobs.join(blob.file_name())));
+    Ok(match mount_erofs(&files, root) {
+        // Before Linux 6.12, or on a filesystem such as tmpfs.
+        Err(Errno::NOTBLK) => mount_erofs(&LoopDevices::over(&files)?.0, root),
+        other => other,
+    }?)
 }
 
 /// The image that the path of a lower layer stands for.

@@ -27,7 +27,7 @@ pub use macos::{Claim, layers_of, mount, probe, refuse_if_mounted};
 #[cfg(target_os = "linux")]
 pub use {
     claim::{Claim, refuse_if_mounted},
-    image::ImageLower,
+    image::{ImageLower, mount_image},
     mounting::{mount, probe},
     table::layers_of,
 };

@@ -63,4 +63,4 @@ pub use posix::{AttributeChange, Caller, EXECUTE, READ, Rights, WRITE, granted_t
 pub use records::originals::LARGEST_MERGED;
 pub use sys::{NewTime, catch_panic, work_for};
 pub use tree::{Found, Stale};
-pub use upper::{OpenError, resemble, stand_for, sync_tree};
+pub use upper::{OpenError, resemble, stand_for, sync_tree, visit_layer};

@@ -10,6 +10,7 @@ pub(crate) mod image;
 pub(crate) mod manual;
 pub(crate) mod mount;
 pub(crate) mod run;
+pub(crate) mod snapshotter;
 pub(crate) mod status;
 pub(crate) mod unmount;
 #[cfg_attr(target_os = "macos", path = "needs_linux.rs")]

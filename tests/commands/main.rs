@@ -21,9 +21,10 @@ fn main() -> ExitCode {
     let fixtures = env::var_os("PLYFS_FIXTURES");
     let fixtures =
         fixtures.unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/target/fixtures").into());
-    let skip_real_images = may_skip && !Path::new(&fixtures).join("oci").exists();
-    if skip_real_images {
-        eprintln!("SKIPPED: the tests of a real image need it built by ci/fixtures");
+    let lacks = |name| may_skip && !Path::new(&fixtures).join(name).exists();
+    let (skip_real_images, skip_containerd) = (lacks("oci"), lacks("containerd"));
+    if skip_real_images || skip_containerd {
+        eprintln!("SKIPPED: the tests of a real image or of containerd need ci/fixtures");
     }
     let mut trials = Vec::new();
     for file in fs::read_dir(Path::new(HERE).join("scenarios")).unwrap() {
@@ -40,10 +41,9 @@ fn main() -> ExitCode {
             for identity in identities.split(' ') {
                 let words = [topic, name, identity].map(String::from);
                 let trial = Trial::test(words.join("::"), move || run(&words));
-                trials
-                    .push(trial.with_ignored_flag(
-                        skip || skip_real_images && name.contains("real_image"),
-                    ));
+                let lacks_fixture = skip_real_images && name.contains("real_image")
+                    || skip_containerd && topic.starts_with("snapshotter");
+                trials.push(trial.with_ignored_flag(skip || lacks_fixture));
             }
         }
     }

@@ -117,6 +117,11 @@ impl Store {
         Ok(folder)
     }
 
+    /// Where `plyfs snapshotter` keeps its snapshots. Nothing else in the store looks into it.
+    pub fn snapshots_folder(&self) -> io::Result<PathBuf> {
+        self.create().and_then(|()| self.folder("snapshots"))
+    }
+
     /// A folder for blobs on their way out. A store that cannot be written can still be pushed from.
     #[cfg(feature = "registry")]
     pub(crate) fn scratch(&self) -> io::Result<tempfile::TempDir> {

@@ -31,7 +31,7 @@ pub(crate) use self::portable_format::check_layers;
 pub use self::resemble::{resemble, stand_for};
 pub use self::sync::sync_tree;
 pub(crate) use self::temporary::{is_temporary, temporary_name};
-pub(crate) use self::walk::visit_layer;
+pub use self::walk::visit_layer;
 use crate::sys;
 use crate::work::{OwnerAccess, Staged, Work};
 

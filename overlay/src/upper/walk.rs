@@ -29,8 +29,9 @@ struct Level {
     subfolders: Vec<OsString>,
 }
 
-/// Visits a layer as [`Walk::run`] does, and changes nothing in it.
-pub(crate) fn visit_layer(
+/// Visits a layer as `Walk::run` does, and changes nothing in it.
+#[doc(hidden)]
+pub fn visit_layer(
     root: &Handle,
     visit: impl FnMut(At<'_>, &Path, &Metadata) -> Result<()>,
 ) -> Result<()> {

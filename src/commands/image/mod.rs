@@ -14,7 +14,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use plyfs_image_store::{CacheLimits, Platform, Store};
 
-use self::registry::{PullArgs, PushArgs, RegistryArgs};
+pub(super) use self::registry::RegistryArgs;
+use self::registry::{PullArgs, PushArgs};
 use super::changes::Report;
 use crate::amount::amount;
 use crate::output::{self, Format, count};

@@ -10,15 +10,15 @@ use super::progress::Bars;
 use crate::output::Format;
 
 #[derive(Args)]
-pub(super) struct RegistryArgs {
+pub(crate) struct RegistryArgs {
     /// With =false, accept any certificate of a registry, and plain HTTP [default: true, unless
     /// registries.conf calls it insecure]
     #[arg(long, value_name = "BOOL", action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    tls_verify: Option<bool>,
+    pub tls_verify: Option<bool>,
     /// Registry passwords [default: those of `podman login` and `docker login`]
     #[arg(long, value_name = "FILE")]
-    authfile: Option<PathBuf>,
+    pub authfile: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -3,7 +3,6 @@
 mod backend;
 mod confine;
 mod ring;
-mod socket;
 mod tag;
 
 use std::io;
@@ -17,7 +16,7 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use crate::Adapter;
 use backend::Backend;
 pub use confine::{restrict_files, restrict_system_calls};
-pub use socket::Socket;
+pub use plyfs_host::Socket;
 pub use tag::Tag;
 
 /// How the device presents itself and works.

@@ -1,4 +1,4 @@
-//! The socket that the VMM connects to.
+//! A private socket, for a VMM or containerd to connect to.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -30,7 +30,7 @@ impl Socket {
                 return Err(io::Error::other("it exists and is no socket; choose another path"));
             }
             // A listener of another type refuses this without noticing. A stream would be taken
-            // for its VMM.
+            // for its client.
             let probe = UnixDatagram::unbound()?.connect(path);
             if !probe.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
                 return Err(io::Error::other("another program listens there; choose another path"));
@@ -39,7 +39,7 @@ impl Socket {
         }
         net::bind(&socket, &address)?;
         let socket = Self { listener: socket.into(), path: Some(path.into()) };
-        net::listen(&socket.listener, 1)?;
+        net::listen(&socket.listener, libc::SOMAXCONN)?;
         Ok(socket)
     }
 

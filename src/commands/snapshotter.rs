@@ -1,0 +1,69 @@
+//! `plyfs snapshotter`.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::image::RegistryArgs;
+use crate::amount::amount;
+
+#[derive(Args)]
+pub(crate) struct SnapshotterArgs {
+    /// The socket for containerd, which only this user and root can use
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// Where snapshots and images are kept [default: $PLYFS_STORE, or plyfs in your data folder]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// The most data of lazy layers to keep, such as 20G [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = amount)]
+    cache_limit: Option<u64>,
+    /// Serve Prometheus metrics at http://HOST:PORT/metrics [default: off]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    metrics: Option<SocketAddr>,
+    /// Pull lazily only from this registry, namespace or repository; repeat it for more
+    #[arg(long, value_name = "HOST[/PATH]", value_delimiter = ',', value_parser = place)]
+    lazy_from: Vec<String>,
+    #[command(flatten)]
+    registry: RegistryArgs,
+}
+
+/// As in Prometheus's own programs, `:PORT` means every address of the machine.
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+    let first = whole.to_socket_addrs().ok().and_then(|mut all| all.next());
+    first.ok_or_else(|| "give a host and a port, such as 127.0.0.1:9334".into())
+}
+
+fn place(text: &str) -> Result<String, &'static str> {
+    let place = text.split_once("://").map_or(text, |(_, rest)| rest).trim_end_matches(['/', '*']);
+    let path = place.split_once('/').map_or("", |(_, path)| path);
+    match place.is_empty() || place.contains('*') || path.contains([':', '@']) {
+        true => Err("give the start of images' names with no tag, such as registry.example/team"),
+        false => Ok(place.into()),
+    }
+}
+
+#[cfg(all(target_os = "linux", feature = "registry"))]
+pub(crate) fn snapshotter(args: SnapshotterArgs) -> Result<()> {
+    use anyhow::Context;
+    use plyfs_snapshotter::{Registries, Settings};
+
+    let SnapshotterArgs { socket, store, cache_limit, metrics, lazy_from, registry } = args;
+    let auth_file = registry.authfile.map(|file| {
+        std::fs::File::open(&file)
+            .and_then(|_| std::path::absolute(&file))
+            .with_context(|| format!("cannot read the --authfile {file:?}"))
+    });
+    let (tls_verify, auth_file) = (registry.tls_verify, auth_file.transpose()?);
+    let registries = Registries { trusted: lazy_from, tls_verify, auth_file };
+    let store = plyfs_image_store::Store::open(store.as_deref())?;
+    plyfs_snapshotter::run(Settings { socket, store, registries, cache_limit, metrics })
+}
+
+#[cfg(not(all(target_os = "linux", feature = "registry")))]
+pub(crate) fn snapshotter(_: SnapshotterArgs) -> Result<()> {
+    anyhow::bail!("the snapshotter needs Linux, and a plyfs built with the `registry` feature")
+}
