@@ -99,7 +99,7 @@ impl Snapshots {
         let mut catalog = self.catalog.lock();
         catalog.get(key)?;
         if let Some(child) = catalog.all().find(|record| record.parent == key) {
-            let message = format!("{key:?} is the parent of {:?}", child.name);
+            let message = format!("cannot remove {key:?}, which is the parent of {:?}", child.name);
             return Err(Error::new(Code::FailedPrecondition, message));
         }
         catalog.remove(key)
@@ -226,6 +226,9 @@ fn committed(catalog: &Catalog, key: &str, name: &str, new_parent: &str) -> Resu
     if !new_parent.is_empty() && new_parent != parent {
         let message = format!("{key:?} already has the parent {parent:?}");
         return Err(Error::new(Code::InvalidArgument, message));
+    }
+    if parent == key {
+        return Err(Error::new(Code::NotFound, format_args!("{key:?} cannot be its own parent")));
     }
     committed_parent(catalog, parent, Code::FailedPrecondition)?;
     let mut record = Record::new(Kind::Committed, name, parent, Labels::new());

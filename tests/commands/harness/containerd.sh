@@ -3,7 +3,7 @@
 
 PATH=/tmp/fixtures/containerd:$PATH
 SOCKET=/run/plyfs-snapshotter/socket
-export CONTAINERD_ADDRESS=$PWD/containerd.sock CONTAINERD_SNAPSHOTTER=plyfs
+export CONTAINERD_ADDRESS=$PWD/containerd.sock CONTAINERD_SNAPSHOTTER=plyfs CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=1
 
 is_containerd_2() {
     [[ -e /tmp/fixtures/containerd/plyfs.toml ]]
