@@ -22,6 +22,8 @@ use commands::{
 };
 
 fn main() -> ExitCode {
+    #[cfg(feature = "registry")]
+    plyfs_image_store::fetch_with_this_program();
     if let Some(args) = mount_program::recognise() {
         return mount_program::mount(&args)
             .inspect_err(log::fatal)

@@ -30,11 +30,14 @@ pub use store::commit::Commit;
 pub use store::export::Exported;
 pub use store::import::Imported;
 pub use store::inspect::{Details, HistoryEntry};
+#[cfg(feature = "registry")]
+pub use store::lazy::{cache::LazyCounters, orders::fetch_with_this_program, pull::RemoteLayer};
 pub use store::prune::Pruned;
 #[cfg(feature = "registry")]
-pub use store::pull::Pulled;
+pub use store::pull::{Pulled, WholeLayer};
 #[cfg(feature = "registry")]
 pub use store::push::Pushed;
+pub use store::reads::record_reads;
 pub use store::step_key::StepKey;
 pub use store::steps::{CacheLimits, Lookup, StepClaim};
 pub use store::unpacked::Unpacked;

@@ -20,6 +20,9 @@ pub struct Transfer<'a> {
     pub auth_file: Option<PathBuf>,
     /// Called often, from several threads.
     pub progress: Option<&'a (dyn Fn(Progress) + Sync)>,
+    /// How long a registry may say nothing, if not the usual time.
+    #[cfg(feature = "registry")]
+    pub(crate) patience: Option<std::time::Duration>,
 }
 
 /// How far one layer has got.

@@ -19,6 +19,8 @@ pub use markers::{Namespace, Rules, StatOverride};
 #[doc(hidden)]
 pub use markers::{oci as oci_markers, stored_stat};
 pub use plyfs_host::{Device, Error, FileKind, Metadata, Result, Timestamp};
+#[doc(hidden)]
+pub use source::Provider;
 pub use source::{ImageFiles, Layers};
 pub use tree::Entry;
 #[doc(hidden)]

@@ -31,9 +31,10 @@ umask 022
 chmod 1777 "$scratch"
 mkdir "$scratch"/{bin,tests,fixtures,inside}
 install "$plyfs" "$scratch/bin/plyfs"
+[[ ! -e $plyfs-slow-link ]] || install "$plyfs-slow-link" "$scratch/bin/plyfs-slow-link"
 install "$script" "$scratch/script"
 install -m 644 "$here"/{store.sh,images.sh,starts.txt,Containerfile} "$here/../../docs/guides/build-an-image.md" \
-    "$scratch/tests"
+    "$here/../../bench/lazy-setup.sh" "$scratch/tests"
 # The images are of this machine's release, so its programs run in them.
 install "$here"/inside/* /usr/bin/{get,set}fattr /usr/sbin/setcap "$scratch/inside"
 mount --bind -o ro "$fixtures" "$scratch/fixtures"

@@ -19,6 +19,8 @@ const ALWAYS_LOGGED: [Errno; 5] =
 #[derive(Default)]
 pub(super) struct Failures {
     window: Mutex<Option<(Instant, u32)>>,
+    /// When the last cause was logged. The kernel repeats a read that fails.
+    last: Mutex<Option<(Instant, String)>>,
 }
 
 impl Failures {
@@ -27,6 +29,13 @@ impl Failures {
             && !ALWAYS_LOGGED.contains(&Errno::from_raw_os_error(error.errno()))
         {
             return tracing::debug!("failed: {error}");
+        }
+        if let Some(cause) = error.cause().filter(|_| kind == Kind::Read) {
+            let mut last = self.last.lock();
+            if last.as_ref().is_some_and(|(at, same)| same == cause && at.elapsed() < WINDOW) {
+                return;
+            }
+            *last = Some((Instant::now(), cause.into()));
         }
         let mut window = self.window.lock();
         let (start, lines) =

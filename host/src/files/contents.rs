@@ -13,15 +13,32 @@ use super::Handle;
 pub struct Contents {
     file: Arc<Handle>,
     stretch: Option<Range<u64>>,
+    supply: Option<Arc<dyn Supply>>,
+}
+
+/// What fills a blob that has only some of its data yet.
+pub trait Supply: Send + Sync {
+    /// Returns once the blob has the right bytes in `range`.
+    fn fill(&self, range: Range<u64>) -> crate::Result<()>;
 }
 
 impl Contents {
     pub fn whole(file: Arc<Handle>) -> Self {
-        Self { file, stretch: None }
+        Self { file, stretch: None, supply: None }
     }
 
     pub fn stretch(file: Arc<Handle>, stretch: Range<u64>) -> Self {
-        Self { file, stretch: Some(stretch) }
+        Self { file, stretch: Some(stretch), supply: None }
+    }
+
+    /// A stretch of which each part is asked of `supply` before it is read.
+    pub fn supplied(file: Arc<Handle>, stretch: Range<u64>, supply: Arc<dyn Supply>) -> Self {
+        Self { file, stretch: Some(stretch), supply: Some(supply) }
+    }
+
+    /// Whether a read may have to wait for a network.
+    pub fn is_supplied(&self) -> bool {
+        self.supply.is_some()
     }
 
     /// The file, if all of it is meant.
@@ -37,17 +54,19 @@ impl Contents {
     }
 
     /// The file, offset and length to use for up to `length` bytes from `offset` on.
-    pub fn locate(&self, offset: u64, length: usize) -> (&Handle, u64, usize) {
-        let Some(stretch) = &self.stretch else { return (&self.file, offset, length) };
+    pub fn locate(&self, offset: u64, length: usize) -> crate::Result<(&Handle, u64, usize)> {
+        let Some(stretch) = &self.stretch else { return Ok((&self.file, offset, length)) };
         let start = stretch.start.saturating_add(offset).min(stretch.end);
-        (&self.file, start, (stretch.end - start).min(length as u64) as usize)
+        let length = (stretch.end - start).min(length as u64);
+        self.supply.iter().try_for_each(|supply| supply.fill(start..start + length))?;
+        Ok((&self.file, start, length as usize))
     }
 
     /// Fills `buffer` from `offset` on. It stays short only at the end.
-    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
-        let (file, offset, length) = self.locate(offset, buffer.len());
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> crate::Result<usize> {
+        let (file, offset, length) = self.locate(offset, buffer.len())?;
         match file.read_at(&mut buffer[..length], offset)? {
-            read if read < length && self.stretch.is_some() => Err(Errno::IO),
+            read if read < length && self.stretch.is_some() => Err(Errno::IO.into()),
             read => Ok(read),
         }
     }
@@ -58,8 +77,8 @@ impl Contents {
         offset: u64,
         length: usize,
         mut read: impl FnMut(BorrowedFd<'_>, u64, Range<usize>) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let ((file, offset, length), mut filled) = (self.locate(offset, length), 0);
+    ) -> crate::Result<usize> {
+        let ((file, offset, length), mut filled) = (self.locate(offset, length)?, 0);
         while filled < length {
             match read(file.as_fd(), offset.saturating_add(filled as u64), filled..length)? {
                 0 if self.stretch.is_some() => return Err(Errno::IO.into()),
@@ -114,7 +133,12 @@ impl Contents {
     fn seek(&self, offset: u64, what: fn(u64) -> SeekFrom) -> Result<u64> {
         let Some(stretch) = &self.stretch else { return fs::seek(&*self.file, what(offset)) };
         let start = stretch.start.checked_add(offset).filter(|start| stretch.contains(start));
-        let found = fs::seek(&*self.file, what(start.ok_or(Errno::NXIO)?))?;
+        let found = match what(start.ok_or(Errno::NXIO)?) {
+            // The blob's holes are only what has not arrived.
+            SeekFrom::Data(start) if self.is_supplied() => start,
+            _ if self.is_supplied() => stretch.end,
+            from => fs::seek(&*self.file, from)?,
+        };
         Ok(found.clamp(stretch.start, stretch.end) - stretch.start)
     }
 }

@@ -17,7 +17,7 @@ mod platform;
 mod removal;
 mod xattr;
 
-pub use contents::Contents;
+pub use contents::{Contents, Supply};
 pub use descriptors::{Cached, Descriptors};
 pub use handle::{Access, At, ESCAPED, Identities, Identity, Offset, Rename, is_plain_name};
 pub use platform::{Handle, NO_XATTR, PORTABLE};

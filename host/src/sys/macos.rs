@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -33,6 +33,10 @@ pub fn sync_filesystem(path: &Path) -> io::Result<()> {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+pub fn short_path(folder: &Path, _open: &std::fs::File) -> PathBuf {
+    folder.into()
 }
 
 pub fn peer_uid(stream: &UnixStream) -> io::Result<u32> {

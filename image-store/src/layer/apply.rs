@@ -77,7 +77,7 @@ impl<'a> Applier<'a> {
     }
 
     pub(super) fn run(mut self, tar: &mut TarReader<'_>) -> io::Result<()> {
-        while let Some(TarEntry { path, content }) = tar.next()? {
+        while let Some(TarEntry { path, content, .. }) = tar.next()? {
             self.apply(&path, content).map_err(|error| in_entry(&path, error))?;
         }
         Ok(())
@@ -328,7 +328,7 @@ fn owned(names: &[&OsStr]) -> Vec<OsString> {
 
 /// The names of a path in a tar, which may start with `/` or `./`. If it `is_rooted`, the root is
 /// its own parent.
-fn clean(path: &[u8], is_rooted: bool) -> io::Result<Vec<&OsStr>> {
+pub(super) fn clean(path: &[u8], is_rooted: bool) -> io::Result<Vec<&OsStr>> {
     let mut names = Vec::new();
     for name in split(path) {
         match name.as_bytes() {

@@ -26,15 +26,23 @@ impl Merge {
 
     /// Puts a layer on top.
     pub(crate) fn add(&mut self, diff_id: Digest, [blob, recipe]: &[PathBuf; 2]) -> io::Result<()> {
-        let tag = diff_id.hex();
+        let device = self.device(diff_id, || Ok(fs::metadata(blob).at(blob)?.len()))?;
+        layer::apply(&mut self.tree, &File::open(recipe).at(recipe)?, device)
+    }
+
+    /// The device of the blob `name`, which is added with its `size` if it is new.
+    pub(crate) fn device(
+        &mut self,
+        name: Digest,
+        size: impl FnOnce() -> io::Result<u64>,
+    ) -> io::Result<u16> {
+        let tag = name.hex();
         let slot = self.blobs.iter().position(|blob| blob.tag == tag).unwrap_or(self.blobs.len());
         if slot == self.blobs.len() {
-            let blocks = (fs::metadata(blob).at(blob)?.len() / BLOCK_SIZE) as u32;
-            self.blobs.push(Blob { tag, blocks });
+            self.blobs.push(Blob { tag, blocks: (size()? / BLOCK_SIZE) as u32 });
         }
-        let device = u16::try_from(slot + 1)
-            .map_err(|_| refuse(format_args!("plyfs takes at most {MOST_BLOBS} layers")))?;
-        layer::apply(&mut self.tree, &File::open(recipe).at(recipe)?, device)
+        u16::try_from(slot + 1)
+            .map_err(|_| refuse(format_args!("plyfs takes at most {MOST_BLOBS} layers")))
     }
 
     pub(crate) fn write(&self, index: &File) -> io::Result<()> {

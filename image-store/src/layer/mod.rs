@@ -4,6 +4,8 @@
 
 mod acl_text;
 mod apply;
+#[cfg(feature = "registry")]
+pub(crate) mod estargz;
 mod header;
 mod ingest;
 pub(crate) mod limits;
@@ -12,7 +14,11 @@ pub(crate) mod owners;
 mod pack;
 mod pax;
 mod recipe;
+#[cfg(feature = "registry")]
+mod reorder;
 mod sparse;
+#[cfg(feature = "registry")]
+pub(crate) mod table;
 mod tar_reader;
 #[cfg(test)]
 mod tests;

@@ -62,7 +62,13 @@ impl<'a> Packer<'a> {
     /// Says that the earlier layers' entry at `path` is gone.
     pub(crate) fn delete(&mut self, path: &Path) -> io::Result<()> {
         let marker = path.with_file_name(whiteout_of(path.file_name().unwrap_or_default()));
-        self.write_header(blank(EntryType::Regular), Vec::new(), marker.as_os_str().as_bytes(), b"")
+        write_header(
+            self.out,
+            blank(EntryType::Regular),
+            Vec::new(),
+            marker.as_os_str().as_bytes(),
+            b"",
+        )
     }
 
     pub(crate) fn finish(self) -> io::Result<()> {
@@ -110,7 +116,7 @@ impl<'a> Packer<'a> {
         header.set_gid(metadata.gid.into());
         header.set_device_major(metadata.rdev.major)?;
         header.set_device_minor(metadata.rdev.minor)?;
-        self.write_header(header, records, name, &link)?;
+        write_header(self.out, header, records, name, &link)?;
         if size > 0 {
             self.index.open_data(entry)?.copy_to(self.out, size)?;
         }
@@ -127,38 +133,38 @@ impl<'a> Packer<'a> {
         }
         Ok(records)
     }
-
-    fn write_header(
-        &mut self,
-        mut header: Header,
-        mut records: Vec<u8>,
-        name: &[u8],
-        link: &[u8],
-    ) -> io::Result<()> {
-        let fields = header.as_old_mut();
-        for (key, value, field) in
-            [("path", name, &mut fields.name), ("linkpath", link, &mut fields.linkname)]
-        {
-            match field.get_mut(..value.len()) {
-                Some(field) => field.copy_from_slice(value),
-                None => records.extend(pax::encode(key.as_bytes(), value)),
-            }
-        }
-        if !records.is_empty() {
-            let mut extension = blank(EntryType::XHeader);
-            extension.set_path("PaxHeader")?;
-            extension.set_size(records.len() as u64);
-            extension.set_cksum();
-            records.resize(records.len().next_multiple_of(BLOCK), 0);
-            self.out.write_all(extension.as_bytes())?;
-            self.out.write_all(&records)?;
-        }
-        header.set_cksum();
-        self.out.write_all(header.as_bytes())
-    }
 }
 
-fn blank(kind: EntryType) -> Header {
+pub(super) fn write_header(
+    out: &mut dyn Write,
+    mut header: Header,
+    mut records: Vec<u8>,
+    name: &[u8],
+    link: &[u8],
+) -> io::Result<()> {
+    let fields = header.as_old_mut();
+    for (key, value, field) in
+        [("path", name, &mut fields.name), ("linkpath", link, &mut fields.linkname)]
+    {
+        match field.get_mut(..value.len()) {
+            Some(field) => field.copy_from_slice(value),
+            None => records.extend(pax::encode(key.as_bytes(), value)),
+        }
+    }
+    if !records.is_empty() {
+        let mut extension = blank(EntryType::XHeader);
+        extension.set_path("PaxHeader")?;
+        extension.set_size(records.len() as u64);
+        extension.set_cksum();
+        records.resize(records.len().next_multiple_of(BLOCK), 0);
+        out.write_all(extension.as_bytes())?;
+        out.write_all(&records)?;
+    }
+    header.set_cksum();
+    out.write_all(header.as_bytes())
+}
+
+pub(super) fn blank(kind: EntryType) -> Header {
     let mut header = Header::new_ustar();
     header.set_entry_type(kind);
     header.set_size(0);

@@ -33,6 +33,9 @@ pub(super) trait Source {
 pub(super) struct TarEntry {
     pub(super) path: Vec<u8>,
     pub(super) content: Content,
+    /// The type in its header, and the records before that.
+    #[cfg_attr(not(feature = "registry"), expect(dead_code, reason = "only a push needs them"))]
+    pub(super) stated: (u8, Records),
 }
 
 pub(super) enum Content {
@@ -64,7 +67,7 @@ impl<'a> TarReader<'a> {
             .map_or_else(|| header.path(), Into::into);
         let content = self.content(&header, &pax, &path).map_err(|error| in_entry(&path, error))?;
         self.previous = Some(path.clone());
-        Ok(Some(TarEntry { path, content }))
+        Ok(Some(TarEntry { path, content, stated: (header.kind(), pax) }))
     }
 
     /// An entry's own header, with what the extension headers before it say.

@@ -132,6 +132,20 @@ impl Config {
         self.after(step, fields)
     }
 
+    /// That of an image with other layers. Its history stays only if there are as many.
+    #[cfg(feature = "registry")]
+    pub(crate) fn with_diff_ids(&self, diff_ids: &[Digest]) -> io::Result<Self> {
+        if diff_ids == self.diff_ids() {
+            return Self::parse(self.bytes.clone());
+        }
+        let mut fields = self.fields()?;
+        fields.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
+        if diff_ids.len() != self.diff_ids().len() {
+            fields.remove("history");
+        }
+        Self::parse(serde_json::to_vec(&fields)?)
+    }
+
     /// That of this image after `change`. Its entry in the history starts as `step`.
     pub(crate) fn with_change(&self, change: &Instruction, mut step: Value) -> io::Result<Self> {
         let mut fields = self.fields()?;

@@ -18,6 +18,16 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
+    #[cfg(feature = "registry")]
+    pub(crate) fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    #[cfg(feature = "registry")]
+    pub(crate) fn bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     pub(crate) fn from_hex(hex: &str) -> Option<Self> {
         let digits = hex.bytes().map(|digit| b"0123456789abcdef".iter().position(|&d| d == digit));
         let digits: [usize; 64] = digits.collect::<Option<Vec<_>>>()?.try_into().ok()?;
@@ -91,6 +101,11 @@ impl<W> Hashing<W> {
     /// The digest and the size so far.
     pub(crate) fn result(&self) -> (Digest, u64) {
         (Digest(self.hash.clone().finalize().into()), self.size)
+    }
+
+    #[cfg(feature = "registry")]
+    pub(crate) fn size(&self) -> u64 {
+        self.size
     }
 
     fn note(&mut self, bytes: &[u8]) -> usize {

@@ -32,7 +32,7 @@ pub(super) struct Client {
     /// The registry's `/v2/`.
     pub(super) home: Url,
     login: Option<Login>,
-    insecure: bool,
+    pub(super) insecure: bool,
     scopes: Mutex<Scopes>,
     /// The last one, since some registries state it only at `/v2/`.
     challenge: Mutex<Option<Challenge>>,

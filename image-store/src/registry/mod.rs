@@ -7,6 +7,7 @@ mod download;
 mod failure;
 mod helper;
 mod proxy;
+mod ranges;
 mod retry;
 mod sign_in;
 mod tls;
@@ -33,6 +34,7 @@ use self::conf::Place;
 pub(crate) use self::conf::{Conf, hosted, parse};
 use self::download::Download;
 use self::failure::{Answer, Failure, PATIENCE};
+pub(crate) use self::ranges::Setback;
 use self::retry::retrying;
 use self::sign_in::Scopes;
 use crate::Transfer;
@@ -53,6 +55,8 @@ pub(crate) struct Registry {
     image: Reference,
     scratch: PathBuf,
     runtime: Runtime,
+    /// How long it may say nothing.
+    patience: Duration,
 }
 
 impl Registry {
@@ -130,7 +134,8 @@ impl Registry {
         )?;
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let mut registry = Self { client, image, scratch: PathBuf::new(), runtime };
+        let patience = how.patience.unwrap_or(PATIENCE);
+        let mut registry = Self { client, image, scratch: PathBuf::new(), runtime, patience };
         let mut greet = || registry.greet(&secure, insecure.then_some(&plain));
         if last_resort { retrying(greet) } else { greet().map_err(Failure::explain) }?;
         Ok(registry)
@@ -176,7 +181,8 @@ impl Registry {
     }
 
     fn wait<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
-        let limited = async { timeout(PATIENCE, request).await.map_err(|_| Failure::silence())? };
+        let limited =
+            async { timeout(self.patience, request).await.map_err(|_| Failure::silence())? };
         self.runtime.block_on(limited)
     }
 

@@ -28,6 +28,8 @@ pub struct Image {
     pub id: String,
     /// How to run a program in it.
     pub process: Process,
+    /// It was pulled lazily, and some of it has not arrived.
+    pub is_lazy: bool,
     pub(crate) chain: Digest,
 }
 
@@ -47,6 +49,8 @@ pub struct Summary {
     pub bytes: u64,
     /// The part of that which other images use too.
     pub shared_bytes: u64,
+    /// It was pulled lazily, and some of it has not arrived.
+    pub lazy: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,10 +67,13 @@ pub(crate) struct Record {
 impl Store {
     /// Finds an image, and opens none of its layers.
     pub fn image(&self, name: &str) -> io::Result<Image> {
-        let (Record { name, id, chain, process, .. }, config) = self.named(name, read_record)?;
+        let (Record { name, id, chain, process, manifest }, config) =
+            self.named(name, read_record)?;
         let mut files = ImageFiles::new(name, self.index_of(chain)?, self.root.join(LAYERS));
         files.configuration = config.into();
-        Ok(Image { files, id: id.into(), process, chain })
+        let unfinished = self.if_unfinished(manifest)?;
+        unfinished.map(|manifest| self.read_lazily(manifest, &mut files)).transpose()?;
+        Ok(Image { files, id: id.into(), process, is_lazy: unfinished.is_some(), chain })
     }
 
     /// Every image, in the order of their names.
@@ -87,7 +94,8 @@ impl Store {
             }
             let (id, platform) = (record.id.to_string(), config.platform.to_string());
             let layers = config.diff_ids().iter().map(Digest::to_string).collect();
-            Ok(Summary { name: record.name, id, platform, layers, bytes, shared_bytes })
+            let lazy = self.if_unfinished(record.manifest)?.is_some();
+            Ok(Summary { name: record.name, id, platform, layers, bytes, shared_bytes, lazy })
         };
         images.into_iter().zip(files).map(summarise).collect()
     }
@@ -129,7 +137,10 @@ impl Store {
     ) -> io::Result<HashSet<PathBuf>> {
         let index = self.index_of(config.chain())?;
         let mut files: HashSet<_> = base_of(&index)?.into_iter().chain([index]).collect();
-        files.extend(manifest.map(|digest| self.original_path(digest)));
+        if let Some(digest) = manifest {
+            files.insert(self.original_path(digest));
+            files.extend(self.lazy_files_of(digest)?);
+        }
         for &id in config.diff_ids() {
             files.extend(self.layer_paths(id).into_iter().chain(self.packed_files(id)?));
         }

@@ -72,7 +72,8 @@ impl Store {
         base: Option<&ImageFiles>,
         commit: &Commit,
     ) -> io::Result<Imported> {
-        let mut staging = self.stage(&commit.name)?;
+        let finished = base.map(Self::finished).transpose()?;
+        let (base, mut staging) = (finished.as_ref(), self.stage(&commit.name)?);
         let mut config = match base {
             Some(base) => Config::parse(base.configuration.to_vec())?,
             None => Config::empty(&Platform::native())?,

@@ -55,7 +55,7 @@ impl Store {
     }
 
     fn files(&self, name: &str) -> io::Result<Files> {
-        let files = self.image(name)?.files;
+        let files = Self::finished(&self.image(name)?.files)?;
         let index = erofs::Image::open(&files.index)?;
         let blobs = index.blobs()?.iter().map(|blob| files.blobs.join(blob.file_name())).collect();
         Ok(Files { tree: index.to_tree()?, blobs })

@@ -39,6 +39,7 @@ impl Store {
     pub fn export(&self, name: &str, to: &OsStr, how: &Transfer<'_>) -> io::Result<Exported> {
         let _lock = self.lock_to_read()?;
         let (config, to) = (self.config(name)?, Location::parse(to)?);
+        self.finish(name)?;
         let tag = to.tag.unwrap_or(split_tag(name).1);
         let send = |destination: &dyn Destination| self.send(&config, destination, how).map(Some);
         let digest = match to.form {

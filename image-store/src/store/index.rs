@@ -39,6 +39,7 @@ impl Store {
 
     /// `image` with a whole index, as the kernel needs. That is written if the store lacks it.
     pub fn with_whole_index(image: &ImageFiles) -> io::Result<ImageFiles> {
+        let image = &Self::finished(image)?;
         let mut whole = image.clone();
         whole.index.set_extension("erofs");
         if is_patch(&image.index) && !exists(&whole.index)? {

@@ -13,7 +13,7 @@ use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
 use crate::oci::Digest;
 use crate::store::index::{base_of, is_patch};
-use crate::store::{INDEXES, LAYERS, PACKED};
+use crate::store::{INDEXES, LAYERS, LAZY, PACKED};
 use crate::{CacheLimits, Store};
 
 /// What [`Store::prune`] did.
@@ -58,6 +58,7 @@ impl Store {
             needed.extend(self.files_of(config, record.manifest)?);
         }
         self.prune_steps(limits, &mut needed, &mut pruned)?;
+        self.prune_lazy(&mut needed, &mut pruned)?;
         let mut indexes = self.unneeded(INDEXES, &needed)?;
         // A patch that stays keeps its base.
         indexes.sort_by_key(|index| !is_patch(index));
@@ -81,6 +82,22 @@ impl Store {
             remove(&file, &mut pruned)?;
         }
         Ok(pruned)
+    }
+
+    /// A lazy index that is mounted keeps all that its mount may yet read.
+    fn prune_lazy(&self, needed: &mut HashSet<PathBuf>, pruned: &mut Pruned) -> io::Result<()> {
+        for path in self.unneeded(LAZY, needed)? {
+            if let Some(manifest) = self.manifest_of_index(&path)
+                && !self.remove_unless_mounted(&path, pruned)?
+            {
+                pruned.in_use += 1;
+                needed.extend(self.files_of_plan(manifest)?);
+            }
+        }
+        // The fetcher renames and removes files meanwhile.
+        self.unneeded(LAZY, needed)?
+            .iter()
+            .try_for_each(|it| remove(it, pruned).if_there().map(drop))
     }
 
     fn unneeded(&self, folder: &str, needed: &HashSet<PathBuf>) -> io::Result<Vec<PathBuf>> {

@@ -1,20 +1,22 @@
 //! Sending an image to a registry, with as few bytes as it can take.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::{fs, io};
 
 use serde::Serialize;
+use tempfile::TempDir;
 
 use crate::destination::Destination;
 use crate::disk::{exists, holding};
 use crate::error::{Context, refuse};
-use crate::oci::Digest;
 use crate::oci::manifest::{self, Descriptor, Document};
+use crate::oci::{Config, Digest};
 use crate::parallel::in_parallel;
 use crate::registry::{Conf, Registry, hosted};
 use crate::store::packed::Packed;
-use crate::{Store, Transfer};
+use crate::{Store, Transfer, WholeLayer};
 
 /// A pushed image.
 #[derive(Clone, Debug, Serialize)]
@@ -34,11 +36,13 @@ pub struct Pushed {
     pub sent_layers: usize,
     /// The size of those.
     pub sent_bytes: u64,
+    /// The layers that a lazy push could give no table of contents.
+    pub whole_layers: Vec<WholeLayer>,
 }
 
 /// How a layer got into the repository.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+pub(super) enum Way {
     WasThere,
     Mounted,
     Sent,
@@ -47,10 +51,11 @@ enum Way {
 /// A layer, and the one blob that will do for it if the image is as it was pulled.
 type Wanted = (Digest, Option<Digest>);
 
-struct Push<'a> {
-    store: &'a Store,
-    registry: Registry,
-    how: &'a Transfer<'a>,
+pub(super) struct Push<'a> {
+    pub(super) store: &'a Store,
+    pub(super) registry: Registry,
+    pub(super) how: &'a Transfer<'a>,
+    scratch: TempDir,
 }
 
 impl Store {
@@ -60,9 +65,7 @@ impl Store {
         let _lock = self.lock_to_read()?;
         let (record, config) = self.described(name)?;
         let pulled = record.manifest.map(|digest| self.pulled_manifest(digest)).transpose()?;
-        let (to, scratch) = (hosted(reference.trim_start_matches("docker://"))?, self.scratch()?);
-        let registry = Registry::to_push(&Conf::read()?, to, scratch.path(), how)?;
-        let push = Push { store: self, registry, how };
+        let push = Push::start(self, name, reference, how)?;
 
         let blob_at = |at: usize| Some(pulled.as_ref()?.layers.get(at)?.digest);
         let wanted: Vec<Wanted> =
@@ -70,26 +73,12 @@ impl Store {
         let done = push.layers(&wanted)?;
         let layers: Vec<_> = wanted.iter().map(|layer| (layer.0, &done[layer].0)).collect();
 
-        let blob = Descriptor::of(manifest::CONFIG, &config.bytes);
-        push.registry.add_blob(&blob, holding(&config.bytes, scratch.path())?, &mut io::sink())?;
-        let manifest = pulled.map(|pulled| pulled.bytes).unwrap_or_else(|| {
-            let layers: Vec<_> = layers.iter().map(|(_, blob)| blob.in_oci_terms()).collect();
-            manifest::write(&blob, &Vec::from_iter(&layers))
-        });
-        push.registry.add_manifest(&manifest)?;
+        let blobs: Vec<_> = layers.iter().map(|&(_, blob)| blob).collect();
+        let pushed = push.publish(&config, pulled.map(|it| it.bytes), &blobs, done.values())?;
         if let Err(error) = self.note_packed(&layers, &push.registry.repository()) {
             tracing::warn!("the next push will compress these layers again: {error}");
         }
-        let by = |way| done.values().filter(move |it| it.1 == way).map(|(blob, _)| blob.size);
-        Ok(Pushed {
-            reference: push.registry.reference(),
-            id: blob.digest.into(),
-            digest: Digest::of(manifest).into(),
-            layers: layers.len(),
-            mounted_layers: by(Way::Mounted).count(),
-            sent_layers: by(Way::Sent).count(),
-            sent_bytes: by(Way::Sent).sum(),
-        })
+        Ok(pushed)
     }
 
     fn pulled_manifest(&self, digest: Digest) -> io::Result<Document> {
@@ -100,7 +89,50 @@ impl Store {
     }
 }
 
-impl Push<'_> {
+impl<'a> Push<'a> {
+    /// Connects, and waits until the store has all of the image `name`.
+    pub(super) fn start(
+        store: &'a Store,
+        name: &str,
+        reference: &str,
+        how: &'a Transfer<'a>,
+    ) -> io::Result<Self> {
+        let to = hosted(reference.trim_start_matches("docker://"))?;
+        store.finish(name)?;
+        let scratch = store.scratch()?;
+        let registry = Registry::to_push(&Conf::read()?, to, scratch.path(), how)?;
+        Ok(Self { store, registry, how, scratch })
+    }
+
+    /// Sends the configuration, and `manifest` or else a new one. `done` has each distinct layer.
+    pub(super) fn publish<'b>(
+        &self,
+        config: &Config,
+        manifest: Option<Vec<u8>>,
+        layers: &[&Descriptor],
+        done: impl Iterator<Item = &'b (Descriptor, Way)> + Clone,
+    ) -> io::Result<Pushed> {
+        let blob = Descriptor::of(manifest::CONFIG, &config.bytes);
+        let file = holding(&config.bytes, self.scratch.path())?;
+        self.registry.add_blob(&blob, file, &mut io::sink())?;
+        let manifest = manifest.unwrap_or_else(|| {
+            let layers: Vec<_> = layers.iter().map(|blob| blob.in_oci_terms()).collect();
+            manifest::write(&blob, &Vec::from_iter(&layers))
+        });
+        self.registry.add_manifest(&manifest)?;
+        let by = |way| done.clone().filter(move |it| it.1 == way).map(|(blob, _)| blob.size);
+        Ok(Pushed {
+            reference: self.registry.reference(),
+            id: blob.digest.into(),
+            digest: Digest::of(manifest).into(),
+            layers: layers.len(),
+            mounted_layers: by(Way::Mounted).count(),
+            sent_layers: by(Way::Sent).count(),
+            sent_bytes: by(Way::Sent).sum(),
+            whole_layers: Vec::new(),
+        })
+    }
+
     fn layers(&self, wanted: &[Wanted]) -> io::Result<HashMap<Wanted, (Descriptor, Way)>> {
         let mut seen = HashSet::new();
         let distinct: Vec<_> = (1..).zip(wanted).filter(|it| seen.insert(it.1)).collect();
@@ -112,13 +144,13 @@ impl Push<'_> {
     }
 
     /// Tries the ways in the order of their cost.
-    fn layer(
+    pub(super) fn layer(
         &self,
         number: usize,
         (diff_id, only): Wanted,
         stop: &AtomicBool,
     ) -> io::Result<(Descriptor, Way)> {
-        let Self { store, registry, how } = self;
+        let Self { store, registry, how, .. } = self;
         let mut forms = store.packed_forms(diff_id)?;
         forms.retain(|form| only.is_none_or(|digest| form.blob.digest == digest));
         for Packed { blob, repositories } in &forms {
@@ -129,14 +161,10 @@ impl Push<'_> {
                 return Ok((blob.clone(), Way::Mounted));
             }
         }
-        let send = |blob: Descriptor, file| {
-            let mut sent = how.watch(io::sink(), (number, "sending"), Some(blob.size), stop);
-            registry.send(&blob, file, &mut sent).map(|()| (blob, Way::Sent))
-        };
         for Packed { blob, .. } in forms {
             let kept = store.original_path(blob.digest);
             if exists(&kept)? {
-                return send(blob, kept);
+                return self.send(number, blob, kept, stop);
             }
         }
         if only.is_some() {
@@ -145,9 +173,30 @@ impl Push<'_> {
             ));
         }
         let (blob, file) = store.compress((number, diff_id), registry.scratch(), how, stop)?;
-        match registry.has(&blob)? {
+        self.send_if_missing(number, blob, file.path().into(), stop)
+    }
+
+    pub(super) fn send_if_missing(
+        &self,
+        number: usize,
+        blob: Descriptor,
+        file: PathBuf,
+        stop: &AtomicBool,
+    ) -> io::Result<(Descriptor, Way)> {
+        match self.registry.has(&blob)? {
             true => Ok((blob, Way::WasThere)),
-            false => send(blob, file.path().into()),
+            false => self.send(number, blob, file, stop),
         }
+    }
+
+    fn send(
+        &self,
+        number: usize,
+        blob: Descriptor,
+        file: PathBuf,
+        stop: &AtomicBool,
+    ) -> io::Result<(Descriptor, Way)> {
+        let mut sent = self.how.watch(io::sink(), (number, "sending"), Some(blob.size), stop);
+        self.registry.send(&blob, file, &mut sent).map(|()| (blob, Way::Sent))
     }
 }

@@ -89,15 +89,21 @@ impl Staging<'_> {
 
     /// `new` are those of the image's layers that the store lacks.
     pub(crate) fn publish(self, config: &Config, new: Vec<StagedLayer>) -> io::Result<Imported> {
-        let new_layers = self.place(config, new)?;
+        let new_layers = self.place(config.diff_ids(), new)?;
         self.name(config, new_layers, None)
     }
 
     /// Puts the layers and the index in place. Returns how many layers the store still lacked.
-    pub(crate) fn place(&self, config: &Config, new: Vec<StagedLayer>) -> io::Result<usize> {
-        let (store, diff_ids) = (self.store, config.diff_ids());
+    pub(crate) fn place(&self, diff_ids: &[Digest], new: Vec<StagedLayer>) -> io::Result<usize> {
         let index = self.index(diff_ids, &new)?;
-        let mut new_layers = 0;
+        let new_layers = self.place_layers(new)?;
+        index.map_or(Ok(()), |(index, path)| place(index, &path))?;
+        sync_folder(&self.store.root.join(INDEXES)).map(|()| new_layers)
+    }
+
+    /// The same without an index.
+    pub(crate) fn place_layers(&self, new: Vec<StagedLayer>) -> io::Result<usize> {
+        let (store, mut new_layers) = (self.store, 0);
         for StagedLayer { diff_id, files: [blob, recipe] } in new {
             if !store.has_layer(diff_id)? {
                 let [blob_path, recipe_path] = store.layer_paths(diff_id);
@@ -107,9 +113,7 @@ impl Staging<'_> {
             }
         }
         // Also when nothing is new: whoever put it there may have been killed before syncing.
-        sync_folder(&store.root.join(LAYERS))?;
-        index.map_or(Ok(()), |(index, path)| place(index, &path))?;
-        sync_folder(&store.root.join(INDEXES)).map(|()| new_layers)
+        sync_folder(&store.root.join(LAYERS)).map(|()| new_layers)
     }
 
     /// The last step, after [`place`](Self::place). `manifest` is that of a pull.

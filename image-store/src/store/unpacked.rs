@@ -36,7 +36,7 @@ pub struct Unpacked {
 impl Unpacked {
     /// Finds the tree of `image`, or calls `announce` and writes it.
     pub fn of(image: &ImageFiles, owners: Owners, announce: impl FnOnce()) -> io::Result<Self> {
-        let mut layers = Layers::default();
+        let (image, mut layers) = (&Store::finished(image)?, Layers::default());
         layers.image = Some(image.clone());
         let index = Index::open(&layers, Rules::default(), DESCRIPTORS)?;
         let store = image.blobs.parent().ok_or(ErrorKind::InvalidInput)?;

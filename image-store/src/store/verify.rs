@@ -11,7 +11,7 @@ use crate::disk::{private_file_in, replace, temporary_in};
 use crate::error::Context;
 use crate::layer::merge::Merge;
 use crate::oci::Digest;
-use crate::store::catalog::read_image;
+use crate::store::catalog::{Record, read_image};
 use crate::store::index::is_patch;
 use crate::store::{IMAGES, SCRATCH};
 
@@ -35,19 +35,23 @@ impl Store {
         let damage = |path, cause| Damage { path, cause, repaired: false };
         let (mut found, mut configs) = (Vec::new(), Vec::new());
         if let Some(name) = name {
-            configs.push((name.to_owned(), self.config(name)?));
+            configs.push(self.described(name)?);
         } else {
             for path in self.files_in(IMAGES)? {
                 match read_image(&path).if_there() {
-                    Ok(image) => {
-                        configs.extend(image.map(|(record, config)| (record.name, config)))
-                    }
+                    Ok(image) => configs.extend(image),
                     Err(error) => found.push(damage(path, error.to_string())),
                 }
             }
         }
         let mut is_sound = HashMap::new();
-        for (name, config) in configs {
+        for (Record { name, manifest, .. }, config) in configs {
+            if self.if_unfinished(manifest)?.is_some() {
+                tracing::warn!(
+                    "{name} has not arrived in full, so it is checked only as it is read"
+                );
+                continue;
+            }
             let ids = config.diff_ids();
             for &id in ids {
                 is_sound.entry(id).or_insert_with(|| {

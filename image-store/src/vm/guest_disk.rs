@@ -65,7 +65,7 @@ impl GuestDisk {
     ) -> io::Result<Self> {
         let unpack = || {
             let mut disk = Ext4::open(File::open(disk)?)?;
-            let upper = find_upper(&mut disk, image)?;
+            let upper = find_upper(&mut disk, &crate::Store::finished(image)?)?;
             let (names, found) = Default::default();
             Unpacker { disk, root: to, privileges, names, found }.run(upper)
         };

@@ -96,6 +96,7 @@ impl Store {
             };
         refuse_to_replace()?;
         let _no_pruning = self.lock_to_read()?;
+        let image = &Image { files: Self::finished(&image.files)?, ..image.clone() };
         // A raw disk can be made from a store that cannot be written.
         let copy = options.format == DiskFormat::Raw && is_patch(&image.files.index);
         let copy = copy.then(|| private_file_in(&std::env::temp_dir())).transpose()?;

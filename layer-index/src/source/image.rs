@@ -1,6 +1,8 @@
 //! An image as the bottom layer. Its layers were merged at import, so it holds no markers.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -24,18 +26,36 @@ pub struct ImageFiles {
     pub blobs: PathBuf,
     /// Its OCI configuration, on which a commit builds even if the name has moved on since.
     pub configuration: Arc<[u8]>,
+    /// What is asked first for the data of each file.
+    #[doc(hidden)]
+    pub provider: Option<Arc<dyn Provider>>,
 }
+
+/// Gives the data of files whose blob is not in an image's folder.
+pub trait Provider: Debug + Send + Sync {
+    /// The file at `stretch` of the blob `tag`, or `None` if the folder has that blob.
+    fn contents(&self, tag: &str, stretch: Range<u64>) -> Result<Option<Contents>>;
+}
+
+impl PartialEq for dyn Provider {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::addr_eq(self, other)
+    }
+}
+
+impl Eq for dyn Provider {}
 
 impl ImageFiles {
     /// Names an image's files.
     pub fn new(name: String, index: PathBuf, blobs: PathBuf) -> Self {
-        Self { name, index, blobs, configuration: Arc::default() }
+        Self { name, index, blobs, configuration: Arc::default(), provider: None }
     }
 }
 
 pub(crate) struct ImageLayer {
     pub(crate) image: Image,
     folder: PathBuf,
+    provider: Option<Arc<dyn Provider>>,
     /// Opened on first use, so that mounting costs the same at any number of layers.
     blobs: Mutex<HashMap<u16, (Cached, u64)>>,
 }
@@ -50,13 +70,20 @@ impl ImageLayer {
                 format!("the image {} was just removed", files.name),
             ));
         }
-        Ok(Self { image, folder: files.blobs.clone(), blobs: Mutex::default() })
+        let (folder, provider) = (files.blobs.clone(), files.provider.clone());
+        Ok(Self { image, folder, provider, blobs: Mutex::default() })
     }
 
     pub(crate) fn contents(&self, file: &Record, descriptors: &Descriptors) -> Result<Contents> {
         let extent = self.image.extent(file)?;
-        let (blob, size) = self.blob(extent.device, descriptors)?;
         let start = if extent.size == 0 { 0 } else { u64::from(extent.block) * BLOCK_SIZE };
+        if let Some(provider) = self.provider.as_ref().filter(|_| extent.device != 0)
+            && let Some(contents) = provider
+                .contents(&self.image.blob(extent.device)?.tag, start..start + extent.size)?
+        {
+            return Ok(contents);
+        }
+        let (blob, size) = self.blob(extent.device, descriptors)?;
         match start + extent.size <= size {
             true => Ok(Contents::stretch(blob, start..start + extent.size)),
             false => Err(self.image.damaged("a file ends past the end of its layer")),

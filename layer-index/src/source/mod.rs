@@ -7,8 +7,8 @@ mod image;
 use std::path::PathBuf;
 
 pub(crate) use dir::{Found, LayerDir};
-pub use image::ImageFiles;
 pub(crate) use image::ImageLayer;
+pub use image::{ImageFiles, Provider};
 
 /// A stack of lower layers.
 #[derive(Clone, Debug, Default)]

@@ -80,7 +80,8 @@ fn unless_unreadable(is_same: impl FnOnce() -> Result<bool>) -> Result<bool> {
 fn has_same_data(old: &Contents, new: &Contents, size: u64) -> Result<bool> {
     const CHUNK: u64 = 1 << 16;
     // A metacopy file's data is the lower file itself.
-    let ((old_file, old_start, _), (new_file, new_start, _)) = (old.locate(0, 0), new.locate(0, 0));
+    let ((old_file, old_start, _), (new_file, new_start, _)) =
+        (old.locate(0, 0)?, new.locate(0, 0)?);
     if old_start == new_start && is_same_file(&old_file.metadata()?, &new_file.metadata()?) {
         return Ok(true);
     }

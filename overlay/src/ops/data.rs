@@ -120,7 +120,7 @@ impl Overlay {
             // The target first: the source may be the same file.
             let target = writer.writable(&target)?;
             let source = self.contents_for_client(&source)?;
-            let (source, offset, length) = source.locate(from.1, length);
+            let (source, offset, length) = source.locate(from.1, length)?;
             match sys::copy_range(source, offset, &target, to.1, length) {
                 Err(Errno::NOSYS | Errno::NOTSUP) => Err(Errno::XDEV.into()),
                 other => Ok(other?),

@@ -97,6 +97,10 @@ impl Overlay {
         else {
             return Ok(());
         };
+        // A guess is not worth a download.
+        if contents.is_supplied() {
+            return Ok(());
+        }
         let count = contents.read_with(0, size, read)?;
         self.tree.check_after_read(&node)?;
         // Giving may wait for a read of the client's, which may wait for a job.

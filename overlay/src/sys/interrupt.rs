@@ -22,6 +22,16 @@ pub(crate) fn unless_killed() -> Result<()> {
     if WAITER.get().is_some_and(super::is_being_killed) { Err(Errno::INTR.into()) } else { Ok(()) }
 }
 
+/// The same for a long wait. The kernel's read-ahead outlives the program that caused it.
+#[doc(hidden)]
+pub fn unless_abandoned() -> Result<()> {
+    if WAITER.get().is_some_and(super::has_ended) {
+        Err(Errno::INTR.into())
+    } else {
+        unless_killed()
+    }
+}
+
 /// Runs one request's `work`. A panic fails this request alone.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work));

@@ -101,6 +101,16 @@ pub(crate) fn is_being_killed(id: u32) -> bool {
     pending().is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 != 0)
 }
 
+/// Whether the thread `id` is gone, or only its exit status is left.
+pub(crate) fn has_ended(id: u32) -> bool {
+    let Some(pid) = rustix::process::Pid::from_raw(id as i32) else { return false };
+    let is_zombie = |status: Vec<u8>| {
+        status.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"State:\tZ"))
+    };
+    rustix::process::test_kill_process(pid) == Err(Errno::SRCH)
+        || std::fs::read(format!("/proc/{id}/status")).is_ok_and(is_zombie)
+}
+
 /// The type and bytes of the handle by which the kernel's index knows a file.
 pub(crate) fn file_handle(dir: &Handle, name: &OsStr) -> Result<(u8, Vec<u8>)> {
     #[repr(C)]

@@ -24,7 +24,7 @@ use rustix::fs::{self, Timespec, Timestamps};
 use rustix::io::Result;
 
 pub(crate) use self::interrupt::unless_killed;
-pub use self::interrupt::{catch_panic, work_for};
+pub use self::interrupt::{catch_panic, unless_abandoned, work_for};
 pub(crate) use self::platform::*;
 pub(crate) use self::watching::Watcher;
 

@@ -49,6 +49,10 @@ pub(crate) fn is_being_killed(_id: u32) -> bool {
     false
 }
 
+pub(crate) fn has_ended(_id: u32) -> bool {
+    false
+}
+
 pub(crate) fn file_handle(_dir: &Handle, _name: &OsStr) -> Result<(u8, Vec<u8>)> {
     Err(Errno::NOTSUP)
 }

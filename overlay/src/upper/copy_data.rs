@@ -32,7 +32,7 @@ pub(crate) fn copy_data(from: &Contents, to: &Handle, limit: u64) -> Result<u64>
     while let Some(Range { start, end }) = from.data_within(offset..size)? {
         offset = start;
         while offset < end {
-            let (file, at, length) = from.locate(offset, (end - offset).min(STRETCH) as usize);
+            let (file, at, length) = from.locate(offset, (end - offset).min(STRETCH) as usize)?;
             let count = match in_kernel.then(|| sys::copy_range(file, at, to, offset, length)) {
                 None => copy_through_memory(from, to, offset, end)?,
                 Some(Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::NOTSUP | Errno::INVAL)) => {

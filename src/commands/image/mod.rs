@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use plyfs_image_store::{CacheLimits, Platform, Store};
 
-use self::registry::{PullArgs, PushArgs, RegistryArgs};
+use self::registry::{FetcherArgs, PullArgs, PushArgs, RegistryArgs};
 use super::changes::Report;
 use crate::amount::amount;
 use crate::output::{self, Format, count};
@@ -39,6 +39,9 @@ enum Action {
     /// Send an image to a registry, without the layers that it has
     #[command(after_help = "Example:\n  plyfs image push app:v2 registry.example/team/app:v2")]
     Push(PushArgs),
+    /// Fetch the rest of lazily pulled images; plyfs starts this itself
+    #[command(hide = true)]
+    Fetcher(FetcherArgs),
     /// Store an image, ready to be mounted
     #[command(after_help = "Examples:
   plyfs image import docker://debian:12 debian
@@ -126,6 +129,7 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
     match &args.action {
         Action::Pull(args) => registry::pull(&store, args, format),
         Action::Push(args) => registry::push(&store, args, format),
+        Action::Fetcher(args) => registry::fetcher(&store, args, format),
         Action::Import { source, name, platform, registry } => {
             let image = registry
                 .transfer(platform.as_ref(), |how| store.import(source, name, how))

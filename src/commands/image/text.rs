@@ -12,7 +12,8 @@ pub(super) fn list(images: &[Summary]) -> String {
     }
     let rows = images.iter().map(|image| {
         let [size, shared] = [image.bytes, image.shared_bytes].map(|n| HumanBytes(n).to_string());
-        let (name, layers) = (image.name.clone(), image.layers.len().to_string());
+        let name = if image.lazy { format!("{} (lazy)", image.name) } else { image.name.clone() };
+        let layers = image.layers.len().to_string();
         [name, short(&image.id), image.platform.clone(), layers, size, shared]
     });
     table(["NAME", "ID", "PLATFORM", "LAYERS", "SIZE", "SHARED"], 3..6, rows)

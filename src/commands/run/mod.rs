@@ -168,6 +168,7 @@ impl<'a> Request<'a> {
         let mut asked = args.overlay.config()?;
         refuse_linux_features(args, &asked)?;
         let image = layers::find_image(&mut asked)?;
+        args.start.prepare_image(&mut asked, args)?;
         if asked.lowers.is_empty() && image.is_none() {
             asked.lowers.push(here.clone());
         }
@@ -209,7 +210,10 @@ impl<'a> Request<'a> {
                 plyfs_server::probe_fuse().map_err(Failure::Unavailable)?;
                 sandbox::Backend::Fuse(layers::open)
             }
-            Backend::Kernel => sandbox::Backend::Kernel(server::mount_kernel),
+            Backend::Kernel => {
+                self.args.start.prepare_kernel(&self.config).map_err(Failure::Unavailable)?;
+                sandbox::Backend::Kernel(server::mount_kernel)
+            }
         };
         let plan = Plan {
             config: &self.config,

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::io::{IsTerminal, stderr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use plyfs_image_store::Image;
+use plyfs_image_store::{Image, record_reads};
 use plyfs_overlay::{ChangeSet, Config};
 use plyfs_sandbox::{Command, Volume, Writes};
 use plyfs_workspace::Listing;
+use plyfs_workspace::layers::finish_image;
 use plyfs_workspace::run::container::{self, Container, Overrides};
 use serde_json::json;
 
@@ -33,6 +34,9 @@ pub(super) struct StartArgs {
     /// Give the command to the image's entrypoint, as its arguments
     #[arg(long)]
     use_entrypoint: bool,
+    /// List the image's files that the command reads, for `plyfs image push --lazy --first`
+    #[arg(long, value_name = "FILE")]
+    record_reads: Option<PathBuf>,
 }
 
 /// `config` is checked.
@@ -62,6 +66,23 @@ pub(super) fn in_image(
 }
 
 impl StartArgs {
+    /// `config` has the image that was found, if any.
+    pub(super) fn prepare_image(&self, config: &mut Config, args: &RunArgs) -> Result<()> {
+        // A step is cached by its image's ID, which a lazy image only claims.
+        if args.cache {
+            finish_image(config)?;
+        }
+        let Some(list) = &self.record_reads else { return Ok(()) };
+        let image = config.image.as_mut().context("--record-reads needs --image")?;
+        record_reads(image, list).context("cannot record the reads")
+    }
+
+    pub(super) fn prepare_kernel(&self, config: &Config) -> Result<()> {
+        ensure!(self.record_reads.is_none(), "it cannot record reads");
+        // Before the run's namespaces, in which no fetcher could live.
+        finish_image(&mut config.clone())
+    }
+
     pub(super) fn refuse_image_flags(&self) -> Result<()> {
         ensure!(
             self.volume.is_empty(),

@@ -30,6 +30,8 @@ pub(crate) fn virtiofs(args: &VirtiofsArgs) -> Result<()> {
     let inherited = args.fd.map(adopt).transpose()?;
     let mut config = args.overlay.config()?;
     layers::find_image(&mut config)?;
+    // A confined server could neither reach the fetcher nor write to the store.
+    layers::finish_image(&mut config)?;
     let mut signals = sys::stop_signals();
     signals.add(Signal::SIGUSR1);
     signals.thread_block()?;

@@ -18,10 +18,11 @@ chmod 1777 "$scratch"
 mkdir "$scratch"/{bin,tests,home,case}
 touch "$scratch/bin/plyfs"
 mount --bind "$binary" "$scratch/bin/plyfs"
-if [[ -e $binary-faults ]]; then
-    touch "$scratch/bin/plyfs-faults"
-    mount --bind "$binary-faults" "$scratch/bin/plyfs-faults"
-fi
+for tool in faults bad-registry; do
+    [[ -e $binary-$tool ]] || continue
+    touch "$scratch/bin/plyfs-$tool"
+    mount --bind "$binary-$tool" "$scratch/bin/plyfs-$tool"
+done
 mount --bind -o ro "$(dirname "$0")/.." "$scratch/tests"
 fixtures=${PLYFS_FIXTURES:-$(dirname "$0")/../../../target/fixtures}
 [[ ! -d $fixtures ]] || mount --bind -o ro --mkdir "$fixtures" "$scratch/fixtures"

@@ -21,6 +21,12 @@ pub fn find_image(config: &mut Config) -> Result<Option<Image>> {
     Ok(Some(image))
 }
 
+/// Waits until all of the image has arrived, if it was pulled lazily.
+pub fn finish_image(config: &mut Config) -> Result<()> {
+    config.image = config.image.as_ref().map(Store::finished).transpose()?;
+    Ok(())
+}
+
 /// As [`Config::checked`], but the work folder need not be usable.
 pub fn for_reading(config: &Config) -> Result<Config> {
     match config.checked() {

@@ -1,0 +1,224 @@
+//! Pulling only the tables of an image's layers.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::{self, Path};
+
+use parking_lot::Mutex;
+
+use super::orders::{self, Order};
+use super::plan::{self, INDEX, Layer, LazyLayer, Origin, PLAN, Plan};
+use super::tables::Locator;
+use crate::disk::{replace_with, sync_folder, temporary_in, variable};
+use crate::error::{Context, refuse};
+use crate::layer::merge::Merge;
+use crate::layer::table::Table;
+use crate::oci::manifest::{self, Descriptor};
+use crate::oci::{Config, Digest};
+use crate::parallel::in_parallel;
+use crate::registry::Registry;
+use crate::store::LAZY;
+use crate::store::pull::{find, numbered_layers};
+use crate::store::staging::{Staging, place};
+use crate::{Imported, Pulled, Store, Transfer, WholeLayer};
+
+/// A layer of an image in a registry, as the manifest and the configuration describe it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RemoteLayer {
+    /// That of its compressed blob.
+    pub digest: String,
+    /// The digest of its tar.
+    pub diff_id: String,
+    /// That of this layer and all below it.
+    pub chain_id: String,
+    /// That of its compressed blob.
+    pub size: u64,
+    /// Whether it has a table of contents, as a lazy pull needs.
+    pub has_table: bool,
+}
+
+/// By the digest of the blob and its diff ID.
+type Tables = HashMap<(Digest, Digest), (Table, LazyLayer)>;
+
+impl Store {
+    /// The layers of the image `reference`, bottom first. None of them is fetched.
+    pub fn remote_layers(reference: &str, how: &Transfer<'_>) -> io::Result<Vec<RemoteLayer>> {
+        let (_, image) = find(reference, how)?;
+        let chains = Digest::chains(image.config.diff_ids());
+        let describe = |(number, diff_id, blob): (usize, Digest, &Descriptor)| RemoteLayer {
+            digest: blob.digest.into(),
+            diff_id: diff_id.into(),
+            chain_id: chains[number].into(),
+            size: blob.size,
+            has_table: Locator::of(blob).is_ok(),
+        };
+        Ok(numbered_layers(&image).into_iter().map(describe).collect())
+    }
+
+    /// As [`pull`](Self::pull), under `name`, but of an eStargz or zstd:chunked layer it fetches only
+    /// the table of contents. The rest is left to a process that it starts, which is `plyfs` on the
+    /// `PATH` unless [`fetch_with_this_program`](crate::fetch_with_this_program) was called.
+    pub fn pull_lazily(
+        &self,
+        reference: &str,
+        name: &str,
+        how: &Transfer<'_>,
+    ) -> io::Result<Pulled> {
+        let (registry, image) = find(reference, how)?;
+        let staging = self.stage(name.trim_start_matches("docker://"))?;
+        let (layers, mut seen, mut missing) = (numbered_layers(&image), HashSet::new(), Vec::new());
+        for &layer @ (_, diff_id, blob) in &layers {
+            if seen.insert((blob.digest, diff_id)) && !self.has_original(diff_id, blob)? {
+                missing.push(layer);
+            }
+        }
+        let sizes = Mutex::new(Vec::new());
+        // Whatever is wrong with a table, the digests of a whole pull do not depend on it.
+        let found = in_parallel(&missing, |&(_, _, blob), _, _| {
+            let fetch =
+                |range| registry.read_range(blob, range).inspect(|it| sizes.lock().push(it.len()));
+            Ok(self.table_of(blob, &fetch, staging.scratch()))
+        })?;
+        let (mut tables, mut whole_layers) = (Tables::new(), Vec::new());
+        for ((layer, diff_id, blob), table) in missing.into_iter().zip(found) {
+            match table {
+                Ok(table) => drop(tables.insert((blob.digest, diff_id), table)),
+                Err(error) => whole_layers.push(WholeLayer { layer, reason: error.to_string() }),
+            }
+        }
+        let mut whole = layers.clone();
+        whole.retain(|&(_, diff_id, blob)| !tables.contains_key(&(blob.digest, diff_id)));
+        let (new, originals) = self.download(&staging, &registry, &whole, how)?;
+        let new_layers = staging.place_layers(new)? + tables.len();
+        self.keep_originals(originals, &whole, &registry)?;
+
+        let planned = |&(_, diff_id, blob): &(usize, Digest, &Descriptor)| {
+            let lazy = tables.get(&(blob.digest, diff_id)).map(|&(_, lazy)| lazy);
+            Layer { diff_id, blob: blob.clone(), lazy }
+        };
+        let (origin, layers) = (origin_of(&registry, how)?, layers.iter().map(planned).collect());
+        let plan = Plan { version: plan::VERSION, origin, layers };
+        let named = self.publish_plan(staging, &plan, &tables, &image.config, &image.manifest)?;
+        if !tables.is_empty() {
+            let sizes = sizes.into_inner();
+            self.tell_fetcher(sizes.iter().sum::<usize>() as u64, sizes.len() as u64);
+        }
+        let pulled =
+            Pulled::new(Imported { new_layers, ..named }, Digest::of(&image.manifest), &registry);
+        Ok(Pulled { lazy_layers: tables.len(), whole_layers, ..pulled })
+    }
+
+    /// Gives the lowest `count` layers of the image `name`, finished or not, the name `new`.
+    pub fn tag_lowest(&self, name: &str, count: usize, new: &str) -> io::Result<Imported> {
+        let staging = self.stage(new)?;
+        let (record, config) = self.described(name)?;
+        let diff_ids = config.diff_ids().get(..count);
+        let diff_ids =
+            diff_ids.ok_or_else(|| refuse(format_args!("{name} has fewer than {count} layers")))?;
+        if count == config.diff_ids().len() {
+            return staging.name(&config, 0, record.manifest);
+        }
+        let config = config.with_diff_ids(diff_ids)?;
+        let Some(manifest) = self.if_unfinished(record.manifest)? else {
+            return staging.publish(&config, Vec::new());
+        };
+        let (mut plan, mut tables) = (self.plan(manifest)?, Tables::new());
+        plan.layers.truncate(count);
+        for Layer { diff_id, blob, .. } in plan.layers.iter().filter(|it| it.lazy.is_some()) {
+            let lost = |_| Err(refuse(format_args!("{name} has lost a table; pull it again")));
+            tables.insert((blob.digest, *diff_id), self.table_of(blob, &lost, staging.scratch())?);
+        }
+        let blobs: Vec<_> = plan.layers.iter().map(|layer| &layer.blob).collect();
+        let manifest = manifest::write(&Descriptor::of(manifest::CONFIG, &config.bytes), &blobs);
+        self.publish_plan(staging, &plan, &tables, &config, &manifest)
+            .inspect(|_| self.tell_fetcher(0, 0))
+    }
+
+    /// Waits for the rest of a lazy image, which is to come from `registry` now.
+    pub(crate) fn finish_from(
+        &self,
+        manifest: Digest,
+        registry: &Registry,
+        how: &Transfer<'_>,
+    ) -> io::Result<()> {
+        let plan = Plan { origin: origin_of(registry, how)?, ..self.plan(manifest)? };
+        self.write_plan(manifest, &plan, &self.root.join(crate::store::SCRATCH))?;
+        self.wait_for_rest(manifest)
+    }
+
+    /// Names the image. Its layers that are not lazy are in place.
+    fn publish_plan(
+        &self,
+        staging: Staging<'_>,
+        plan: &Plan,
+        tables: &Tables,
+        config: &Config,
+        manifest: &[u8],
+    ) -> io::Result<Imported> {
+        let digest = Digest::of(manifest);
+        self.keep_manifest(manifest, &staging)?;
+        if tables.is_empty() {
+            staging.place(config.diff_ids(), Vec::new())?;
+            self.mark_finished(digest)?;
+            return staging.name(config, 0, Some(digest));
+        }
+        // A mount may be using the index that is there, and needs the plan that it was made by.
+        let _lock =
+            crate::lock::FolderLock::wait_for_part(&self.root.join(LAZY), &digest.hex(), || ())?;
+        let (mut plan, index) = (plan.clone(), self.lazy_path(digest, INDEX));
+        match self.plan(digest).ok().filter(|old| self.can_serve(old, &index)) {
+            Some(old) => plan.layers = old.layers,
+            None => {
+                let file = temporary_in(staging.scratch())?;
+                self.merge_lazily(&plan, tables)?.write(file.as_file())?;
+                file.as_file().sync_all()?;
+                std::fs::remove_file(&index).if_there().at(&index)?;
+                place(file.into_temp_path(), &index)?;
+                sync_folder(&self.root.join(LAZY))?;
+            }
+        }
+        self.write_plan(digest, &plan, staging.scratch())?;
+        staging.name(config, 0, Some(digest))
+    }
+
+    /// Whether `index` is sound, and the store still has the layers that `plan` takes for whole.
+    fn can_serve(&self, plan: &Plan, index: &Path) -> bool {
+        let is_there = |layer: &Layer| match layer.lazy {
+            Some(lazy) => self.lazy_path(lazy.key, plan::CHUNKS).exists(),
+            None => self.has_layer(layer.diff_id).unwrap_or(false),
+        };
+        plyfs_erofs::Image::open(index).is_ok() && plan.layers.iter().all(is_there)
+    }
+
+    fn merge_lazily(&self, plan: &Plan, tables: &Tables) -> io::Result<Merge> {
+        let mut merge = Merge::default();
+        for (number, Layer { diff_id, blob, .. }) in (1..).zip(&plan.layers) {
+            match tables.get(&(blob.digest, *diff_id)) {
+                Some((table, lazy)) => merge
+                    .device(lazy.key, || Ok(lazy.data_size))
+                    .and_then(|device| table.apply(&mut merge.tree, device)),
+                None => merge.add(*diff_id, &self.layer_paths(*diff_id)),
+            }
+            .about(format_args!("layer {number} ({})", blob.digest))?;
+        }
+        Ok(merge)
+    }
+
+    fn write_plan(&self, manifest: Digest, plan: &Plan, scratch: &Path) -> io::Result<()> {
+        replace_with(&self.lazy_path(manifest, PLAN), &serde_json::to_vec(plan)?, scratch)
+    }
+
+    /// The image can be used all the same, since its first read tries again.
+    fn tell_fetcher(&self, bytes: u64, requests: u64) {
+        if let Err(error) = orders::send(self, &Order::Look { bytes, requests }) {
+            tracing::warn!("the rest is not being fetched yet: {error}");
+        }
+    }
+}
+
+fn origin_of(registry: &Registry, how: &Transfer<'_>) -> io::Result<Origin> {
+    let auth_file = how.auth_file.clone().or_else(|| variable("REGISTRY_AUTH_FILE"));
+    let auth_file = auth_file.map(path::absolute).transpose()?;
+    Ok(Origin { reference: registry.reference(), insecure: registry.is_insecure(), auth_file })
+}
