@@ -111,7 +111,7 @@ check() {
             plyfs status --json "$root" | jq --exit-status ".requests.lookup > 0"
             podman image unmount python'
         ;;
-    starts | instructions | guide)
+    starts | instructions | guide | lazy)
         use_store "$1" native
         cd "$HOME"
         "check_$1"
@@ -149,7 +149,7 @@ case ${1-} in
 esac
 
 checks=(build container uidmap force_mask "switch fuse-overlayfs-"{1,2}" plyfs"
-    "switch plyfs fuse-overlayfs-"{1,2} read_only overlay_volume server starts instructions guide)
+    "switch plyfs fuse-overlayfs-"{1,2} read_only overlay_volume server starts instructions guide lazy)
 chosen=$(printf '%s\n' "${checks[@]}" | grep -E -e "${1-}") || { echo "no such check" >&2 && exit 2; }
 if ! xargs -L 1 -P 2 --process-slot-var LANE "$0" --report <<<"$chosen"; then
     find /tmp/stores/*/{.local/state,run}/plyfs/server.log -exec tail -v {} + 2>/dev/null || true

@@ -121,16 +121,59 @@ block() {
         /tmp/tests/build-an-image.md | sed "s/registry.example/$registry/"
 }
 
-check_guide() {
-    local registry=127.0.0.1:5000 number
-    echo "{version: 0.1, storage: {filesystem: {rootdirectory: $PWD/data}}, http: {addr: '$registry'}}" >registry.yml
+# serve_registry [PORT]: starts one as $REGISTRY, which also stands in for Docker Hub.
+serve_registry() {
+    REGISTRY=127.0.0.1:${1:-5000}
+    echo "{version: 0.1, storage: {filesystem: {rootdirectory: $PWD/data}}, http: {addr: '$REGISTRY'}}" >registry.yml
     docker-registry serve registry.yml >registry.log 2>&1 &
     # shellcheck disable=SC2064 # the server's id is known now
     trap "kill $!" EXIT
     printf '[[registry]]\nprefix = "%s"\nlocation = "%s"\ninsecure = true\n' \
-        docker.io "$registry" "$registry" "$registry" >.config/containers/registries.conf
-    until [[ $(ss -Hltn 'sport = 5000') ]]; do sleep 0.05; done
-    skopeo copy --quiet oci:/tmp/fixtures/oci:python "docker://$registry/library/python:3-slim"
+        docker.io "$REGISTRY" "$REGISTRY" "$REGISTRY" >.config/containers/registries.conf
+    until [[ $(ss -Hltn "sport = ${REGISTRY#*:}") ]]; do sleep 0.05; done
+}
+
+# describe COMMAND...: the files of the test image, as a shell that COMMAND starts in it sees them.
+describe() {
+    "$@" sh -ec 'set -- /bin /lib /opt /usr /var
+        find "$@" -type d -printf "%p %m %U:%G\n" -o -printf "%p %y %m %U:%G %s %n %T@ %l\n" | sort
+        find "$@" -type f -print0 | sort -z | xargs -0 sha256sum'
+}
+
+# reads_the_same_lazily REFERENCE: plyfs shows what podman does, before and after the image is finished.
+reads_the_same_lazily() {
+    local -x PLYFS_STORE=$PWD/store-${1##*/}
+    podman pull --quiet "$1" >/dev/null
+    describe podman run --rm "$1" >expected
+    [[ $(wc -l <expected) -gt 5000 ]]
+    [[ $(plyfs image pull --lazy --cache-size 0 --json "$1" | jq '.layers - .lazy_layers') == 0 ]]
+    describe plyfs run --image "$1" -- | diff - expected
+    [[ $(plyfs image list --json | jq '.[0].lazy') == true ]]
+    plyfs image pull "$1" >/dev/null
+    describe plyfs run --image "$1" -- | diff - expected
+    [[ $(plyfs image inspect --json "$1" | jq -r .id) == sha256:$(podman inspect --format '{{.Id}}' "$1") ]]
+}
+
+check_lazy() {
+    serve_registry 5002
+    plyfs image import oci:/tmp/fixtures/oci:python python
+    plyfs run --image python --record-reads reads -- python3 -c 'import json'
+    plyfs image push --lazy --first reads python "$REGISTRY/ours"
+    reads_the_same_lazily "$REGISTRY/ours"
+    [[ $(podman run --rm "$REGISTRY/ours" python3 -c 'import json; print(json.dumps([1]))') == '[1]' ]]
+    describe plyfs run --image python -- | diff - expected
+
+    load_image python
+    # An older podman drops the padding of GNU tar, and with it the diff ID. Its own tars have none.
+    podman commit --quiet --squash "$(podman create python)" flat
+    podman push --quiet --compression-format zstd:chunked flat "$REGISTRY/podmans"
+    reads_the_same_lazily "$REGISTRY/podmans"
+}
+
+check_guide() {
+    local number
+    serve_registry
+    skopeo copy --quiet oci:/tmp/fixtures/oci:python "docker://$REGISTRY/library/python:3-slim"
     mkdir src
     block python 1 >src/guestbook.py
 

@@ -31,6 +31,7 @@ mount --bind -o ro "$(dirname "$0")/../../../examples" "$scratch/examples"
 # shellcheck source=tests/commands/harness/machine.sh
 . "$(dirname "$0")/machine.sh"
 own_machine "$scratch" "$user" /tmp/home
+ip link set lo up
 
 become=()
 if [[ $identity != root ]]; then

@@ -287,7 +287,7 @@ test_a_waiting_read_can_be_interrupted() { # as root user
     serve_app
     export PLYFS_LAZY_TIMEOUT=1h
     plyfs image pull --lazy --cache-size 0 "$APP"
-    plyfs run --image "$APP" -- /bin/cat /bin/busybox /etc/motd >/dev/null
+    mkdir second && plyfs mount --image "$APP" second && cat second/{bin/busybox,etc/motd} >/dev/null
     plyfs mount --image "$APP" --upper upper merged
     echo silence >faults
     exits 124 timeout 0.5 cat merged/a
@@ -302,6 +302,7 @@ test_a_kill_loses_only_what_was_in_flight() { # as user
     serve_app
     plyfs image pull --lazy --cache-size 0 "$APP"
     plyfs mount --image "$APP" merged
+    : >answers
     cmp merged/a one/a
     echo silence >faults
     cmp merged/b one/b &
@@ -420,10 +421,13 @@ test_a_real_image_reads_the_same_lazily() { # as root
     }
     plyfs image import --store maker oci:/tmp/fixtures/oci:python python
     plyfs image push --store maker --lazy python "$HOST/python:estargz"
-    skopeo copy -q --dest-compress-format zstd:chunked --dest-compress-level 1 oci:/tmp/fixtures/oci:python "docker://$HOST/chunked"
-    mkdir whole
+    # An older skopeo drops the padding of GNU tar, and with it the diff ID. A commit has none.
+    mkdir whole && plyfs mount --store maker --image python whole
+    plyfs image import --store maker dir:whole flat && plyfs unmount whole
+    plyfs image export --store maker flat oci:flat
+    skopeo copy -q --dest-compress-format zstd:chunked --dest-compress-level 1 oci:flat "docker://$HOST/chunked"
     for name in python:estargz chunked; do
-        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq .lazy_layers)" 4
+        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq '.layers - .lazy_layers')" 0
         plyfs image pull --store all "$HOST/$name"
         plyfs mount --image "$HOST/$name" merged
         plyfs mount --store all --image "$HOST/$name" whole

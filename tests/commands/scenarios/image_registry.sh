@@ -12,7 +12,6 @@ is_listening() {
 
 # serve [VARIABLE=VALUE...]
 serve() {
-    ip link set lo up
     echo "{version: 0.1, storage: {filesystem: {rootdirectory: $PWD/data}}, http: {addr: '$HOST'}}" \
         >registry.yml
     env "$@" docker-registry serve registry.yml >registry.log 2>&1 &
@@ -113,7 +112,6 @@ test_passwords_and_certificates() { # as root
 
 # skopeo says which are good. openssl plays a registry that has no images.
 test_certificates_are_judged_as_skopeo_does() { # as root
-    ip link set lo up
     # judged SHOWN LISTED [FAULT]
     judged() {
         install -D "$2.cert" "$HOME/.config/containers/certs.d/$HOST/ca.crt"

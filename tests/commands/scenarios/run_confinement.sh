@@ -70,7 +70,6 @@ test_names_are_still_looked_up() { # as root
 test_network_none_leaves_a_loopback() { # as root
     local backend become connect='print IO::Socket::INET->new("127.0.0.1:7001") ? "yes" : "no"'
     local listen='$server = IO::Socket::INET->new(LocalAddr => "127.0.0.1:7001", Listen => 9) or die $!'
-    ip link set lo up
     perl -MIO::Socket::INET -e "$listen; sleep" &
     eventually perl -MIO::Socket::INET -e 'exit !IO::Socket::INET->new("127.0.0.1:7001")'
     give_to_user

@@ -87,7 +87,8 @@ impl State {
                 let start = blob.unclaimed(want.range.clone())?.start;
                 let behind = blob.partial.as_ref()?.arrived.run_before(start);
                 let end = start.saturating_add((behind / 2).clamp(LEAST_WANTED, MOST_AHEAD));
-                blob.unclaimed(start..end.max(want.range.end).min(layer.blob.size))
+                let expected = layer.lazy.first_bytes.min(start.saturating_add(EXPECTED_SLICE));
+                blob.unclaimed(start..end.max(expected).max(want.range.end).min(layer.blob.size))
             })
         })
     }

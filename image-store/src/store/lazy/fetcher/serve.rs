@@ -16,6 +16,8 @@ use crate::oci::Digest;
 use crate::store::lazy::orders::{Order, PATIENCE, Reply, TICK};
 
 const LONGEST_ORDER: u64 = 4096;
+/// Fewer bytes than this do not count as progress.
+const STEP: u64 = 64 << 10;
 
 type Guard<'a> = MutexGuard<'a, State>;
 
@@ -127,7 +129,7 @@ impl Fetcher {
             }
             busy_ticks += u64::from(state.is_finishing);
             let trouble = image.troubles.values().next().map(|trouble| trouble.cause.clone());
-            Ok(Some((image.progress + busy_ticks, trouble)))
+            Ok(Some((image.progress / STEP + busy_ticks, trouble)))
         });
         state
             .images

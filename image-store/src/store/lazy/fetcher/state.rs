@@ -48,6 +48,7 @@ pub(super) struct Image {
     pub(super) troubles: HashMap<Digest, Trouble>,
     /// How often a complete blob had the wrong digest.
     pub(super) mismatches: u32,
+    /// The bytes that have arrived for it.
     pub(super) progress: u64,
 }
 

@@ -18,10 +18,16 @@ use crate::store::lazy::plan::Origin;
 
 /// A registry that says nothing for this long is asked anew.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// So is one that sends less than this in that time, or its range would stay claimed for ever.
+const LEAST_BYTES: u64 = 8 << 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// Of those that a registry asks for.
 const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(300);
+
+fn longest_silence() -> Duration {
+    LONGEST_SILENCE.min(*PATIENCE / 3)
+}
 
 type Connection = Arc<Mutex<Option<Arc<Registry>>>>;
 
@@ -34,8 +40,7 @@ impl Registries {
     }
 
     fn get(&self, origin: &Arc<Origin>) -> io::Result<Arc<Registry>> {
-        let silence = LONGEST_SILENCE.min(*PATIENCE / 3);
-        let connection = self.connection(origin);
+        let (silence, connection) = (longest_silence(), self.connection(origin));
         // Or each thread would wait for a silent registry in turn.
         let mut known = connection
             .try_lock_for(silence)
@@ -85,8 +90,14 @@ impl Fetcher {
         if stream.left != request.range && !self.state.lock().claim_whole(request) {
             return Ok(());
         }
+        let mut mark = (Instant::now(), stream.left.start);
         loop {
             let at = stream.left.start;
+            if at - mark.1 >= LEAST_BYTES {
+                mark = (Instant::now(), at);
+            } else if mark.0.elapsed() > longest_silence() && !stream.left.is_empty() {
+                return Err(io::Error::other("the registry is too slow").into());
+            }
             let Some(piece) = stream.take()? else { return Ok(()) };
             let mut state = self.state.lock();
             state.counters.fetched_bytes += piece.len() as u64;
@@ -98,7 +109,7 @@ impl Fetcher {
             // An answer that always breaks off before the missing bytes is no progress.
             if let Some(image) = state.images.get_mut(&request.manifest).filter(|_| !had) {
                 image.troubles.remove(&key);
-                image.progress += 1;
+                image.progress += piece.len() as u64;
             }
             self.progress.notify_all();
         }
