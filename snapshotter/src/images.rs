@@ -13,7 +13,6 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use plyfs_image_store::{Image, Store, Transfer};
 
-use crate::pending::Pending;
 use crate::record::{Remote, Usage};
 use crate::turns::{Turn, Turns};
 
@@ -121,7 +120,7 @@ impl Images {
 
     /// Waits until those layers have arrived, and have proved to be what their image claims.
     pub(crate) fn verify(&self, part: &Remote) -> Result<()> {
-        if crate::pending::is_lazy(&self.open(&self.turns.take(&part.reference), part)?) {
+        if self.open(&self.turns.take(&part.reference), part)?.is_lazy {
             self.store.finish(&name_of(part)).with_context(|| {
                 format!("no layer can go on those of {:?} until they are verified", part.reference)
             })?;

@@ -17,8 +17,6 @@ mod listen;
 mod lower;
 mod metrics;
 mod mounts;
-mod pending;
-use pending::Pending;
 mod record;
 mod snapshots;
 mod turns;
@@ -73,7 +71,10 @@ pub fn run(Settings { socket, store, registries, cache_limit, metrics }: Setting
     });
     let metrics = metrics.transpose()?;
     let listener = bind(&socket).with_context(|| format!("cannot listen on {socket:?}"))?;
-    store.set_cache_limit(cache_limit)?;
+    // This also resumes fetching after a reboot. On a full disk, containerd needs us to make room.
+    if let Err(error) = store.set_cache_limit(cache_limit) {
+        tracing::error!("the cache keeps its earlier limit: {error}");
+    }
     // Found now, so that after an upgrade it names the new program and not a deleted one.
     let program = env::current_exe().context("cannot find this program")?;
     let images = Images::new(store, registries);

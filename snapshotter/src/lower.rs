@@ -28,7 +28,7 @@ pub(crate) fn mount(
     image: &Image,
     folder: &Folder,
 ) -> Result<PathBuf> {
-    let place = folder.0.join(if crate::pending::is_lazy(image) { LAZY } else { WHOLE });
+    let place = folder.0.join(if image.is_lazy { LAZY } else { WHOLE });
     if is_mounted(&place)? {
         match rustix::fs::statfs(&place) {
             Err(Errno::NOTCONN | Errno::CONNABORTED) => {
@@ -39,7 +39,7 @@ pub(crate) fn mount(
         }
     }
     fs::create_dir_all(&place)?;
-    if !crate::pending::is_lazy(image) && is_real_root() {
+    if !image.is_lazy && is_real_root() {
         match plyfs_kernel_overlay::mount_image(&Store::with_whole_index(&image.files)?, &place) {
             Ok(()) => return Ok(place),
             Err(error) => {

@@ -8,7 +8,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tonic::Code;
 
-use crate::pending::Pending;
 use crate::record::Kind;
 use crate::snapshots::Snapshots;
 

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::image::RegistryArgs;
-use crate::amount::amount;
+use super::image::{Limit, RegistryArgs, cache_limit};
 
 #[derive(Args)]
 pub(crate) struct SnapshotterArgs {
@@ -17,9 +16,9 @@ pub(crate) struct SnapshotterArgs {
     /// Where snapshots and images are kept [default: $PLYFS_STORE, or plyfs in your data folder]
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
-    /// The most data of lazy layers to keep, such as 20G [default: no limit]
-    #[arg(long, value_name = "SIZE", value_parser = amount)]
-    cache_limit: Option<u64>,
+    /// Keep lazily pulled images within this space; 0 fetches only what is read
+    #[arg(long, value_name = "SIZE", value_parser = cache_limit, default_value = "none")]
+    cache_size: Limit,
     /// Serve Prometheus metrics at http://HOST:PORT/metrics [default: off]
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     metrics: Option<SocketAddr>,
@@ -51,7 +50,8 @@ pub(crate) fn snapshotter(args: SnapshotterArgs) -> Result<()> {
     use anyhow::Context;
     use plyfs_snapshotter::{Registries, Settings};
 
-    let SnapshotterArgs { socket, store, cache_limit, metrics, lazy_from, registry } = args;
+    let SnapshotterArgs { socket, store, cache_size, metrics, lazy_from, registry } = args;
+    let Limit(cache_limit) = cache_size;
     let auth_file = registry.authfile.map(|file| {
         std::fs::File::open(&file)
             .and_then(|_| std::path::absolute(&file))

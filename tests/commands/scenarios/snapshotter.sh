@@ -12,7 +12,8 @@ runnable_images() {
     { printf '%s\n' "${programs[@]}" && ldd "${programs[@]}" | grep -o '\s/[^ ]*'; } |
         sort -u | xargs cp --parents --dereference --target-directory programs
     tar --create --file programs.tar --directory programs .
-    layer a etc/kept=a etc/gone=a opaque/old=a "big=$(seq 200000)"
+    layer a etc/kept=a etc/gone=a opaque/old=a big=
+    head -c 4M /dev/urandom >a.d/big && tar --create --file a.tar --directory a.d --sort name .
     layer b etc/.wh.gone= opaque/.wh..wh..opq= opaque/new=b
     image oci base programs.tar
     image oci app programs.tar a.tar b.tar
@@ -69,7 +70,7 @@ test_containers_do_not_notice_a_restart() { # as root
     before=$(ctr snapshots list && ctr snapshots info steady && ctr snapshots mounts /mnt steady)
     for signal in TERM KILL; do
         stop_snapshotter "$signal"
-        nsenter --all --target "$(ctr tasks list | awk 'NR == 2 { print $2 }')" /bin/sh -c "echo $signal >>/etc/kept"
+        inside steady "echo $signal >>/etc/kept"
         start_snapshotter && eventually is_connected
         same "$(ctr snapshots list && ctr snapshots info steady && ctr snapshots mounts /mnt steady)" "$before"
     done
@@ -107,7 +108,6 @@ END
 }
 
 test_the_socket_is_private_and_nothing_else_listens() { # as root
-    ip link set lo up
     umask 0
     mkdir -m 777 /run/plyfs-snapshotter
     start_snapshotter
@@ -117,7 +117,7 @@ test_the_socket_is_private_and_nothing_else_listens() { # as root
     stop_snapshotter TERM
     [[ ! -e $SOCKET ]]
 
-    start_snapshotter --metrics 127.0.0.1:9334 --cache-limit '1.5 GiB'
+    start_snapshotter --metrics 127.0.0.1:9334 --cache-size '1.5 GiB'
     call "$SOCKET" Prepare 2=a && call "$SOCKET" Stat 2=b
     same "$(metric 'snapshots{kind="active"}') $(metric 'calls_total{method="Stat",code="NotFound"}')" '1 1'
     same "$(metric cache_limit_bytes) $(metric fetched_bytes_total)" "$((3 << 29)) 0"
@@ -178,6 +178,7 @@ test_a_full_disk_loses_no_snapshot() { # as root
     exits 1 cp /dev/zero store/snapshots/1/fs/all
     same "$(call "$SOCKET" Prepare 2=b) $(call "$SOCKET" Commit 2=layer 3=a)" '2 2'
     contains "$(<snapshotter.log)" 'No space left'
+    stop_snapshotter KILL && start_snapshotter
     same "$(call "$SOCKET" Stat 2=b) $(call "$SOCKET" Stat 2=layer) $(call "$SOCKET" Mounts 2=a)" '5 5 0'
     same "$(call "$SOCKET" Remove 2=a) $(call "$SOCKET" Cleanup)" '0 0'
     has_no_snapshots
