@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use anyhow::Context;
 
 use crate::error::Result;
-use crate::folder::Folder;
 use crate::lower;
 use crate::record::{Kind, Remote};
 use crate::snapshots::Snapshots;
@@ -31,12 +30,12 @@ impl Snapshots {
         outcome
     }
 
-    /// Unmounts the stored `part` if nothing stands on it, and removes it if no snapshot is left of
+    /// Ends the server of the stored `part` if nothing stands on it, and removes it if no snapshot is left of
     /// it. Returns whether it was removed.
     fn release(&self, part: &Remote) -> Result<bool> {
         // Whoever has the turn is about to use the image.
         let Some(turn) = self.images.turns.try_take(&part.reference) else { return Ok(false) };
-        let (mut needed, mut idle) = (BTreeSet::new(), Vec::<Folder>::new());
+        let (mut needed, mut idle) = (BTreeSet::new(), Vec::new());
         let catalog = self.catalog.lock();
         let mut in_use = BTreeSet::new();
         for record in catalog.all().filter(|record| record.kind != Kind::Committed) {
@@ -51,7 +50,7 @@ impl Snapshots {
             }
         }
         drop(catalog);
-        idle.iter().try_for_each(lower::release)?;
+        idle.iter().try_for_each(lower::release_lazy)?;
         Ok(self.images.remove_unless(&turn, part, &needed)?)
     }
 }

@@ -56,16 +56,25 @@ pub(crate) fn mount(
     Ok(place)
 }
 
-/// Unmounts the image in `folder`, and waits for its server, which would keep it from being pruned.
+/// Unmounts the image in `folder`.
 pub(crate) fn release(folder: &Folder) -> Result<()> {
-    for place in [LAZY, WHOLE].map(|name| folder.0.join(name)) {
-        if is_mounted(&place)? {
-            if let Err(error) = plyfs_server::unmount(&place, Unwritten::Leave) {
-                // It is the kernel's mount, or a busy one.
-                tracing::debug!("{error:#}");
-            }
-            detach_below(&place)?;
-        }
+    release_lazy(folder).and_then(|()| unmount(&folder.0.join(WHOLE)))
+}
+
+/// Ends the server of an image that was still arriving, so that the cache's limit can evict it. A
+/// whole image stays mounted, with its caches warm for the next container.
+pub(crate) fn release_lazy(folder: &Folder) -> Result<()> {
+    unmount(&folder.0.join(LAZY))
+}
+
+/// Waits for its server too, which would keep the image from being pruned.
+fn unmount(place: &Path) -> Result<()> {
+    if is_mounted(place)?
+        && let Err(error) = plyfs_server::unmount(place, Unwritten::Leave)
+    {
+        // It is the kernel's mount, or a busy one.
+        tracing::debug!("{error:#}");
+        detach_below(place)?;
     }
     Ok(())
 }

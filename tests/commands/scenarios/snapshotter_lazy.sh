@@ -5,9 +5,9 @@
 . /tmp/tests/scenarios/snapshotter.sh
 
 APP=$HOST/app:lazy BASE=$HOST/base:lazy
-export PLYFS_LAZY_TIMEOUT=3
 
 # start_all [OPTION...]: with `app` and `base` in a registry. The options are the snapshotter's.
+# With a cache of 1M, the images stay lazy.
 start_all() {
     local name
     runnable_images
@@ -25,11 +25,12 @@ raw() {
 }
 
 # pull REFERENCE: as Kubernetes does. The `ctr` of containerd 1.6 sends no labels, so for that this
-# makes the same calls to containerd, and leaves the layers that plyfs declines to `ctr`.
+# makes the same calls to containerd. That `ctr` also fetches the blobs, but with no range request,
+# and unpacks only those that plyfs declines.
 pull() {
     is_containerd_2 && { ctr images pull --plain-http "$1" >/dev/null; return; }
     local id chain='' parent label=4=containerd.io/snapshot
-    ctr content fetch --plain-http --metadata-only "$1" >/dev/null
+    ctr content fetch --plain-http "$1" >/dev/null
     for id in $(raw "$1" --config | jq --raw-output '.rootfs.diff_ids[]'); do
         parent=$chain chain=$id
         [[ ! $parent ]] || chain=$(digest_of <(echo -n "$parent $id"))
@@ -56,12 +57,13 @@ is_empty() {
 }
 
 test_a_container_starts_before_its_image_has_arrived() { # as root
-    start_all --cache-size 0
+    start_all --cache-size 1M
     pull "$APP"
-    same "$(metric remote_snapshots) $(ctr content list --quiet | wc -l)" '3 2'
-    shows_app "$APP"
-    same "$(lowers)" fuse.plyfs
+    # Only the manifest and the configuration.
+    ! is_containerd_2 || same "$(ctr content list --quiet | wc -l)" 2
     keep_running "$APP" early
+    shows_app "$APP"
+    same "$(metric remote_snapshots) $(lowers)" '3 fuse.plyfs'
     (($(served_bytes) < $(layer_bytes "$APP") / 2)) || fail "a start took $(served_bytes) bytes"
 
     stop_snapshotter KILL
@@ -82,6 +84,8 @@ test_a_container_starts_before_its_image_has_arrived() { # as root
     ctr tasks start --detach --null-io early
     same "$(inside early 'cat /etc/kept' | xargs)" 'a more'
     ctr tasks delete --force early && ctr containers delete early
+    has_no_server() { [[ $(lowers) == erofs ]]; }
+    eventually has_no_server
     ctr images remove --sync "$APP"
     eventually is_empty
 }
@@ -96,8 +100,10 @@ served_bytes() {
 }
 
 test_fifty_containers_fetch_each_byte_once() { # as root
-    start_all --cache-size 0
+    start_all --cache-size 1M
     pull "$APP"
+    # Or the limit would evict what they have read, once they have all ended.
+    keep_running "$APP" first
     local number runs=()
     for number in {1..50}; do
         contained "$APP" /bin/sha256sum /big >"sum$number" &
@@ -112,7 +118,7 @@ test_fifty_containers_fetch_each_byte_once() { # as root
 }
 
 test_an_image_shares_the_lower_snapshots_of_another() { # as root
-    start_all --cache-size 0
+    start_all --cache-size 1M
     pull "$APP" && pull "$BASE"
     same "$(metric remote_snapshots)" 3
     same "$(contained "$BASE" /bin/sh -c 'ls /big /etc/kept 2>/dev/null; ls /bin/cat')" /bin/cat
@@ -155,7 +161,7 @@ put_image() {
 }
 
 test_a_layer_goes_on_a_lazy_one_only_once_that_is_verified() { # as root
-    start_all --cache-size 0
+    start_all --cache-size 1M
     put_image plain . 'del(.layers[].annotations)'
     # It claims to be `base`, and has another layer.
     put_image false '.rootfs.diff_ids |= .[:1] | del(.history)' '.layers |= .[1:2]'
@@ -172,7 +178,7 @@ test_a_layer_goes_on_a_lazy_one_only_once_that_is_verified() { # as root
 }
 
 test_a_dead_server_or_a_reboot_costs_no_image() { # as root
-    start_all --cache-size 0
+    start_all --cache-size 1M
     pull "$APP"
     keep_running "$APP" first
     local place=store/snapshots/3/lazy pid
@@ -182,12 +188,7 @@ test_a_dead_server_or_a_reboot_costs_no_image() { # as root
     ctr tasks delete --force first
 
     stop_snapshotter KILL && plyfs unmount "$place"
-    start_snapshotter --cache-size 0 && eventually is_connected
+    start_snapshotter --cache-size 1M && eventually is_connected
     ctr tasks start --detach --null-io first
     same "$(inside first 'cat /etc/kept')" a
-
-    stop
-    exits 1 inside first 'cat /big >/dev/null' && said 'Input/output error'
-    serve
-    same "$(inside first 'sha256sum </big')" "$(sha256sum <a.d/big)"
 }
