@@ -126,6 +126,14 @@ impl Fetcher {
         let (staging, whole) = (store.stage(NAME)?, store.original_path(blob.digest));
         let path: PathBuf =
             if exists(&whole)? { whole.clone() } else { store.lazy_path(lazy.key, PARTIAL) };
+        if path != whole {
+            // Or damage that has made it longer would never be put right.
+            File::options()
+                .write(true)
+                .open(&path)
+                .and_then(|it| it.set_len(blob.size))
+                .at(&path)?;
+        }
         let open = || File::open(&path).at(&path);
         let staged = match ingest_blob(&staging, blob, open()?, *diff_id) {
             Ok(staged) => staged,
