@@ -80,11 +80,12 @@ impl Portable {
             Open { flags } | OpenDir { flags } => {
                 rights.access(&file()?, wanted_by_open(*flags))?
             }
-            Create { .. } | Mkdir { .. } | Mknod { .. } | Symlink { .. } => {
-                rights.access(&file()?, WRITE | EXECUTE)?
-            }
-            Link { file: linked, .. } => {
-                rights.access(&file()?, WRITE | EXECUTE)?;
+            Create { name, .. }
+            | Mkdir { name, .. }
+            | Mknod { name, .. }
+            | Symlink { name, .. } => self.occupy(&rights, id, name)?,
+            Link { file: linked, name } => {
+                self.occupy(&rights, id, name)?;
                 pins.push(self.retention.pin(*linked)?);
             }
             Unlink(name) | Rmdir(name) => drop(self.vacate(&rights, id, name, &mut pins)?),
@@ -111,6 +112,18 @@ impl Portable {
             _ => {}
         }
         Ok(pins)
+    }
+
+    /// Checks that `name` may be given out. NFS asks without looking, and `mkdir -p` must hear that
+    /// a name exists also where it may not write.
+    fn occupy(&self, rights: &Rights<'_>, parent: NodeId, name: &OsStr) -> Result<()> {
+        let dir = self.overlay.metadata(parent)?;
+        rights.access(&dir, EXECUTE)?;
+        if let Some(found) = self.overlay.lookup(parent, name)? {
+            self.overlay.forget(found.id, 1);
+            return Err(Errno::EXIST.into());
+        }
+        Ok(rights.access(&dir, WRITE)?)
     }
 
     /// Checks that `name` may be freed, and holds what has it, so that its fate is noticed.
