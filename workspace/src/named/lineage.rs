@@ -4,15 +4,14 @@
 //! other must start from that shared state, and not from the real file that both began with. So each
 //! apply leaves a note of the states that it stems from.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{Action, Step};
-use super::store::{Workspace, names_in, owner_of, sync_folder};
+use super::store::{Workspace, names_in, owner_of, save};
 use crate::Selection;
 
 /// A state that another stems from.
@@ -85,10 +84,7 @@ pub(super) fn leave_note(
     // Relatives have their first step in common.
     let path = workspace.store.notes().join(format!("{}-{id}", owner_of(&first.id)));
     let note = Note { paths: paths.clone(), ancestors: ancestors(steps) };
-    let mut file = File::create(&path)?;
-    file.write_all(&serde_json::to_vec(&note)?).and_then(|()| file.sync_all())?;
-    fs::rename(&path, path.with_extension("json"))?;
-    Ok(sync_folder(&workspace.store.notes())?)
+    save(&note, &path, &path.with_extension("json"))
 }
 
 fn ancestors(mut steps: &[Step]) -> Vec<Ancestor> {

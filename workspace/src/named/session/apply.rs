@@ -4,8 +4,8 @@
 //! first, so that whoever opens the workspace after a crash finishes the apply.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +18,7 @@ use super::layers::sync;
 use crate::named::journal::{self, Action, Layer, Step, Summary};
 use crate::named::lineage::leave_note;
 use crate::named::protocol::{Answer, Applied, Conflicts};
-use crate::named::store::sync_folder;
+use crate::named::store::{save, sync_folder};
 use crate::partial::{draft_in, is_half_applied};
 use crate::{Held, Selection, Text};
 
@@ -138,10 +138,7 @@ impl Session {
         let (summary, merged) =
             (Summary::of(&drafts.list()?), merged.iter().map(Text::new).collect());
         let intent = Intent { paths, reverse, summary, merged, time: journal::now() };
-        let mut file = File::create(home.join("new"))?;
-        file.write_all(&serde_json::to_vec(&intent)?).and_then(|()| file.sync_all())?;
-        fs::rename(home.join("new"), self.workspace.path(INTENT))?;
-        Ok(sync_folder(&home).map(|()| intent)?)
+        save(&intent, &home.join("new"), &self.workspace.path(INTENT)).map(|()| intent)
     }
 
     /// The real files have the changes, so the workspace lets go of them.
