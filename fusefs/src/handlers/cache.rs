@@ -128,8 +128,9 @@ impl Handlers {
     }
 
     /// For a file that Linux creates and opens with `flags`. `uncached` says why some bypass the cache.
-    pub(super) fn flags_for_creator(&self, flags: u32) -> u32 {
-        let is_uncached = flags & O_ACCMODE == O_WRONLY && !self.writeback;
+    pub(super) fn flags_for_creator(&self, thread: u32, flags: u32) -> u32 {
+        let is_uncached =
+            flags & O_ACCMODE == O_WRONLY && !self.writeback && self.creator.is_unpacking(thread);
         FOPEN_KEEP_CACHE | if is_uncached { FOPEN_DIRECT_IO } else { 0 }
     }
 

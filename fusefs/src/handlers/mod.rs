@@ -25,7 +25,7 @@ use attributes::CapabilityRemoval;
 pub(crate) use cache::POSIX_ACL;
 pub use cache::{Cache, KernelCache};
 use failures::Failures;
-use uncached::UncachedWrites;
+use uncached::{Creator, UncachedWrites};
 
 /// Whom the handlers serve.
 pub enum Client {
@@ -48,6 +48,7 @@ pub struct Handlers {
     requests: Requests,
     failures: Failures,
     capability_removal: CapabilityRemoval,
+    creator: Creator,
     uncached_writes: UncachedWrites,
 }
 
@@ -63,6 +64,7 @@ impl Handlers {
             requests: Requests::default(),
             failures: Failures::default(),
             capability_removal: CapabilityRemoval::default(),
+            creator: Creator::default(),
             uncached_writes: UncachedWrites::default(),
         }
     }

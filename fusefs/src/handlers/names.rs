@@ -71,7 +71,7 @@ impl Handlers {
         match self.client {
             Client::Linux(_) => {
                 let entry = self.make_to_open(request, name, &file)?;
-                Ok(Reply::Created(entry, self.flags_for_creator(flags)))
+                Ok(Reply::Created(entry, self.flags_for_creator(request.thread, flags)))
             }
             _ if self.client.declines(Kind::Open) => Err(Errno::NOSYS.into()),
             _ => self.created(self.make(request, name, &file)?),

@@ -1,16 +1,34 @@
 //! Writes that bypass the kernel's cache.
 //!
-//! Whoever creates a file only to write it gets a descriptor that sends each `write` whole, and
-//! leaves no second copy in memory. Others may still read or map that file, and the kernel does not
-//! keep their pages in step with such a write. So those pages are dropped before it is answered. One
-//! that was changed meanwhile is sent back first, and its old bytes must not undo the write.
+//! Whoever creates file after file only to write them, as `tar` does, gets descriptors that send each
+//! `write` whole, and leave no second copy in memory. A single file is more likely to be read back.
+//!
+//! Others may still read or map such a file, and the kernel does not keep their pages in step with
+//! the write. So those pages are dropped before it is answered. One that was changed meanwhile is
+//! sent back first, and its old bytes must not undo the write.
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use plyfs_overlay::NodeId;
+
+/// So many files in a row are cached, before their creator is taken to be unpacking.
+const CACHED_FILES: u32 = 8;
+
+/// The thread that created the last file, and how many it has created in a row.
+#[derive(Default)]
+pub(super) struct Creator(Mutex<(u32, u32)>);
+
+impl Creator {
+    /// Counts a file that `thread` has created to write, and returns whether it bypasses the cache.
+    pub(super) fn is_unpacking(&self, thread: u32) -> bool {
+        let mut last = self.0.lock();
+        *last = (thread, if last.0 == thread { last.1.saturating_add(1) } else { 1 });
+        last.1 > CACHED_FILES
+    }
+}
 
 /// The bytes that are being written past the cache.
 #[derive(Default)]

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A file's creator writes past the kernel's cache. Others must not be able to tell.
+# Whoever creates many files writes past the kernel's cache. Others must not be able to tell.
 
 plyfs mount --backend fuse --lower base --upper upper merged
 
@@ -9,8 +9,25 @@ trace() {
     eventually grep -q attached attached
 }
 
+# create FILE: opens it as descriptor 3, after enough other files.
+create() {
+    local other
+    for other in {1..8}; do : >"$1.$other"; done
+    exec 3>"$1"
+}
+
+test_a_single_file_is_read_back_from_the_cache_and_one_of_many_is_not() { # as root user
+    head -c 1M /dev/urandom >merged/single
+    cmp merged/single upper/single
+    same "$(status_of merged '.requests.read // 0')" 0
+    create merged/file
+    head -c 1M /dev/urandom >&3
+    cmp merged/file upper/file
+    (($(status_of merged .requests.read) > 0)) || fail 'it was cached'
+}
+
 test_a_reader_sees_each_write() { # as root user
-    exec 3>merged/log
+    create merged/log
     for line in {1..20}; do
         echo "$line" >&3
         same "$(<merged/log)" "$(seq "$line")"
@@ -18,7 +35,7 @@ test_a_reader_sees_each_write() { # as root user
 }
 
 test_a_mapping_and_a_write_to_one_page_both_arrive() { # as root
-    exec 3>merged/file
+    create merged/file
     printf ........ >&3
     # The page is read and changed after the kernel has sent the write, and before the server makes it.
     trace -e pwrite64 -e inject=pwrite64:delay_enter=500ms
@@ -33,7 +50,7 @@ pages[5:] = b"map"; writer.join(); assert pages[:] == b"writemap", pages[:]; pag
 test_a_write_costs_the_same_privileges_as_on_a_plain_file() { # as root userns user
     local file
     for file in plain merged/file; do
-        exec 3>"$file"
+        create "$file"
         chmod 6755 "$file"
         [[ $IDENTITY == user ]] || setcap cap_net_raw=p "$file"
         echo data >&3
@@ -45,6 +62,8 @@ test_a_write_costs_the_same_privileges_as_on_a_plain_file() { # as root userns u
 
 test_a_synchronous_write_is_synced() { # as root
     trace -e fsync,fdatasync
-    dd if=/dev/zero of=merged/file bs=1 count=5 oflag=dsync status=none
+    python3 -c 'import os
+for name in range(9): file = os.open(f"merged/{name}", os.O_WRONLY | os.O_CREAT | os.O_DSYNC)
+for _ in range(5): os.write(file, b"0")'
     same "$(grep -c 'fdatasync(' trace)" 5
 }
