@@ -15,7 +15,7 @@ use crate::Channel;
 /// A shared view whose overlay is yet to be opened.
 pub struct Unserved {
     mountpoint: PathBuf,
-    /// The namespaces, and then the FUSE connection.
+    /// The namespaces, the mount's root, and the FUSE connection.
     descriptors: Vec<OwnedFd>,
 }
 
@@ -24,6 +24,7 @@ pub struct SharedView {
     mountpoint: PathBuf,
     namespaces: Vec<OwnedFd>,
     barrier: Box<dyn Fn() + Send + Sync>,
+    restat: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Unserved {
@@ -55,8 +56,13 @@ impl Unserved {
         };
         let mount = mount.map_err(|error| anyhow!("{}", error.to_string().trim_end()))?;
         let barrier = Box::new(mount.cache_barrier());
+        let restat: Box<dyn Fn() + Send + Sync> = match namespaces.pop() {
+            #[cfg(target_os = "linux")]
+            Some(root) => Box::new(mount.restat(root)),
+            _ => Box::new(|| {}),
+        };
         thread::Builder::new().name("serve".into()).spawn(move || ended(mount.serve()))?;
-        Ok(SharedView { mountpoint, namespaces, barrier })
+        Ok(SharedView { mountpoint, namespaces, barrier, restat })
     }
 }
 
@@ -74,6 +80,11 @@ impl SharedView {
     /// Waits until programs see all that the overlay has reported as changed.
     pub fn wait_until_fresh(&self) {
         (self.barrier)();
+    }
+
+    /// Starts to fetch what the next command would have to ask for again.
+    pub fn warm_up(&self) {
+        (self.restat)();
     }
 
     /// For a process that is about to end, and with it any namespaces.

@@ -109,6 +109,17 @@ impl Mount {
         move || invalidations.wait_until_told()
     }
 
+    /// Gives a function to call between two commands. It has the kernel fetch, in the background and
+    /// through the mount's `root`, the attributes that it has dropped since the last call.
+    #[cfg(target_os = "linux")]
+    pub fn restat(&self, root: std::os::fd::OwnedFd) -> impl Fn() + Send + Sync + use<> {
+        let restat = match &self.session {
+            Life::Waiting(_, workers, _) => Some(workers.restat.connect(root)),
+            Life::Running(_) => None,
+        };
+        move || restat.iter().for_each(|restat| restat.start())
+    }
+
     /// Answers requests on several threads until the filesystem is unmounted.
     pub fn serve(self) -> io::Result<()> {
         match self.session {

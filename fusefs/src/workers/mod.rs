@@ -9,6 +9,7 @@ mod next_files;
 mod push;
 mod readahead;
 mod reply;
+mod restat;
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
@@ -26,6 +27,7 @@ use crate::protocol::{Kind, Reply, Request};
 use lister::Lister;
 use readahead::ReadAhead;
 use reply::Replier;
+use restat::Restat;
 
 /// How many requests can be slow at once before the rest must wait.
 pub(crate) const WORKERS: usize = 16;
@@ -48,6 +50,7 @@ pub(crate) struct Workers {
     replier: Replier,
     readahead: ReadAhead,
     lister: Option<Arc<Lister>>,
+    pub(crate) restat: Arc<Restat>,
     pool: Mutex<Pool>,
     parked: Condvar,
     supervisor: Condvar,
@@ -120,6 +123,7 @@ impl Workers {
             device,
             replier: Replier::new(),
             lister: shown_at.map(|mountpoint| Lister::new(overlay.clone(), mountpoint.into())),
+            restat: Restat::new(overlay.clone()),
             readahead: ReadAhead::new(overlay)?,
             pool,
             parked,
@@ -147,6 +151,7 @@ impl Workers {
         is_first_read: bool,
         reply: Option<&mut Reply>,
     ) -> io::Result<()> {
+        self.restat.note(request);
         match request.kind {
             Kind::GetAttr => {}
             Kind::SetAttr => self.end_push(request.node),

@@ -4,9 +4,9 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use plyfs_host::{Access, Handle, Object, Rename};
+use plyfs_host::{Access, At, Handle, Object, Rename};
 use plyfs_layer_index::stored_stat::StoredStat;
-use plyfs_layer_index::{Error, Result};
+use plyfs_layer_index::{Error, Metadata, Result};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
@@ -26,11 +26,19 @@ impl Pause<'_> {
     pub fn seal(&mut self, sealed: &[PathBuf]) -> Result<LayerSize> {
         let home = sealed.first().ok_or(Errno::INVAL)?;
         let (root, work) = (make_folder(&upper_in(home))?, make_folder(&work_in(home))?);
+        let mut size = LayerSize::default();
+        visit_layer(&root, |_, _, file| {
+            size.add(file);
+            Ok(())
+        })?;
         self.alone(|writer, reports| {
             let (tree, upper) = (writer.tree, writer.upper);
             // A file that is open without a name may have one that nobody has looked up.
             tree.hold_upper_files(reports)?;
-            make_readable(upper)?;
+            upper.walk("seal", |at, _, real| {
+                size.add(real);
+                make_readable(upper, at, real)
+            })?;
             if work.metadata_of(RECORDS_FILE.as_ref())?.is_none() {
                 copy_markers(upper, &root)?;
             }
@@ -51,11 +59,6 @@ impl Pause<'_> {
                 .try_for_each(|dir| sys::restore_times(dir, &before))?;
             tree.restack(&uppers(sealed), reports)?;
             writer.recorder.begin_next_log(upper)
-        })?;
-        let mut size = LayerSize::default();
-        visit_layer(&root, |_, _, file| {
-            size.add(file);
-            Ok(())
         })?;
         Ok(size)
     }
@@ -79,18 +82,15 @@ fn make_folder(path: &Path) -> Result<Handle> {
     Ok(Handle::open_root(path)?)
 }
 
-/// Stores each mode that would keep the server from reading a file.
-fn make_readable(upper: &Upper) -> Result<()> {
-    if !upper.rules().stored_owners {
+/// Stores a mode that would keep the server from reading the file.
+fn make_readable(upper: &Upper, (dir, name): At<'_>, real: &Metadata) -> Result<()> {
+    let Some(mode) = readable_mode(real).filter(|_| upper.rules().stored_owners) else {
         return Ok(());
-    }
-    upper.walk("seal", |(dir, name), _, real| {
-        let Some(mode) = readable_mode(real) else { return Ok(()) };
-        let (file, mut shown) = (upper.open(dir, name, real.kind, Access::Inspect)?, *real);
-        upper.markers(Object::Open(&file), &mut shown)?;
-        upper.store(&file, &StoredStat::of(&shown))?;
-        upper.set_permissions(&file, mode)
-    })
+    };
+    let (file, mut shown) = (upper.open(dir, name, real.kind, Access::Inspect)?, *real);
+    upper.markers(Object::Open(&file), &mut shown)?;
+    upper.store(&file, &StoredStat::of(&shown))?;
+    upper.set_permissions(&file, mode)
 }
 
 /// Among them is what ties the layer to its records.

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use plyfs_overlay::{Config, Overlay};
+use rustix::fs::{Mode, OFlags};
 use rustix::thread::move_into_link_name_space;
 
 use super::plan::{self, Part, Source};
@@ -17,7 +18,7 @@ use crate::supervisor::Child;
 use crate::{Backend, Entrance, Failure, Identity, Sandbox, View, enter_namespace, sys};
 
 /// Mounts, and adapts `config` to that. Returns the namespaces, in the order in which to enter
-/// them, and last the FUSE connection. It is `None` where namespaces are refused.
+/// them, then the mount's root, and last the FUSE connection. It is `None` where namespaces are refused.
 pub(crate) fn connect_shared(
     config: &mut Config,
     mountpoint: &Path,
@@ -28,7 +29,9 @@ pub(crate) fn connect_shared(
             return Ok(server.send(&Report::NoNamespace(format!("{refusal:#}")))?);
         }
         let open = |name| Ok(File::open(format!("/proc/self/ns/{name}"))?.into());
-        let made = names.iter().map(open).chain([plyfs_fusefs::connect(config, mountpoint)]);
+        let connection = plyfs_fusefs::connect(config, mountpoint);
+        let root = rustix::fs::open(mountpoint, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let made = names.iter().map(open).chain([root.map_err(Into::into), connection]);
         match made.collect::<std::io::Result<Vec<_>>>() {
             Ok(made) => {
                 server.send(&Report::Ready).and_then(|()| server.send_descriptors(&made))?

@@ -5,6 +5,8 @@
 
 # shellcheck source=tests/commands/harness/session.sh
 . /tmp/tests/harness/session.sh
+# shellcheck source=tests/commands/harness/workspaces.sh
+. /tmp/tests/harness/workspaces.sh
 
 # Other tests run beside these, so the server is told how many threads want to run.
 pretend_runnable() {
@@ -66,6 +68,38 @@ test_a_server_that_is_killed_while_it_lists_leaves_nothing_hanging() { # as root
         wait "$run_pid" || true
         eventually test ! -e "/proc/$server"
     done
+}
+
+has_no_thread() {
+    ! grep -qx "$2" "/proc/$1"/task/*/comm
+}
+
+# How often a workspace's server answers a command that looks at 200 files which the last one read.
+answers_after_reading() {
+    local server
+    files 1 200
+    cd base || exit
+    step warm 'ls -r tree/100/* | xargs cat'
+    server=$(server_of warm)
+    # The thread starts just after the step has ended.
+    step warm true
+    eventually has_no_thread "$server" restat
+    strace -f -p "$server" -o ../trace -e writev 2>../attached &
+    eventually grep -q attached ../attached
+    step warm 'ls -l tree/100'
+    answers=$(grep -c 'writev(' ../trace)
+}
+
+test_a_workspace_fetches_what_reading_has_made_the_kernel_drop() { # as root userns
+    pretend_runnable 1
+    answers_after_reading
+    at_most answers "$answers" 30
+}
+
+test_a_workspace_fetches_nothing_on_a_busy_machine() { # as root
+    pretend_runnable 1000
+    answers_after_reading
+    ((answers >= 200)) || fail "only $answers files were left to fetch"
 }
 
 mount_tree() {

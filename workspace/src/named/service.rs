@@ -213,6 +213,8 @@ impl Service {
         let last =
             told.and_then(|()| Ok(self.view.admit(client).and_then(|()| client.receive())?));
         let exit = if let Ok(Some(Request::End(exit))) = last { exit } else { Exit::Unknown };
-        self.answer(client, |session| session.end(id, exit).map(Answer::Ended))
+        let told = self.answer(client, |session| session.end(id, exit).map(Answer::Ended));
+        self.view.warm_up();
+        told
     }
 }

@@ -3,6 +3,8 @@
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
+use std::panic::resume_unwind;
+use std::thread;
 
 use anyhow::{Context, Result};
 use plyfs_overlay::Pause;
@@ -128,15 +130,19 @@ impl Session {
         let size = pause.seal(&[vec![home.clone()], self.homes(&beneath)].concat())?;
         let layer = Layer { name, entries: size.entries, bytes: size.bytes };
         (step.layers, step.serial) = ([vec![layer], beneath].concat(), step.serial + 1);
-        let listed = self.between(&step.layers[1..], &step.layers).and_then(|set| {
-            set.keep_originals()?;
-            Ok(self.show(set, &Review::default())?.changes)
-        });
+        let set = self.between(&step.layers[1..], &step.layers);
+        let set = set.and_then(|set| Ok(set.keep_originals().map(|()| set)?));
+        // The one waits for the disk, and the other for a core.
+        let (synced, listed) = thread::scope(|scope| {
+            let syncing = thread::Builder::new().spawn_scoped(scope, || sync(&home, size))?;
+            let listed = set.and_then(|set| Ok(self.show(set, &Review::default())?.changes));
+            anyhow::Ok((syncing.join().unwrap_or_else(|panic| resume_unwind(panic)), listed))
+        })?;
         match &listed {
             Ok(changes) => step.summary = Some(Summary::of(changes)),
             Err(error) => self.notes.push(format!("cannot list the changes: {error:#}")),
         }
-        sync(&home, size)?;
+        synced?;
         self.config.upper.iter().chain(&self.config.work).try_for_each(|it| sync_folder(it))?;
         Ok(listed.unwrap_or_default())
     }
