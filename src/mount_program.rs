@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::error::ContextKind;
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, Subcommand};
 use plyfs_overlay::{Config, ConfigError};
 use plyfs_server::{Backend, Place};
 
 use crate::args::OPTIONS_HELP;
-use crate::cli::Cli;
+use crate::cli::{Cli, Command};
 use crate::log;
 use crate::output::{self, Format};
 
@@ -57,8 +57,11 @@ pub(crate) fn recognise() -> Option<ProgramArgs> {
         return if args.foreground { std::process::exit(0) } else { Some(args) };
     }
     let first = words.get(1)?;
-    let is_subcommand =
-        |word: &OsString| word == "help" || Cli::command().find_subcommand(word).is_some();
+    // Only an alias needs the whole command line, which takes a while to build.
+    let is_subcommand = |word: &OsString| {
+        word.to_str().is_some_and(|word| word == "help" || Command::has_subcommand(word))
+            || Cli::command().find_subcommand(word).is_some()
+    };
     if is_subcommand(first) {
         return None;
     }

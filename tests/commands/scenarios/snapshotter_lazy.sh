@@ -7,7 +7,7 @@
 APP=$HOST/app:lazy BASE=$HOST/base:lazy
 
 # start_all [OPTION...]: with `app` and `base` in a registry. The options are the snapshotter's.
-# With a cache of 1M, the images stay lazy.
+# The images stay lazy while the cache is too small for them.
 start_all() {
     local name
     runnable_images
@@ -100,10 +100,11 @@ served_bytes() {
 }
 
 test_fifty_containers_fetch_each_byte_once() { # as root
-    start_all --cache-size 1M
+    start_all --cache-size 8M
     pull "$APP"
-    # Or the limit would evict what they have read, once they have all ended.
-    keep_running "$APP" first
+    # It uses every layer, so that the limit evicts none.
+    keep_running "$APP" first && inside first 'cat /etc/kept /opaque/new'
+    same "$(plyfs image list --json | jq 'all(.lazy)')" true
     local number runs=()
     for number in {1..50}; do
         contained "$APP" /bin/sha256sum /big >"sum$number" &
