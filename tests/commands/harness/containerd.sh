@@ -10,7 +10,7 @@ is_containerd_2() {
 }
 
 # call SOCKET METHOD FIELD=TEXT...: a call of the snapshot API, in which field 4 is LABEL=TEXT.
-# Prints its status code.
+# Prints its status code, and leaves its message in the file `answer`.
 call() {
     perl -e '
         sub field { my ($number, $text) = @_; chr($number << 3 | 2) . varint(length $text) . $text }
@@ -20,7 +20,7 @@ call() {
             my ($label, $value) = split /=/, $text, 2;
             field($number, $number == 4 ? field(1, $label) . field(2, $value) : $text)
         } @ARGV' "${@:3}" |
-        curl --silent --http2-prior-knowledge --unix-socket "$1" --data-binary @- --dump-header - --output /dev/null \
+        curl --silent --http2-prior-knowledge --unix-socket "$1" --data-binary @- --dump-header - --output answer \
             --header content-type:application/grpc --header containerd-namespace:default \
             "http://localhost/containerd.services.snapshots.v1.Snapshots/$2" |
         sed -n 's/^grpc-status: \([0-9]*\).*/\1/p'

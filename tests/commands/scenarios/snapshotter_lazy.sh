@@ -6,9 +6,7 @@
 
 APP=$HOST/app:lazy BASE=$HOST/base:lazy
 
-# start_all [OPTION...]: with `app` and `base` in a registry. The options are the snapshotter's.
-# The images stay lazy while the cache is too small for them.
-start_all() {
+publish_images() {
     local name
     runnable_images
     serve
@@ -16,6 +14,12 @@ start_all() {
         plyfs image import --store maker "oci:oci:$name" "$name"
         plyfs image push --store maker --tls-verify=false --lazy "$name" "$HOST/$name:lazy"
     done >/dev/null
+}
+
+# start_all [OPTION...]: with `app` and `base` in a registry. The options are the snapshotter's.
+# The images stay lazy while the cache is too small for them.
+start_all() {
+    publish_images
     start_snapshotter --tls-verify=false --metrics 127.0.0.1:9334 "$@"
     start_containerd
 }
@@ -88,6 +92,56 @@ test_a_container_starts_before_its_image_has_arrived() { # as root
     eventually has_no_server
     ctr images remove --sync "$APP"
     eventually is_empty
+}
+
+# All that the running container NAME sees of its image, and what a plain user there may do.
+seen_by() (
+    local pid
+    pid=$(ctr tasks list | awk -v name="$1" '$1 == name { print $2 }')
+    nsenter --target "$pid" --mount --setuid 5 --setgid 5 /bin/sh -c 'cat /etc/kept /odd/secret; /odd/setuid /odd/secret' 2>&1
+    cd "/proc/$pid/root"
+    find . -xdev -type d -printf '%p %m %U:%G\n' -o -printf '%p %y %m %U:%G %n %s %T@ %l\n' | sort
+    getfattr --dump --match - odd/*
+    stat -c '%t:%T' odd/device && sha256sum big
+)
+
+test_a_container_sees_what_it_does_under_overlayfs() { # as root
+    mkdir -p odd.d/odd && cd odd.d/odd
+    echo secret >secret && ln secret link && ln -s secret symlink && chown 7:8 secret && chmod 600 secret
+    install -m 4755 -o 7 /bin/cat setuid
+    install /bin/true capable && setcap cap_net_raw=ep capable && setfattr --name user.note --value kept capable
+    mknod device c 1 3 && mkfifo pipe
+    cd ../..
+    start_all --cache-size 1M
+    tar --create --file odd.tar --directory odd.d --xattrs --xattrs-include '*' .
+    image oci odd programs.tar a.tar b.tar odd.tar
+    plyfs image import --store maker oci:oci:odd odd
+    plyfs image push --store maker --tls-verify=false --lazy odd "$APP"
+    pull "$APP"
+    keep_running "$APP" lazy
+    CONTAINERD_SNAPSHOTTER=overlayfs ctr images pull --plain-http "$APP" >/dev/null
+    CONTAINERD_SNAPSHOTTER=overlayfs keep_running "$APP" expected
+    seen_by expected >expected
+    contains "$(<expected)" 'secret: Permission denied' $'\nsecret\n' security.capability
+    diff expected <(seen_by lazy)
+    stop_snapshotter TERM && start_snapshotter && eventually is_connected && eventually has_arrived
+    keep_running "$APP" whole
+    diff expected <(seen_by whole)
+    same "$(lowers)" 'erofs fuse.plyfs'
+}
+
+test_it_works_in_a_user_namespace() { # as userns
+    SOCKET=$PWD/socket
+    publish_images
+    start_snapshotter --tls-verify=false --cache-size 1M
+    local chain label=4=containerd.io/snapshot
+    chain=$(raw "$BASE" --config | jq --raw-output '.rootfs.diff_ids[0]')
+    same "$(call "$SOCKET" Prepare 2=layer "$label.ref=$chain" "$label/cri.image-ref=$BASE" \
+        "$label/cri.manifest-digest=$(digest_of <(raw "$BASE"))") $(call "$SOCKET" Prepare 2=root "3=$chain")" '6 0'
+    mount -t overlay -o "$(grep -aoE '(work|upper|lower)dir=[^"]*|index=off|userxattr' answer | paste -sd,)" overlay merged
+    rm -r merged/lib && mkdir merged/lib && echo more >>merged/bin/cat
+    cmp merged/bin/cat <(cat /bin/cat && echo more)
+    same "$(ls merged/lib) $(lowers)" ' fuse.plyfs'
 }
 
 layer_bytes() {
