@@ -134,10 +134,12 @@ serve_registry() {
 }
 
 # describe COMMAND...: the files of the test image, as a shell that COMMAND starts in it sees them.
+# With $ROUNDS_TIMES, their times are whole seconds.
 describe() {
     "$@" sh -ec 'set -- /bin /lib /opt /usr /var
         find "$@" -type d -printf "%p %m %U:%G\n" -o -printf "%p %y %m %U:%G %s %n %T@ %l\n" | sort
-        find "$@" -type f -print0 | sort -z | xargs -0 sha256sum'
+        find "$@" -type f -print0 | sort -z | xargs -0 sha256sum' |
+        perl -pe 's/ \K\d+\.\d{10}(?= )/int($& + 0.5)/e if $ENV{ROUNDS_TIMES}'
 }
 
 # reads_the_same_lazily REFERENCE: plyfs shows what podman does, before and after the image is finished.
@@ -150,6 +152,7 @@ reads_the_same_lazily() {
     describe plyfs run --image "$1" -- | diff - expected
     [[ $(plyfs image list --json | jq '.[0].lazy') == true ]]
     plyfs image pull "$1" >/dev/null
+    diff /dev/null "$PLYFS_STORE/lazy/log"
     describe plyfs run --image "$1" -- | diff - expected
     [[ $(plyfs image inspect --json "$1" | jq -r .id) == sha256:$(podman inspect --format '{{.Id}}' "$1") ]]
 }

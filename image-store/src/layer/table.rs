@@ -4,12 +4,13 @@
 //! A table becomes tar headers again, so that the one reader and the one set of rules apply to it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::slice;
 use std::time::UNIX_EPOCH;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use plyfs_erofs::{BLOCK_SIZE, Tree};
+use plyfs_erofs::{BLOCK_SIZE, Inode, Tree};
 use plyfs_layer_index::Timestamp;
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
@@ -17,11 +18,11 @@ use tar::EntryType;
 use super::apply::{Applier, Onto};
 use super::pack::{blank, write_header};
 use super::sparse::Layout;
-use super::tar_reader::{Source, TarReader};
-use super::{BLOCK, in_entry, limits, pax};
+use super::tar_reader::{Content, Source, TarEntry, TarReader};
+use super::{BLOCK, in_entry, limits, pax, recipe};
 use crate::error::refuse;
-use crate::oci::Digest;
 use crate::oci::go_json::or_empty;
+use crate::oci::{Digest, Hashing};
 
 pub(super) const VERSION: u32 = 1;
 /// A chunk is held in memory while it is checked, and so is a table.
@@ -165,11 +166,66 @@ impl Table {
 
     /// Puts the layer on top of `tree`. Its files lie on `device`.
     pub(crate) fn apply(&self, tree: &mut Tree, device: u16) -> io::Result<()> {
-        self.data_size()?;
-        let mut headers =
-            Headers { entries: self.entries.iter(), pending: VecDeque::new(), block: 1 };
+        let mut headers = self.headers()?;
         Applier::new(tree, Onto::EarlierLayers, device).run(&mut TarReader::new(&mut headers))
     }
+
+    /// Whether it says what the tar of a stored layer does, but for times that it has rounded.
+    /// `chunks` are its own.
+    pub(crate) fn agrees_with(
+        &self,
+        chunks: &[Chunk],
+        blob: &File,
+        recipe: &File,
+    ) -> io::Result<bool> {
+        let (mut headers, mut recipe) = (self.headers()?, recipe::Reader::new(recipe)?);
+        let (mut ours, mut theirs) = (TarReader::new(&mut headers), TarReader::new(&mut recipe));
+        loop {
+            match (ours.next(), theirs.next()?) {
+                (Ok(None), None) => return has_data(blob, chunks, self.data_size()?),
+                (Ok(Some(ours)), Some(theirs)) if are_alike(&ours, &theirs) => {}
+                _ => return Ok(false),
+            }
+        }
+    }
+
+    fn headers(&self) -> io::Result<Headers<'_>> {
+        self.data_size()?;
+        Ok(Headers { entries: self.entries.iter(), pending: VecDeque::new(), block: 1 })
+    }
+}
+
+fn are_alike(a: &TarEntry, b: &TarEntry) -> bool {
+    a.path == b.path
+        && match (&a.content, &b.content) {
+            (Content::HardLink(a), Content::HardLink(b)) => a == b,
+            (Content::Inode(a), Content::Inode(b)) => {
+                a.mtime.seconds.abs_diff(b.mtime.seconds) <= 1
+                    && *a == Inode { mtime: a.mtime, ..b.clone() }
+            }
+            _ => false,
+        }
+}
+
+/// Whether the file data of `blob`, which ends at `end`, is `chunks` and otherwise zeros.
+fn has_data(mut blob: &File, chunks: &[Chunk], end: u64) -> io::Result<bool> {
+    let mut at = blob.seek(SeekFrom::Start(BLOCK_SIZE))?;
+    let mut blob = BufReader::with_capacity(1 << 18, blob);
+    let digest_of = |bytes: &mut dyn Read| {
+        let mut seen = Hashing::new(io::sink());
+        io::copy(bytes, &mut seen).map(|_| seen.result().0)
+    };
+    let last = Chunk { at: end, size: 0, start: 0, end: 0, inner: 0, digest: Digest::of("") };
+    for chunk in chunks.iter().chain([&last]) {
+        let gap = chunk.at - at;
+        if digest_of(&mut blob.by_ref().take(gap))? != digest_of(&mut io::repeat(0).take(gap))?
+            || digest_of(&mut blob.by_ref().take(chunk.size))? != chunk.digest
+        {
+            return Ok(false);
+        }
+        at = chunk.at + chunk.size;
+    }
+    Ok(true)
 }
 
 /// `pieces` are a file's entry and its further chunks, and the file goes to `at`.

@@ -153,6 +153,10 @@ impl<'a> Push<'a> {
         let Self { store, registry, how, .. } = self;
         let mut forms = store.packed_forms(diff_id)?;
         forms.retain(|form| only.is_none_or(|digest| form.blob.digest == digest));
+        if only.is_none() {
+            // They are the word of whichever image brought the blob, and may point to a false table.
+            forms.iter_mut().for_each(|form| form.blob.annotations.clear());
+        }
         for Packed { blob, repositories } in &forms {
             if registry.has(blob)? {
                 return Ok((blob.clone(), Way::WasThere));

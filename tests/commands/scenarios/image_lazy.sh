@@ -118,6 +118,7 @@ test_a_finished_image_is_an_ordinary_one() { # as user
     cmp merged/a one/a
     eventually is_finished
     nothing_came_twice
+    same "$(<store/lazy/log)" ''
     stop
     plyfs image remove "$APP" && plyfs image prune
     # A mount from before goes on, with neither a registry nor a name.
@@ -133,7 +134,7 @@ test_a_finished_image_is_an_ordinary_one() { # as user
     same "$(find store/lazy -name '????????????????????????????????*' ! -name '*.finished')" ''
 }
 
-test_what_needs_all_of_an_image_waits_for_it() { # as root user
+test_what_needs_all_of_an_image_waits_for_it() { # as user
     serve_app
     local command number=0
     for command in "image pull $APP" "image export $APP oci:out" "image diff $APP $APP" "vm-disk --image $APP vm" \
@@ -283,7 +284,7 @@ test_a_flaky_registry_gives_no_wrong_byte() { # as user
     plyfs image export "$APP" oci:out && plyfs check
 }
 
-test_a_waiting_read_can_be_interrupted() { # as root user
+test_a_waiting_read_can_be_interrupted() { # as user
     serve_app
     export PLYFS_LAZY_TIMEOUT=1h
     plyfs image pull --lazy --cache-size 0 "$APP"
@@ -378,7 +379,7 @@ test_a_lying_image_poisons_no_other() { # as user
     plyfs mount --image "$APP" merged && shows_app merged && plyfs unmount merged
 
     # A layer whose table shows /etc/motd under another name than its tar does.
-    local blob offset size
+    local blob offset size option
     blob=$(manifest_of app | jq -r .layers[1].digest)
     curl -sSf "http://$HOST/v2/app/blobs/$blob" >honest.gz
     offset=$((16#$(tail -c 35 honest.gz | head -c 16)))
@@ -393,9 +394,17 @@ test_a_lying_image_poisons_no_other() { # as user
     plyfs image pull --lazy --cache-size 0 "$APP:two-faced"
     same "$(plyfs run --image "$APP:two-faced" -- /bin/cat /etc/lied)" new
     plyfs image export "$APP:two-faced" oci:out
+    contains "$(<store/lazy/log)" 'disagrees with its tar'
     plyfs image pull "$APP:tar"
     for blob in tar two-faced; do
         plyfs mount --image "$APP:$blob" merged && shows_app merged && plyfs unmount merged
+    done
+    # Nor does a push of another image with that layer hand the table on.
+    plyfs commit --image "$APP:tar" --change 'ENV B=c' own
+    for option in --lazy --json; do
+        plyfs image push "$option" own "$HOST/app:own"
+        plyfs image pull --lazy --cache-size 0 --store "store$option" "$APP:own"
+        plyfs mount --store "store$option" --image "$APP:own" merged && shows_app merged && plyfs unmount merged
     done
 }
 
@@ -413,25 +422,35 @@ test_damaged_or_newer_files_are_refused() { # as user
     said 'newer plyfs'
 }
 
-test_a_real_image_reads_the_same_lazily() { # as root
+test_odd_entries_read_the_same_lazily() { # as root
     serve_app
     # described FOLDER: all but inode numbers, which a mount makes up.
-    described() {
-        (cd "$1" && find . -printf '%p %y %m %U:%G %s %n %T@ %l\n' | sort && getfattr -Rhdm- . && tree_of .)
-    }
-    plyfs image import --store maker oci:/tmp/fixtures/oci:python python
-    plyfs image push --store maker --lazy python "$HOST/python:estargz"
-    # An older skopeo drops the padding of GNU tar, and with it the diff ID. A commit has none.
-    mkdir whole && plyfs mount --store maker --image python whole
-    plyfs image import --store maker dir:whole flat && plyfs unmount whole
-    plyfs image export --store maker flat oci:flat
-    skopeo copy -q --dest-compress-format zstd:chunked --dest-compress-level 1 oci:flat "docker://$HOST/chunked"
-    for name in python:estargz chunked; do
-        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq '.layers - .lazy_layers')" 0
+    described() (
+        cd "$1"
+        find . -printf '%p %y %m %U:%G %s %n %T@ %l\n' | sort
+        stat -c '%t:%T' null disk && getfattr -Rhdm- . && tree_of .
+    )
+    (
+        cd two
+        mknod null c 1 3 && mknod disk b 259 70000 && mkfifo pipe
+        ln zeros etc/linked && ln -s "$(printf 'far/%.0s' {1..50})" link && chown -h 3000000:7 link
+        setcap cap_net_raw=ep zeros && setfattr -n user.note -v 0x00ff etc && setfacl -m u:5:r empty && chmod 6755 etc/motd
+        touch etc/.wh..wh..opq
+    )
+    # An older skopeo drops any further padding, and with it the diff ID.
+    for name in one two; do tar -C "$name" -b 1 --xattrs --xattrs-include='*' --format pax -cf "$name.tar" .; done
+    image odd odd one.tar two.tar
+    plyfs image import --store maker oci:odd:odd odd
+    plyfs image push --store maker --lazy odd "$HOST/estargz"
+    # Its table has local times.
+    TZ=Asia/Kolkata skopeo copy -q --dest-compress-format zstd:chunked oci:odd:odd "docker://$HOST/chunked"
+    mkdir whole
+    for name in estargz chunked; do
+        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq .lazy_layers)" 2
         plyfs image pull --store all "$HOST/$name"
         plyfs mount --image "$HOST/$name" merged
         plyfs mount --store all --image "$HOST/$name" whole
-        diff <(described merged) <(described whole)
+        same "$(described merged)" "$(described whole)"
         same "$(listed "$HOST/$name" .lazy)" true
         plyfs unmount merged && plyfs unmount whole
     done

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, BufWriter};
 use std::sync::atomic::AtomicBool;
 
-use super::tables::Locator;
 use crate::destination::Destination;
 use crate::disk::temporary_in;
 use crate::error::Context;
@@ -13,6 +12,7 @@ use crate::layer::estargz::{self, Conversion};
 use crate::oci::manifest::{self, Descriptor};
 use crate::oci::{Digest, Hashing};
 use crate::parallel::in_parallel;
+use crate::store::packed::Packed;
 use crate::store::push::{Push, Way};
 use crate::store::reads::blocks_of;
 use crate::{Pushed, Store, Transfer, WholeLayer};
@@ -70,11 +70,11 @@ impl Push<'_> {
         let as_it_is = |only, obstacle| {
             Ok(Sent { diff_id, how: self.layer(number, (diff_id, only), stop)?, obstacle })
         };
-        let forms = store.packed_forms(diff_id)?;
-        if let Some(form) =
-            forms.iter().find(|form| first.is_empty() && Locator::of(&form.blob).is_ok())
-        {
-            return as_it_is(Some(form.blob.digest), None);
+        // Any image may have brought a blob for this layer, with a table of its own making.
+        for Packed { blob, .. } in store.packed_forms(diff_id)? {
+            if first.is_empty() && store.has_true_table(diff_id, &blob)? {
+                return as_it_is(Some(blob.digest), None);
+            }
         }
         // The new digests would vouch for whatever damage the stored layer has.
         store.rebuild(diff_id, how.watch(io::sink(), (number, "checking"), None, stop))?;

@@ -1,7 +1,9 @@
 //! Finding a layer's table of contents by what the manifest says, and keeping it in the store.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::chunks;
@@ -123,6 +125,29 @@ fn too_large() -> io::Error {
 }
 
 impl Store {
+    /// Whether `blob`, which the store has whole, has a table that says what the layer's tar does.
+    pub(super) fn has_true_table(&self, diff_id: Digest, blob: &Descriptor) -> io::Result<bool> {
+        let path = self.original_path(blob.digest);
+        let (Ok(locator), Some(file)) =
+            (Locator::of(blob), File::open(&path).if_there().at(&path)?)
+        else {
+            return Ok(false);
+        };
+        let fetch = |range: Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
+        };
+        let read = locator.fetch(blob, &fetch).and_then(|(_, came, before)| {
+            let (table, end) = locator.read(blob, &came[before..])?;
+            Ok((table.chunks(end)?, table))
+        });
+        let Some((chunks, table)) = chunks::unless_malformed(read).at(&path)? else {
+            return Ok(false);
+        };
+        let [data, recipe] = self.layer_paths(diff_id).map(|path| File::open(&path).at(&path));
+        table.agrees_with(&chunks, &data?, &recipe?)
+    }
+
     /// The table of `blob`, from the store or else by `fetch`.
     pub(super) fn table_of(
         &self,

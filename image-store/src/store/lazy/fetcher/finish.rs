@@ -154,7 +154,14 @@ impl Fetcher {
         sync_folder(&folder)?;
         Partial::remove(store, lazy.key)?;
         let repository = format!("{}/{}", source.registry(), source.repository());
-        store.note_packed(&[(*diff_id, blob)], &repository).map(|()| Outcome::Finished)
+        store.note_packed(&[(*diff_id, blob)], &repository)?;
+        if !store.has_true_table(*diff_id, blob)? {
+            let (blob, source) = (blob.digest, source.whole());
+            tracing::warn!(
+                "the table of {blob} in {source} disagrees with its tar, which counts from now on"
+            );
+        }
+        Ok(Outcome::Finished)
     }
 
     /// The parts of a blob with the wrong digest that its table does not vouch for. A few bytes
