@@ -130,7 +130,7 @@ pub(super) fn send_until(
 
 /// Starts the fetcher if none runs.
 pub(super) fn connect(store: &Store) -> io::Result<Option<UnixStream>> {
-    let folder = store.folder(LAZY)?;
+    let folder = store.root.join(LAZY);
     let open = File::open(&folder).at(&folder)?;
     let connect = || match UnixStream::connect(sys::short_path(&folder, &open).join(SOCKET)) {
         Ok(stream) => stream.set_read_timeout(Some(TICK)).map(|()| Some(stream)),

@@ -55,7 +55,7 @@ impl Store {
     pub fn launch_fetcher(&self) -> io::Result<()> {
         sys::close_inherited_descriptors();
         rustix::process::umask(Mode::RWXG | Mode::RWXO);
-        let folder = self.folder(LAZY)?;
+        let folder = self.root.join(LAZY);
         let [lock, log, socket] = ["lock", "log", SOCKET].map(|name| folder.join(name));
         let lock = open_to_lock(&lock, File::options().create(true)).at(&lock)?;
         if !try_lock(&lock)? {
@@ -82,6 +82,7 @@ impl Store {
             tracing::debug!("keeping the soft descriptor limit: {error}");
         }
         let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+        listener.local_addr().about("only plyfs itself starts a fetcher")?;
         let fetcher = Arc::new(Fetcher {
             state: State::new(self)?.into(),
             store: self.clone(),
