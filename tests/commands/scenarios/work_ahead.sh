@@ -79,21 +79,21 @@ answers_after_reading() {
     local server
     files 1 200
     cd base || exit
-    step warm 'ls -r tree/100/* | xargs cat'
+    step warm 'perl -e 1 && ls -r tree/100/* | xargs cat'
     server=$(server_of warm)
     # The thread starts just after the step has ended.
     step warm true
     eventually has_no_thread "$server" restat
     strace -f -p "$server" -o ../trace -e writev 2>../attached &
     eventually grep -q attached ../attached
-    step warm 'ls -l tree/100'
+    step warm 'perl -e "-s qq(tree/100/\$_) or die for 1000 .. 1199"'
     answers=$(grep -c 'writev(' ../trace)
 }
 
 test_a_workspace_fetches_what_reading_has_made_the_kernel_drop() { # as root userns
     pretend_runnable 1
     answers_after_reading
-    at_most answers "$answers" 30
+    at_most answers "$answers" 60
 }
 
 test_a_workspace_fetches_nothing_on_a_busy_machine() { # as root
