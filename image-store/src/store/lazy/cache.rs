@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::orders::{self, Order};
 use super::partial::Partial;
-use super::plan::{DATA, FINISHED, PARTIAL, PLAN};
+use super::plan::{DATA, FINISHED, INDEX, PARTIAL, PLAN};
 use crate::Store;
 use crate::disk::{disk_space, holding, replace_with};
 use crate::error::{Context, refuse};
@@ -124,7 +124,13 @@ impl Store {
         Ok(keys)
     }
 
-    /// Removes what was fetched of a layer, unless it is mounted. Returns the space that it freed.
+    pub(super) fn is_mounted_lazily(&self, manifest: Digest) -> io::Result<bool> {
+        let path = self.lazy_path(manifest, INDEX);
+        let index = open_to_lock(&path, &mut File::options()).if_there().at(&path)?;
+        index.map_or(Ok(false), |index| Ok(!try_lock(&index).at(&path)?))
+    }
+
+    /// Removes what was fetched of a layer, unless a mount has read it. Returns the space that it freed.
     /// Only the fetcher may call it.
     pub(super) fn evict(&self, key: Digest) -> io::Result<Option<u64>> {
         let path = self.lazy_path(key, DATA);

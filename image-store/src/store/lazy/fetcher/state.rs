@@ -226,12 +226,17 @@ impl State {
             let layers = self.store.plan(manifest).into_iter().flat_map(|plan| plan.layers);
             finished.extend(layers.filter_map(|layer| Some(layer.lazy?.key)));
         }
+        let (mut pending, mut kept) = (HashSet::new(), HashSet::new());
+        for (&manifest, image) in &self.images {
+            let keys = image.pending.iter().map(|layer| layer.lazy.key);
+            pending.extend(keys.clone());
+            if image.is_due() || over > 0 && self.store.is_mounted_lazily(manifest)? {
+                kept.extend(keys);
+            }
+        }
         for key in self.store.cached_layers()? {
-            let mut users =
-                self.images.values().filter(|it| it.pending.iter().any(|it| it.lazy.key == key));
-            let is_pending = users.clone().next().is_some();
-            let is_needless = !is_pending && finished.contains(&key);
-            let is_in_use = users.any(Image::is_due)
+            let is_needless = !pending.contains(&key) && finished.contains(&key);
+            let is_in_use = kept.contains(&key)
                 || self
                     .blobs
                     .get(&key)
