@@ -118,7 +118,7 @@ print(web.urlopen("http://127.0.0.1:8000", sys.argv[1].encode()).read().decode()
 # block LANGUAGE NUMBER: that block of the guide, counted from 1.
 block() {
     awk -v start="\`\`\`$1" -v wanted="$2" '/^```/ { inside = $0 == start && ++seen == wanted; next } inside' \
-        /tmp/tests/build-an-image.md | sed "s/registry.example/$registry/"
+        /tmp/tests/build-an-image.md | sed "s/registry.example/$REGISTRY/"
 }
 
 # serve_registry [PORT]: starts one as $REGISTRY, which also stands in for Docker Hub.

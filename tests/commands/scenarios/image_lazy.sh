@@ -54,7 +54,7 @@ manifest_of() {
 }
 
 is_finished() {
-    [[ $(listed "${1:-$APP}" .lazy) == false ]] || { sleep 0.1 && false; }
+    [[ $(listed "$1" .lazy) == false ]] || { sleep 0.1 && false; }
 }
 
 fetched() {
@@ -116,7 +116,7 @@ test_a_finished_image_is_an_ordinary_one() { # as user
     plyfs image pull --lazy "$APP"
     plyfs mount --image "$APP" merged
     cmp merged/a one/a
-    eventually is_finished
+    eventually is_finished "$APP"
     nothing_came_twice
     same "$(<store/lazy/log)" ''
     stop
@@ -144,7 +144,7 @@ test_what_needs_all_of_an_image_waits_for_it() { # as user
         plyfs image pull --lazy --cache-size 0 "$APP"
         # shellcheck disable=SC2086 # several words
         plyfs $command
-        is_finished || fail "$command left the image lazy"
+        is_finished "$APP" || fail "$command left the image lazy"
         plyfs check
     done
     plyfs mount --image next merged
@@ -177,7 +177,7 @@ test_runs_at_once_fetch_each_byte_once() { # as user
     done
     for run in "${runs[@]}"; do wait "$run"; done
     for run in $(seq "$count"); do cat one/a one/small/7 two/zeros | cmp - "out$run"; done
-    eventually is_finished
+    eventually is_finished "$APP"
     # Each pull reads the configuration.
     sed -i "/$(id_at "docker://$HOST/app")/d" answers
     nothing_came_twice
@@ -319,7 +319,7 @@ test_a_kill_loses_only_what_was_in_flight() { # as user
         dd if=/dev/urandom of="$file" bs=100K seek=1 count=20 conv=notrunc status=none
     done
     plyfs mount --image "$APP" merged && shows_app merged
-    eventually is_finished
+    eventually is_finished "$APP"
     plyfs check
 }
 
@@ -360,7 +360,7 @@ test_the_cache_keeps_to_its_limit() { # as user
     plyfs mount --image "$APP" merged && shows_app merged && plyfs unmount merged
     same "$(listed "$APP" .lazy) $(listed "$other" .lazy)" 'true true'
     plyfs image pull --lazy --cache-size none "$other"
-    eventually is_finished "$other" && eventually is_finished
+    eventually is_finished "$other" && eventually is_finished "$APP"
     eventually is_within 500
     exits 2 plyfs image pull --lazy --cache-size much "$other"
 }
@@ -427,12 +427,12 @@ test_odd_entries_read_the_same_lazily() { # as root
     serve_app
     # described FOLDER: all but inode numbers, which a mount makes up.
     described() (
-        cd "$1"
+        cd "$1" || exit
         find . -printf '%p %y %m %U:%G %s %n %T@ %l\n' | sort
         stat -c '%t:%T' null disk && getfattr -Rhdm- . && tree_of .
     )
     (
-        cd two
+        cd two || exit
         mknod null c 1 3 && mknod disk b 259 70000 && mkfifo pipe
         ln zeros etc/linked && ln -s "$(printf 'far/%.0s' {1..50})" link && chown -h 3000000:7 link
         setcap cap_net_raw=ep zeros && setfattr -n user.note -v 0x00ff etc && setfacl -m u:5:r empty && chmod 6755 etc/motd
