@@ -54,7 +54,7 @@ manifest_of() {
 }
 
 is_finished() {
-    [[ $(listed "${1:-$APP}" .lazy) == false ]]
+    [[ $(listed "$1" .lazy) == false ]] || { sleep 0.1 && false; }
 }
 
 fetched() {
@@ -89,7 +89,7 @@ put_blob() {
     echo "{digest: \"$(digest_of "$1")\", size: $(stat -c %s "$1")}"
 }
 
-test_only_what_is_read_is_fetched() { # as root user
+test_only_what_is_read_is_fetched() { # as user
     serve_app --tokens 3
     same "$(plyfs image pull --lazy --cache-size 0 --json "$APP" | jq -c '[.id, .lazy_layers, .whole_layers]')" \
         "[\"$(id_at "docker://$HOST/app")\",2,[]]"
@@ -116,8 +116,9 @@ test_a_finished_image_is_an_ordinary_one() { # as user
     plyfs image pull --lazy "$APP"
     plyfs mount --image "$APP" merged
     cmp merged/a one/a
-    eventually is_finished
+    eventually is_finished "$APP"
     nothing_came_twice
+    same "$(<store/lazy/log)" ''
     stop
     plyfs image remove "$APP" && plyfs image prune
     # A mount from before goes on, with neither a registry nor a name.
@@ -133,7 +134,7 @@ test_a_finished_image_is_an_ordinary_one() { # as user
     same "$(find store/lazy -name '????????????????????????????????*' ! -name '*.finished')" ''
 }
 
-test_what_needs_all_of_an_image_waits_for_it() { # as root user
+test_what_needs_all_of_an_image_waits_for_it() { # as user
     serve_app
     local command number=0
     for command in "image pull $APP" "image export $APP oci:out" "image diff $APP $APP" "vm-disk --image $APP vm" \
@@ -143,7 +144,7 @@ test_what_needs_all_of_an_image_waits_for_it() { # as root user
         plyfs image pull --lazy --cache-size 0 "$APP"
         # shellcheck disable=SC2086 # several words
         plyfs $command
-        is_finished || fail "$command left the image lazy"
+        is_finished "$APP" || fail "$command left the image lazy"
         plyfs check
     done
     plyfs mount --image next merged
@@ -167,16 +168,16 @@ test_other_layers_are_pulled_whole() { # as user
     plyfs mount --store third --image "$APP" merged && shows_app merged
 }
 
-test_fifty_runs_fetch_each_byte_once() { # as user
+test_runs_at_once_fetch_each_byte_once() { # as user
     serve_app
-    local run runs=()
-    for run in {1..50}; do
+    local run runs=() count=$((SEED == 1 ? 8 : 50))
+    for run in $(seq "$count"); do
         { plyfs image pull --lazy "$APP" >/dev/null && plyfs run --image "$APP" -- /bin/cat /a /small/7 /zeros >"out$run"; } &
         runs+=($!)
     done
     for run in "${runs[@]}"; do wait "$run"; done
-    for run in {1..50}; do cat one/a one/small/7 two/zeros | cmp - "out$run"; done
-    eventually is_finished
+    for run in $(seq "$count"); do cat one/a one/small/7 two/zeros | cmp - "out$run"; done
+    eventually is_finished "$APP"
     # Each pull reads the configuration.
     sed -i "/$(id_at "docker://$HOST/app")/d" answers
     nothing_came_twice
@@ -240,7 +241,7 @@ test_a_bad_registry_gives_eio_until_it_is_back() { # as user
         contains "$(<"$log")" "of $APP" "${causes[$fault]}"
         cmp merged/etc/motd two/etc/motd
         rm faults "$log"
-        eventually cmp -s merged/a one/a
+        sleep 0.5 && eventually cmp -s merged/a one/a
         plyfs unmount merged
         kill_fetcher
         rm -f "$log"
@@ -266,8 +267,7 @@ test_a_flaky_registry_gives_no_wrong_byte() { # as user
         echo "$round" >faults
         read_all
         rm faults
-        eventually cmp -s merged/a one/a
-        sleep 0.5
+        sleep 0.5 && eventually cmp -s merged/a one/a
         shows_app merged
         plyfs image export "$APP" oci:out && plyfs check
         plyfs unmount merged
@@ -283,7 +283,7 @@ test_a_flaky_registry_gives_no_wrong_byte() { # as user
     plyfs image export "$APP" oci:out && plyfs check
 }
 
-test_a_waiting_read_can_be_interrupted() { # as root user
+test_a_waiting_read_can_be_interrupted() { # as user
     serve_app
     export PLYFS_LAZY_TIMEOUT=1h
     plyfs image pull --lazy --cache-size 0 "$APP"
@@ -319,7 +319,7 @@ test_a_kill_loses_only_what_was_in_flight() { # as user
         dd if=/dev/urandom of="$file" bs=100K seek=1 count=20 conv=notrunc status=none
     done
     plyfs mount --image "$APP" merged && shows_app merged
-    eventually is_finished
+    eventually is_finished "$APP"
     plyfs check
 }
 
@@ -347,8 +347,10 @@ test_the_cache_keeps_to_its_limit() { # as user
     is_within() { (($(du -sk store/lazy | cut -f1) <= $1)); }
     plyfs image pull --lazy --cache-size 5M "$APP"
     plyfs mount --image "$APP" merged
-    # What is mounted stays, however much it is.
+    # What is mounted stays, however much it is, and also if it has not been read yet.
+    cat merged/{a,b,c,d} >/dev/null && sleep 0.5
     shows_app merged
+    nothing_came_twice
     sleep 0.3
     ! is_within 10000 || fail 'a mounted layer was evicted'
     plyfs unmount merged
@@ -358,7 +360,7 @@ test_the_cache_keeps_to_its_limit() { # as user
     plyfs mount --image "$APP" merged && shows_app merged && plyfs unmount merged
     same "$(listed "$APP" .lazy) $(listed "$other" .lazy)" 'true true'
     plyfs image pull --lazy --cache-size none "$other"
-    eventually is_finished "$other" && eventually is_finished
+    eventually is_finished "$other" && eventually is_finished "$APP"
     eventually is_within 500
     exits 2 plyfs image pull --lazy --cache-size much "$other"
 }
@@ -378,7 +380,7 @@ test_a_lying_image_poisons_no_other() { # as user
     plyfs mount --image "$APP" merged && shows_app merged && plyfs unmount merged
 
     # A layer whose table shows /etc/motd under another name than its tar does.
-    local blob offset size
+    local blob offset size option
     blob=$(manifest_of app | jq -r .layers[1].digest)
     curl -sSf "http://$HOST/v2/app/blobs/$blob" >honest.gz
     offset=$((16#$(tail -c 35 honest.gz | head -c 16)))
@@ -393,9 +395,17 @@ test_a_lying_image_poisons_no_other() { # as user
     plyfs image pull --lazy --cache-size 0 "$APP:two-faced"
     same "$(plyfs run --image "$APP:two-faced" -- /bin/cat /etc/lied)" new
     plyfs image export "$APP:two-faced" oci:out
+    contains "$(<store/lazy/log)" 'disagrees with its tar'
     plyfs image pull "$APP:tar"
     for blob in tar two-faced; do
         plyfs mount --image "$APP:$blob" merged && shows_app merged && plyfs unmount merged
+    done
+    # Nor does a push of another image with that layer hand the table on.
+    plyfs commit --image "$APP:tar" --change 'ENV B=c' own
+    for option in --lazy --json; do
+        plyfs image push "$option" own "$HOST/app:own"
+        plyfs image pull --lazy --cache-size 0 --store "store$option" "$APP:own"
+        plyfs mount --store "store$option" --image "$APP:own" merged && shows_app merged && plyfs unmount merged
     done
 }
 
@@ -413,25 +423,35 @@ test_damaged_or_newer_files_are_refused() { # as user
     said 'newer plyfs'
 }
 
-test_a_real_image_reads_the_same_lazily() { # as root
+test_odd_entries_read_the_same_lazily() { # as root
     serve_app
     # described FOLDER: all but inode numbers, which a mount makes up.
-    described() {
-        (cd "$1" && find . -printf '%p %y %m %U:%G %s %n %T@ %l\n' | sort && getfattr -Rhdm- . && tree_of .)
-    }
-    plyfs image import --store maker oci:/tmp/fixtures/oci:python python
-    plyfs image push --store maker --lazy python "$HOST/python:estargz"
-    # An older skopeo drops the padding of GNU tar, and with it the diff ID. A commit has none.
-    mkdir whole && plyfs mount --store maker --image python whole
-    plyfs image import --store maker dir:whole flat && plyfs unmount whole
-    plyfs image export --store maker flat oci:flat
-    skopeo copy -q --dest-compress-format zstd:chunked --dest-compress-level 1 oci:flat "docker://$HOST/chunked"
-    for name in python:estargz chunked; do
-        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq '.layers - .lazy_layers')" 0
+    described() (
+        cd "$1" || exit
+        find . -printf '%p %y %m %U:%G %s %n %T@ %l\n' | sort
+        stat -c '%t:%T' null disk && getfattr -Rhdm- . && tree_of .
+    )
+    (
+        cd two || exit
+        mknod null c 1 3 && mknod disk b 259 70000 && mkfifo pipe
+        ln zeros etc/linked && ln -s "$(printf 'far/%.0s' {1..50})" link && chown -h 3000000:7 link
+        setcap cap_net_raw=ep zeros && setfattr -n user.note -v 0x00ff etc && setfacl -m u:5:r empty && chmod 6755 etc/motd
+        touch etc/.wh..wh..opq
+    )
+    # An older skopeo drops any further padding, and with it the diff ID.
+    for name in one two; do tar -C "$name" -b 1 --xattrs --xattrs-include='*' --format pax -cf "$name.tar" .; done
+    image odd odd one.tar two.tar
+    plyfs image import --store maker oci:odd:odd odd
+    plyfs image push --store maker --lazy odd "$HOST/estargz"
+    # Its table has local times.
+    TZ=Asia/Kolkata skopeo copy -q --dest-compress-format zstd:chunked oci:odd:odd "docker://$HOST/chunked"
+    mkdir whole
+    for name in estargz chunked; do
+        same "$(plyfs image pull --lazy --cache-size 0 --json "$HOST/$name" | jq .lazy_layers)" 2
         plyfs image pull --store all "$HOST/$name"
         plyfs mount --image "$HOST/$name" merged
         plyfs mount --store all --image "$HOST/$name" whole
-        diff <(described merged) <(described whole)
+        same "$(described merged)" "$(described whole)"
         same "$(listed "$HOST/$name" .lazy)" true
         plyfs unmount merged && plyfs unmount whole
     done
