@@ -130,14 +130,33 @@ test_a_container_sees_what_it_does_under_overlayfs() { # as root
     same "$(lowers)" 'erofs fuse.plyfs'
 }
 
+# Sets `chain` and `labels` to those of the only layer of `base`.
+describe_base() {
+    local label=4=containerd.io/snapshot
+    chain=$(raw "$BASE" --config | jq --raw-output '.rootfs.diff_ids[0]')
+    labels=("$label.ref=$chain" "$label/cri.image-ref=$BASE" "$label/cri.manifest-digest=$(digest_of <(raw "$BASE"))")
+}
+
+test_a_private_registry_needs_the_snapshotters_own_login() { # as root
+    publish_images && describe_base && stop
+    perl -e 'print "me:", crypt("secret", q($2b$04$) . "." x 22), "\n"' >passwords
+    serve REGISTRY_AUTH_HTPASSWD_{PATH=passwords,REALM=test}
+    start_snapshotter --tls-verify=false
+    same "$(call "$SOCKET" Prepare 2=whole "${labels[@]}")" 0
+    contains "$(<snapshotter.log)" 'containerd must pull' 'podman login'
+
+    skopeo login --tls-verify=false --authfile auth.json -u me -p secret "$HOST"
+    stop_snapshotter TERM && start_snapshotter --tls-verify=false --authfile auth.json --cache-size 1M
+    same "$(call "$SOCKET" Prepare 2=lazy "${labels[@]}") $(call "$SOCKET" View 2=view "3=$chain")" '6 0'
+    cmp store/snapshots/2/lazy/bin/cat /bin/cat
+}
+
 test_it_works_in_a_user_namespace() { # as userns
     SOCKET=$PWD/socket
     publish_images
     start_snapshotter --tls-verify=false --cache-size 1M
-    local chain label=4=containerd.io/snapshot
-    chain=$(raw "$BASE" --config | jq --raw-output '.rootfs.diff_ids[0]')
-    same "$(call "$SOCKET" Prepare 2=layer "$label.ref=$chain" "$label/cri.image-ref=$BASE" \
-        "$label/cri.manifest-digest=$(digest_of <(raw "$BASE"))") $(call "$SOCKET" Prepare 2=root "3=$chain")" '6 0'
+    describe_base
+    same "$(call "$SOCKET" Prepare 2=layer "${labels[@]}") $(call "$SOCKET" Prepare 2=root "3=$chain")" '6 0'
     mount -t overlay -o "$(grep -aoE '(work|upper|lower)dir=[^"]*|index=off|userxattr' answer | paste -sd,)" overlay merged
     rm -r merged/lib && mkdir merged/lib && echo more >>merged/bin/cat
     cmp merged/bin/cat <(cat /bin/cat && echo more)
