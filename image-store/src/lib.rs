@@ -31,7 +31,7 @@ pub use store::export::Exported;
 pub use store::import::Imported;
 pub use store::inspect::{Details, HistoryEntry};
 #[cfg(feature = "registry")]
-pub use store::lazy::{cache::LazyCounters, orders::fetch_with_this_program, pull::RemoteLayer};
+pub use store::lazy::{cache::LazyCounters, orders::fetch_with_this_program, pull::RemoteImage};
 pub use store::prune::Pruned;
 #[cfg(feature = "registry")]
 pub use store::pull::{Pulled, WholeLayer};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use plyfs_image_store::{Image, Store, Transfer};
+use plyfs_image_store::{Image, RemoteImage, Store, Transfer};
 
 use crate::record::{Remote, Usage};
 use crate::turns::{Turn, Turns};
@@ -88,16 +88,16 @@ impl Images {
         let mut how = Transfer::default();
         (how.insecure, how.always_verify) = (tls_verify == Some(false), tls_verify == Some(true));
         how.auth_file = auth_file;
-        let layers = Store::remote_layers(reference, &how)?;
-        if !layers.iter().any(|layer| layer.has_table) {
+        let image = RemoteImage::find(reference, &how)?;
+        if !image.has_table() {
             tracing::info!("containerd pulls {reference:?} whole, since no layer has a table");
             return Ok(Vec::new());
         }
-        let whole = Remote { reference: reference.into(), layers: layers.len() };
-        let pulled = self.store.pull_lazily(reference, &name_of(&whole), &how)?;
-        let (lazy, all) = (pulled.lazy_layers, layers.len());
-        tracing::info!("pulled {reference:?}, with {lazy} of its {all} layers still to come");
-        Ok(layers.into_iter().map(|layer| layer.chain_id).collect())
+        let chain_ids = image.chain_ids();
+        let whole = Remote { reference: reference.into(), layers: chain_ids.len() };
+        let lazy = self.store.pull_found_lazily(image, &name_of(&whole), &how)?.lazy_layers;
+        tracing::info!("pulled {reference:?}, with {lazy} of {} layers to come", whole.layers);
+        Ok(chain_ids)
     }
 
     /// The image of just those layers.

@@ -13,7 +13,7 @@ use crate::disk::{replace_with, sync_folder, temporary_in, variable};
 use crate::error::{Context, refuse};
 use crate::layer::merge::Merge;
 use crate::layer::table::Table;
-use crate::oci::manifest::{self, Descriptor};
+use crate::oci::manifest::{self, Chosen, Descriptor};
 use crate::oci::{Config, Digest};
 use crate::parallel::in_parallel;
 use crate::registry::Registry;
@@ -22,40 +22,33 @@ use crate::store::pull::{find, numbered_layers};
 use crate::store::staging::{Staging, place};
 use crate::{Imported, Pulled, Store, Transfer, WholeLayer};
 
-/// A layer of an image in a registry, as the manifest and the configuration describe it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RemoteLayer {
-    /// That of its compressed blob.
-    pub digest: String,
-    /// The digest of its tar.
-    pub diff_id: String,
-    /// That of this layer and all below it.
-    pub chain_id: String,
-    /// That of its compressed blob.
-    pub size: u64,
-    /// Whether it has a table of contents, as a lazy pull needs.
-    pub has_table: bool,
+/// An image in a registry, of which only the manifest and the configuration have been read.
+pub struct RemoteImage {
+    registry: Registry,
+    image: Chosen,
+}
+
+impl RemoteImage {
+    /// Looks `reference` up as a pull does.
+    pub fn find(reference: &str, how: &Transfer<'_>) -> io::Result<Self> {
+        find(reference, how).map(|(registry, image)| Self { registry, image })
+    }
+
+    /// For each layer, bottom first, the ID that the image claims for it and all below it.
+    pub fn chain_ids(&self) -> Vec<String> {
+        Digest::chains(self.image.config.diff_ids()).into_iter().skip(1).map(Into::into).collect()
+    }
+
+    /// Whether any layer has a table of contents, as a lazy pull needs.
+    pub fn has_table(&self) -> bool {
+        self.image.layers.iter().any(|blob| Locator::of(blob).is_ok())
+    }
 }
 
 /// By the digest of the blob and its diff ID.
 type Tables = HashMap<(Digest, Digest), (Table, LazyLayer)>;
 
 impl Store {
-    /// The layers of the image `reference`, bottom first. None of them is fetched.
-    pub fn remote_layers(reference: &str, how: &Transfer<'_>) -> io::Result<Vec<RemoteLayer>> {
-        let (_, image) = find(reference, how)?;
-        let chains = Digest::chains(image.config.diff_ids());
-        let describe = |(number, diff_id, blob): (usize, Digest, &Descriptor)| RemoteLayer {
-            digest: blob.digest.into(),
-            diff_id: diff_id.into(),
-            chain_id: chains[number].into(),
-            size: blob.size,
-            has_table: Locator::of(blob).is_ok(),
-        };
-        Ok(numbered_layers(&image).into_iter().map(describe).collect())
-    }
-
     /// As [`pull`](Self::pull), under `name`, but of an eStargz or zstd:chunked layer it fetches only
     /// the table of contents. The rest is left to a process that it starts, which is `plyfs` on the
     /// `PATH` unless [`fetch_with_this_program`](crate::fetch_with_this_program) was called.
@@ -65,7 +58,16 @@ impl Store {
         name: &str,
         how: &Transfer<'_>,
     ) -> io::Result<Pulled> {
-        let (registry, image) = find(reference, how)?;
+        self.pull_found_lazily(RemoteImage::find(reference, how)?, name, how)
+    }
+
+    /// The same for an image that was looked up already.
+    pub fn pull_found_lazily(
+        &self,
+        RemoteImage { registry, image }: RemoteImage,
+        name: &str,
+        how: &Transfer<'_>,
+    ) -> io::Result<Pulled> {
         let staging = self.stage(name.trim_start_matches("docker://"))?;
         let (layers, mut seen, mut missing) = (numbered_layers(&image), HashSet::new(), Vec::new());
         for &layer @ (_, diff_id, blob) in &layers {
