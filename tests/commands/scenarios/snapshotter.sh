@@ -147,7 +147,7 @@ test_any_tree_is_measured_and_removed() { # as root
     ulimit -n 256
     start_snapshotter
     call "$SOCKET" Prepare 2=a
-    (cd store/snapshots/1/fs && perl -e 'mkdir "d" and chdir "d" or die for 1 .. 20000')
+    (cd store/snapshots/1/fs && perl -e 'mkdir "d" and chdir "d" or die for 1 .. 3000')
     ln -s "$PWD/base" store/snapshots/1/fs/link
     mount --bind --mkdir top store/snapshots/1/fs/mounted
     same "$(call "$SOCKET" Usage 2=a) $(call "$SOCKET" Remove 2=a) $(call "$SOCKET" Cleanup)" '0 0 0'

@@ -172,19 +172,21 @@ served_bytes() {
     awk '/"GET \/v2\/.*\/blobs\/.*" 206 / { sum += $10 } END { print sum + 0 }' registry.log
 }
 
-test_fifty_containers_fetch_each_byte_once() { # as root
+test_containers_that_start_together_fetch_each_byte_once() { # as root
     start_all --cache-size 8M
     pull "$APP"
     # It uses every layer, so that the limit evicts none.
     keep_running "$APP" first && inside first 'cat /etc/kept /opaque/new'
     same "$(plyfs image list --json | jq 'all(.lazy)')" true
-    local number runs=()
-    for number in {1..50}; do
+    local number runs=() count=8
+    # That run is one of the long ones.
+    ! is_containerd_2 || count=50
+    for ((number = 0; number < count; number++)); do
         contained "$APP" /bin/sha256sum /big >"sum$number" &
         runs+=($!)
     done
     for number in "${runs[@]}"; do wait "$number"; done
-    same "$(cat sum* | uniq -c | xargs)" "50 $(sha256sum <a.d/big | cut -c-64) /big"
+    same "$(cat sum* | uniq -c | xargs)" "$count $(sha256sum <a.d/big | cut -c-64) /big"
     # With the rest, and so with all bytes, the registry must have sent exactly the layers' size.
     stop_snapshotter TERM && start_snapshotter
     eventually has_arrived
