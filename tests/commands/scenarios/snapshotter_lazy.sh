@@ -99,19 +99,19 @@ seen_by() (
     local pid
     pid=$(ctr tasks list | awk -v name="$1" '$1 == name { print $2 }')
     nsenter --target "$pid" --mount --setuid 5 --setgid 5 /bin/sh -c 'cat /etc/kept /odd/secret; /odd/setuid /odd/secret' 2>&1
-    cd "/proc/$pid/root"
+    cd "/proc/$pid/root" || exit
     find . -xdev -type d -printf '%p %m %U:%G\n' -o -printf '%p %y %m %U:%G %n %s %T@ %l\n' | sort
     getfattr --dump --match - odd/*
     stat -c '%t:%T' odd/device && sha256sum big
 )
 
 test_a_container_sees_what_it_does_under_overlayfs() { # as root
-    mkdir -p odd.d/odd && cd odd.d/odd
+    mkdir -p odd.d/odd && cd odd.d/odd || exit
     echo secret >secret && ln secret link && ln -s secret symlink && chown 7:8 secret && chmod 600 secret
     install -m 4755 -o 7 /bin/cat setuid
     install /bin/true capable && setcap cap_net_raw=ep capable && setfattr --name user.note --value kept capable
     mknod device c 1 3 && mkfifo pipe
-    cd ../..
+    cd ../.. || exit
     start_all --cache-size 1M
     tar --create --file odd.tar --directory odd.d --xattrs --xattrs-include '*' .
     image oci odd programs.tar a.tar b.tar odd.tar
@@ -120,8 +120,8 @@ test_a_container_sees_what_it_does_under_overlayfs() { # as root
     pull "$APP"
     keep_running "$APP" lazy
     CONTAINERD_SNAPSHOTTER=overlayfs ctr images pull --plain-http "$APP" >/dev/null
-    CONTAINERD_SNAPSHOTTER=overlayfs keep_running "$APP" expected
-    seen_by expected >expected
+    CONTAINERD_SNAPSHOTTER=overlayfs keep_running "$APP" oracle
+    seen_by oracle >expected
     contains "$(<expected)" 'secret: Permission denied' $'\nsecret\n' security.capability
     diff expected <(seen_by lazy)
     stop_snapshotter TERM && start_snapshotter && eventually is_connected && eventually has_arrived
