@@ -17,11 +17,13 @@ use clap::CommandFactory;
 
 use cli::{Cli, Command};
 use commands::{
-    changes, check, commit, diff, doctor, history, image, manual, mount, run, status, unmount,
-    virtiofs, vm_disk, workspace,
+    changes, check, commit, diff, doctor, history, image, manual, mount, run, snapshotter, status,
+    unmount, virtiofs, vm_disk, workspace,
 };
 
 fn main() -> ExitCode {
+    #[cfg(feature = "registry")]
+    plyfs_image_store::fetch_with_this_program();
     if let Some(args) = mount_program::recognise() {
         return mount_program::mount(&args)
             .inspect_err(log::fatal)
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(&args),
         Command::Commit(args) => done(commit::commit(&args)),
         Command::Image(args) => image::image(&args),
+        Command::Snapshotter(args) => done(snapshotter::snapshotter(args)),
         Command::VmDisk(args) => done(vm_disk::vm_disk(&args)),
         Command::Status(args) => done(status::status(&args)),
         Command::Manual(args) => done(manual::manual(&args, Cli::command())),

@@ -10,6 +10,7 @@ pub(crate) mod export;
 pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod inspect;
+pub(crate) mod lazy;
 mod packed;
 pub(crate) mod pins;
 pub(crate) mod prune;
@@ -17,6 +18,7 @@ pub(crate) mod prune;
 pub(crate) mod pull;
 #[cfg(feature = "registry")]
 pub(crate) mod push;
+pub(crate) mod reads;
 pub(crate) mod staging;
 pub(crate) mod step_key;
 pub(crate) mod steps;
@@ -44,6 +46,7 @@ const SIGNATURE: &str = "plyfs store ";
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const INDEXES: &str = "indexes";
 pub(crate) const IMAGES: &str = "images";
+pub(crate) const LAZY: &str = "lazy";
 pub(crate) const PACKED: &str = "packed";
 pub(crate) const STEPS: &str = "steps";
 pub(crate) const PINS: &str = "pins";
@@ -115,6 +118,11 @@ impl Store {
             make_private(&folder).and_then(|()| sync_folder(&self.root))?;
         }
         Ok(folder)
+    }
+
+    /// Where `plyfs snapshotter` keeps its snapshots. Nothing else in the store looks into it.
+    pub fn snapshots_folder(&self) -> io::Result<PathBuf> {
+        self.create().and_then(|()| self.folder("snapshots"))
     }
 
     /// A folder for blobs on their way out. A store that cannot be written can still be pushed from.
