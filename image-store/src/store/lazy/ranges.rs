@@ -70,6 +70,6 @@ fn fuzzed_ranges_agree_with_a_bitmap() {
             bits[start.into()..end.into()].fill(adds);
             assert_eq!(ranges.bytes(), bits.iter().filter(|&&bit| bit).count() as u64);
         }
-        true
+        steps.len() % 3 == 0
     });
 }
