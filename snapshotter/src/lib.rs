@@ -55,8 +55,10 @@ pub struct Settings {
     pub metrics: Option<SocketAddr>,
 }
 
-/// Serves until a signal asks it to stop. The running program must be `plyfs`.
-pub fn run(Settings { socket, store, registries, cache_limit, metrics }: Settings) -> Result<()> {
+/// Serves until a signal asks it to stop. The running program must be `plyfs`. Once it listens, it
+/// calls `announce` with the address of the metrics.
+pub fn run(settings: Settings, announce: impl Fn(Option<SocketAddr>) -> Result<()>) -> Result<()> {
+    let Settings { socket, store, registries, cache_limit, metrics } = settings;
     let signals = sys::stop_signals();
     signals.thread_block()?;
     sys::raise_descriptor_limit()?;
@@ -85,6 +87,7 @@ pub fn run(Settings { socket, store, registries, cache_limit, metrics }: Setting
             tracing::error!("{}", error.message);
         }
     })?;
+    announce(metrics.as_ref().map(TcpListener::local_addr).transpose()?)?;
     tell_systemd().context("cannot reach $NOTIFY_SOCKET")?;
     tracing::info!("serving the snapshots in {root:?} on {socket:?}");
     Ok(listen::serve(&snapshots, (listener, metrics), move || _ = signals.wait())?)

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::image::{Limit, RegistryArgs, cache_limit};
+use crate::output::Format;
 
 #[derive(Args)]
 pub(crate) struct SnapshotterArgs {
@@ -27,6 +28,8 @@ pub(crate) struct SnapshotterArgs {
     lazy_from: Vec<String>,
     #[command(flatten)]
     registry: RegistryArgs,
+    #[command(flatten)]
+    format: Format,
 }
 
 /// As in Prometheus's own programs, `:PORT` means every address of the machine.
@@ -50,7 +53,7 @@ pub(crate) fn snapshotter(args: SnapshotterArgs) -> Result<()> {
     use anyhow::Context;
     use plyfs_snapshotter::{Registries, Settings};
 
-    let SnapshotterArgs { socket, store, cache_size, metrics, lazy_from, registry } = args;
+    let SnapshotterArgs { socket, store, cache_size, metrics, lazy_from, registry, format } = args;
     let Limit(cache_limit) = cache_size;
     let auth_file = registry.authfile.map(|file| {
         std::fs::File::open(&file)
@@ -60,7 +63,13 @@ pub(crate) fn snapshotter(args: SnapshotterArgs) -> Result<()> {
     let (tls_verify, auth_file) = (registry.tls_verify, auth_file.transpose()?);
     let registries = Registries { trusted: lazy_from, tls_verify, auth_file };
     let store = plyfs_image_store::Store::open(store.as_deref())?;
-    plyfs_snapshotter::run(Settings { socket, store, registries, cache_limit, metrics })
+    let places = [socket.as_path(), store.path()].map(crate::output::lossy);
+    let announce = |metrics: Option<SocketAddr>| {
+        let report =
+            serde_json::json!({ "socket": places[0], "store": places[1], "metrics": metrics });
+        crate::output::print(format, &report, "")
+    };
+    plyfs_snapshotter::run(Settings { socket, store, registries, cache_limit, metrics }, announce)
 }
 
 #[cfg(not(all(target_os = "linux", feature = "registry")))]

@@ -60,8 +60,8 @@ use() {
     'workspace list') arguments= ;;
     'workspace fork') new_workspace && arguments='one two' ;;
     'workspace remove') new_workspace && arguments=one ;;
-    # run.sh, image_push.sh and virtiofs_process.sh read their reports.
-    image | 'image pull' | 'image push' | run | virtiofs | workspace) call=() && return ;;
+    # run.sh, image_push.sh, snapshotter.sh and virtiofs_process.sh read their reports.
+    image | 'image pull' | 'image push' | run | snapshotter | virtiofs | workspace) call=() && return ;;
     *) fail "add a use of '$*' here" ;;
     esac
     read -ra call <<<"plyfs $* --json $arguments"

@@ -117,7 +117,8 @@ test_the_socket_is_private_and_nothing_else_listens() { # as root
     stop_snapshotter TERM
     [[ ! -e $SOCKET ]]
 
-    start_snapshotter --metrics 127.0.0.1:9334 --cache-size '1.5 GiB'
+    start_snapshotter --metrics 127.0.0.1:9334 --cache-size '1.5 GiB' --json >report
+    same "$(jq --raw-output '.socket, .store, .metrics' report | xargs)" "$SOCKET $PWD/store 127.0.0.1:9334"
     call "$SOCKET" Prepare 2=a && call "$SOCKET" Stat 2=b
     same "$(metric 'snapshots{kind="active"}') $(metric 'calls_total{method="Stat",code="NotFound"}')" '1 1'
     same "$(metric cache_limit_bytes) $(metric fetched_bytes_total)" "$((3 << 29)) 0"
