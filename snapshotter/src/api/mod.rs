@@ -76,9 +76,9 @@ pub(crate) async fn answer(
 ) -> Response<Body> {
     let path = request.uri().path();
     let known = METHODS.into_iter().find(|(name, _)| path.strip_prefix(SERVICE) == Some(name));
-    let Some((name, method)) = known else {
-        return Status::unimplemented(format!("plyfs has no method {path:?}")).into_http();
-    };
+    // Its request is read like any other. A client that is still sending may miss an earlier answer.
+    let refuse: Method = |_, _| Err(Error::new(Code::Unimplemented, "plyfs has no such method"));
+    let (name, method) = known.unwrap_or(("Other", refuse));
     let service = tower::service_fn(move |request: tonic::Request<Bytes>| {
         let (snapshots, calls) = (snapshots.clone(), calls.clone());
         // It goes on if the caller leaves, so no change is left half made.

@@ -124,14 +124,14 @@ read_slowly() {
 
 test_files_that_are_read_in_order_are_pushed() { # as root userns
     pretend_runnable 1
-    files 1 400
+    files 1 600
     mount_tree
     read_slowly {1000..1199}
     # Five to see the order, and two each time that the credit has run out.
     at_most reads "$(reads)" 50
-    # The rest of the credit is all that is read in vain.
+    # The rest of the credit, which is 256 files at most, is all that is read in vain.
     sleep 0.2
-    at_most descriptors "$(status_of merged .descriptors)" 400
+    at_most descriptors "$(status_of merged .descriptors)" 470
     diff -r base/tree merged/tree
 }
 
