@@ -20,6 +20,8 @@ use crate::workers::Workers;
 
 /// The longest that a request waits for an invalidation, which may be waiting for that request.
 const PATIENCE: Duration = Duration::from_millis(20);
+/// The time for a thread to begin one, also on a busy machine. A `READ` must not be repeated before.
+const TIME_TO_BEGIN: Duration = Duration::from_millis(60);
 /// No `READ` is under way for longer than this before it is answered.
 const LONGEST_READ: Duration = Duration::from_secs(1);
 /// The time for the kernel to repeat a `READ` and get its answer.
@@ -152,12 +154,12 @@ impl Invalidations {
     }
 
     /// Returns whether the pages that are due to be dropped have been.
-    fn wait_for(&self, state: &mut MutexGuard<'_, State>, id: NodeId) -> bool {
+    fn wait_for(&self, state: &mut MutexGuard<'_, State>, id: NodeId, most: Duration) -> bool {
         let is_due = |state: &mut State| {
             let is_queued = state.files.get(&id).is_some_and(|&from| from <= Instant::now());
             is_queued || state.dropping == Some(id)
         };
-        !self.changed.wait_while_for(state, is_due, PATIENCE).timed_out()
+        !self.changed.wait_while_for(state, is_due, most).timed_out()
     }
 
     /// Waits until the kernel has heard all that has gone stale so far.
@@ -254,7 +256,7 @@ impl KernelCache for Invalidations {
     fn settle(&self, id: NodeId) {
         let state = self.is_live.then(|| self.state.lock());
         if let Some(mut state) = state
-            && self.wait_for(&mut state, id)
+            && self.wait_for(&mut state, id, PATIENCE)
             && let Some(file) = state.recent.get_mut(&id)
         {
             file.may_overlap = false;
@@ -269,12 +271,12 @@ impl KernelCache for Invalidations {
         let Some(file) = state.recent.get_mut(&id).filter(|file| file.end() > now) else {
             return false;
         };
-        file.quiet_until = now + PATIENCE + RETRY;
+        file.quiet_until = now + TIME_TO_BEGIN + RETRY;
         let is_repeat = file.failed.iter().any(|failed| failed.contains(&range.start));
         let spoils = std::mem::take(&mut file.may_overlap) || !file.failed.is_empty() && !is_repeat;
         if spoils {
             file.failed.push(range);
-            self.wait_for(&mut state, id);
+            self.wait_for(&mut state, id, TIME_TO_BEGIN);
         }
         // One that has not begun by now must not meet the answer.
         state.files.entry(id).and_modify(|from| *from = Instant::now() + RETRY);
