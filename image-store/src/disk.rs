@@ -1,6 +1,6 @@
 //! Finding files, and writing them durably.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, Metadata, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -61,7 +61,7 @@ pub(crate) fn disk_space(path: &Path) -> io::Result<u64> {
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).at(folder)
+    plyfs_host::sync_folder(folder).at(folder)
 }
 
 /// Makes a new folder's name durable, if the folder above it may be read.

@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use plyfs_host::{Handle, Metadata, Rename, mount_table};
+use plyfs_host::{Handle, Metadata, Rename, mount_table, replace_file, sync_folder};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::record::Usage;
@@ -38,21 +38,17 @@ impl Folder {
         // A container's root shows these, whatever the umask.
         fs::set_permissions(self.layer(), Permissions::from_mode(0o755))?;
         owner.map_or(Ok(()), |(user, group)| chown(self.layer(), Some(user), Some(group)))?;
-        sync(&self.layer())?;
-        self.0.parent().map_or(Ok(()), sync)
+        sync_folder(&self.layer())?;
+        self.0.parent().map_or(Ok(()), sync_folder)
     }
 
-    /// Replaces its record, durably and in one step.
+    /// Replaces its record, in one step. [`Self::sync`] makes that last.
     pub(crate) fn write_record(&self, bytes: &[u8]) -> io::Result<()> {
-        let staged = self.record().with_extension("new");
-        let mut file = File::create(&staged)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(staged, self.record())
+        replace_file(&self.record(), bytes, &self.record().with_extension("new"))
     }
 
     pub(crate) fn sync(&self) -> io::Result<()> {
-        sync(&self.0)
+        sync_folder(&self.0)
     }
 
     /// What its layer takes of the disk. A file with several names counts once.
@@ -82,10 +78,6 @@ impl Folder {
         let removed = empty(&self.0).and_then(|()| fs::remove_dir(&self.0));
         removed.with_context(|| format!("cannot remove {:?}", self.0))
     }
-}
-
-fn sync(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
 }
 
 /// Overlays that use these mounts keep them, and their servers, until they end themselves.

@@ -5,6 +5,7 @@
 
 mod contents;
 mod descriptors;
+mod durable;
 #[cfg(any(test, feature = "portable", not(target_os = "linux")))]
 mod escaped;
 mod handle;
@@ -19,6 +20,7 @@ mod xattr;
 
 pub use contents::{Contents, Supply};
 pub use descriptors::{Cached, Descriptors};
+pub use durable::{replace_file, sync_folder};
 pub use handle::{Access, At, ESCAPED, Identities, Identity, Offset, Rename, is_plain_name};
 pub use platform::{Handle, NO_XATTR, PORTABLE};
 pub use removal::remove_tree;

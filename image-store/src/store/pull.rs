@@ -113,7 +113,21 @@ impl Store {
         replace_with(&self.original_path(Digest::of(bytes)), bytes, staging.scratch())
     }
 
-    /// Fetches each blob that the store lacks, or has not yet seen to hold its layer.
+    /// Those whose blob the store lacks, or has not yet seen to hold its layer. Each stands once.
+    pub(super) fn missing_layers<'a>(
+        &self,
+        layers: &[Numbered<'a>],
+    ) -> io::Result<Vec<Numbered<'a>>> {
+        let (mut seen, mut missing) = (HashSet::new(), Vec::new());
+        for &layer @ (_, diff_id, blob) in layers {
+            if seen.insert((diff_id, blob.digest)) && !self.has_original(diff_id, blob)? {
+                missing.push(layer);
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Fetches those of `layers` that are missing.
     pub(super) fn download(
         &self,
         staging: &Staging<'_>,
@@ -121,12 +135,7 @@ impl Store {
         layers: &[Numbered<'_>],
         how: &Transfer<'_>,
     ) -> io::Result<(Vec<StagedLayer>, Vec<Original>)> {
-        let (mut seen, mut missing) = (HashSet::new(), Vec::new());
-        for &(number, diff_id, blob) in layers {
-            if seen.insert((diff_id, blob.digest)) && !self.has_original(diff_id, blob)? {
-                missing.push((number, diff_id, blob));
-            }
-        }
+        let mut missing = self.missing_layers(layers)?;
         // The largest one decides when all are done.
         missing.sort_by_key(|(.., blob)| Reverse(blob.size));
         let fetched = in_parallel(&missing, |&(number, diff_id, blob), stop, _| {

@@ -12,14 +12,14 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{env, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use plyfs_host::remove_tree;
+use plyfs_host::{remove_tree, replace_file, sync_folder};
 use plyfs_overlay::{Config, PORTABLE};
 use plyfs_sandbox::SharedView;
 
@@ -311,15 +311,9 @@ impl Workspace {
     }
 }
 
-pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
-}
-
 /// Puts `value` on the disk as `path`, whole or not at all, by way of `draft` in the same folder.
 pub(super) fn save(value: &impl serde::Serialize, draft: &Path, path: &Path) -> Result<()> {
-    let mut file = File::create(draft)?;
-    file.write_all(&serde_json::to_vec(value)?).and_then(|()| file.sync_all())?;
-    fs::rename(draft, path)?;
+    replace_file(path, &serde_json::to_vec(value)?, draft)?;
     Ok(path.parent().map_or(Ok(()), sync_folder)?)
 }
 

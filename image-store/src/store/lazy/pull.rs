@@ -1,6 +1,6 @@
 //! Pulling only the tables of an image's layers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::path::{self, Path};
 
@@ -69,12 +69,8 @@ impl Store {
         how: &Transfer<'_>,
     ) -> io::Result<Pulled> {
         let staging = self.stage(name.trim_start_matches("docker://"))?;
-        let (layers, mut seen, mut missing) = (numbered_layers(&image), HashSet::new(), Vec::new());
-        for &layer @ (_, diff_id, blob) in &layers {
-            if seen.insert((blob.digest, diff_id)) && !self.has_original(diff_id, blob)? {
-                missing.push(layer);
-            }
-        }
+        let layers = numbered_layers(&image);
+        let missing = self.missing_layers(&layers)?;
         let sizes = Mutex::new(Vec::new());
         // Whatever is wrong with a table, the digests of a whole pull do not depend on it.
         let found = in_parallel(&missing, |&(_, _, blob), _, _| {

@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use plyfs_host::remove_tree;
+use plyfs_host::{remove_tree, sync_folder};
 use plyfs_overlay::{Bases, ChangeSet, Part, Pause, Settlement, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use super::layers::sync;
 use crate::named::journal::{self, Action, Layer, Step, Summary};
 use crate::named::lineage::leave_note;
 use crate::named::protocol::{Answer, Applied, Conflicts};
-use crate::named::store::{save, sync_folder};
+use crate::named::store::save;
 use crate::partial::{draft_in, is_half_applied};
 use crate::{Held, Selection, Text};
 

@@ -4,12 +4,11 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use plyfs_host::{remove_tree, sys};
+use plyfs_host::{remove_tree, sync_folder, sys};
 use plyfs_overlay::{ChangeSet, LayerSize, Part, sync_tree};
 
 use super::Session;
 use crate::named::journal::Layer;
-use crate::named::store::sync_folder;
 
 /// A lookup may have to ask every layer, so past this many some are merged into one.
 const MOST_LAYERS: usize = 12;

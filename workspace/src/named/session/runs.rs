@@ -7,6 +7,7 @@ use std::panic::resume_unwind;
 use std::thread;
 
 use anyhow::{Context, Result};
+use plyfs_host::sync_folder;
 use plyfs_overlay::Pause;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,6 @@ use super::Session;
 use super::layers::sync;
 use crate::named::journal::{self, Action, Exit, Layer, Step, Summary};
 use crate::named::protocol::Ended;
-use crate::named::store::sync_folder;
 use crate::{Listing, Review, Text};
 
 /// Names the command that began last, for the step that a crash leaves.
