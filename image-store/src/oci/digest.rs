@@ -29,9 +29,7 @@ impl Digest {
     }
 
     pub(crate) fn from_hex(hex: &str) -> Option<Self> {
-        let digits = hex.bytes().map(|digit| b"0123456789abcdef".iter().position(|&d| d == digit));
-        let digits: [usize; 64] = digits.collect::<Option<Vec<_>>>()?.try_into().ok()?;
-        Some(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
+        Some(Self(base16ct::lower::decode(hex, &mut [0; 32]).ok()?.try_into().ok()?))
     }
 
     /// What a file of a store or an archive is named by.
@@ -40,7 +38,7 @@ impl Digest {
     }
 
     pub(crate) fn hex(&self) -> String {
-        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
+        base16ct::lower::encode_string(&self.0)
     }
 
     /// The chain IDs of the first 0, 1, 2... of `diff_ids`. That of no layer is all zeros.

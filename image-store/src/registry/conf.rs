@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
+use super::reference::{Reference, has_host};
 use crate::disk::{exists, paths_in, variable};
 use crate::error::{Context, refuse};
 
@@ -157,14 +157,14 @@ impl Conf {
 
     /// The whole names that `name` may stand for, in the order to try them.
     pub(crate) fn meanings(&self, name: &str) -> io::Result<Vec<Reference>> {
-        let plain = parse(name)?;
+        let plain = Reference::parse(name)?;
         // Without any file, there is only Docker's rule.
         let Some(main) = self.main.as_ref().filter(|_| !has_host(name)) else {
             return Ok(vec![plain]);
         };
         let (repository, version) = name.split_at(name.find([':', '@']).unwrap_or(name.len()));
         if let Some(alias) = self.aliases.get(repository).filter(|alias| !alias.is_empty()) {
-            return Ok(vec![hosted(&format!("{alias}{version}")).about("its alias")?]);
+            return Ok(vec![Reference::hosted(&format!("{alias}{version}")).about("its alias")?]);
         }
         let whole = |host: &String| format!("{}/{name}", host.trim_end_matches('/'));
         let names: Vec<_> = self.search.iter().map(whole).collect();
@@ -177,7 +177,7 @@ impl Conf {
                 "the short name could mean {}; write the whole name",
                 names.join(" or ")
             ))),
-            _ => names.iter().map(|name| hosted(name)).collect(),
+            _ => names.iter().map(|name| Reference::hosted(name)).collect(),
         }
     }
 
@@ -188,10 +188,11 @@ impl Conf {
         };
         let moved = |location: &str, insecure| {
             let moved = format!("{}{}", location.trim_end_matches('/'), &image.whole()[length..]);
-            let image = if location.is_empty() { Ok(image.clone()) } else { hosted(&moved) };
+            let image =
+                if location.is_empty() { Ok(image.clone()) } else { Reference::hosted(&moved) };
             io::Result::Ok(Place { insecure, ..self.place(image.at(&table.file)?) })
         };
-        let by_digest = image.digest().is_some();
+        let by_digest = image.digest.is_some();
         let mirrors = table.mirror.iter().filter(|mirror| match mirror.pull_from_mirror {
             Pulls::All => by_digest || !table.mirror_by_digest_only,
             Pulls::DigestOnly => by_digest,
@@ -211,7 +212,7 @@ impl Conf {
 
     /// With the length of what its prefix matches.
     fn table_for(&self, image: &Reference) -> Option<(&Table, usize)> {
-        let (name, host) = (image.whole().to_ascii_lowercase(), image.registry().len());
+        let (name, host) = (image.whole().to_ascii_lowercase(), image.registry.len());
         let matched = |table: &Table| {
             let prefix = table.prefix.to_ascii_lowercase();
             if let Some(domain) = prefix.strip_prefix('*') {
@@ -257,28 +258,6 @@ fn is_there(path: &Path) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
         found => found,
     }
-}
-
-/// A name without a host means Docker Hub.
-pub(crate) fn parse(name: &str) -> io::Result<Reference> {
-    name.parse().map_err(|error| {
-        refuse(format_args!("{error}; write it as [HOST[:PORT]/]name[:TAG|@DIGEST]"))
-    })
-}
-
-/// A name that must say its host.
-pub(crate) fn hosted(name: &str) -> io::Result<Reference> {
-    match has_host(name) {
-        true => parse(name),
-        false => Err(refuse(format_args!(
-            "{name:?} names no registry; write it as HOST[:PORT]/name[:TAG]"
-        ))),
-    }
-}
-
-fn has_host(name: &str) -> bool {
-    name.split_once('/')
-        .is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
 
 /// The file and the first answers are the example in containers-registries.conf(5).

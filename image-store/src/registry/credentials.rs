@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, iter};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
+use super::Reference;
 use super::helper;
 use crate::disk::variable;
 use crate::error::{Context, refuse};
@@ -98,7 +98,7 @@ fn folder_in_run() -> io::Result<Option<PathBuf>> {
 
 impl AuthFile {
     fn find(&self, image: &Reference) -> io::Result<Option<Login>> {
-        let host = scope_of(image.registry());
+        let host = scope_of(&image.registry);
         let server = server_name(host);
         let store = match best(&self.cred_helpers, host) {
             // Docker's way to exempt a registry from the store.
@@ -113,7 +113,7 @@ impl AuthFile {
             None => &self.creds_store,
         };
         // The entry for the longest part of the name counts.
-        let name = format!("{host}/{}", image.repository());
+        let name = format!("{host}/{}", image.repository);
         let entry = iter::successors(Some(&*name), |name| Some(name.rsplit_once('/')?.0))
             .find_map(|scope| best(&self.auths, scope));
         let written = entry.and_then(|(_, entry)| entry.as_ref()).map_or(Ok(None), Entry::login)?;
@@ -187,7 +187,7 @@ fn docker_hubs_password_is_told_from_the_web_logins_tokens() {
         let entry = |key: &&str| (key.to_string(), serde_json::json!({ "identitytoken": key }));
         let auths: serde_json::Map<_, _> = keys.iter().map(entry).collect();
         let file = AuthFile::deserialize(serde_json::json!({ "auths": auths })).unwrap();
-        file.find(&"debian".parse().unwrap()).unwrap()
+        file.find(&Reference::parse("debian").unwrap()).unwrap()
     };
     let [access, refresh] = ["access", "refresh"].map(|it| format!("{DOCKER_HUB}{it}-token"));
     assert_eq!(found(&[&access, &refresh]), None);
@@ -203,7 +203,7 @@ fn fuzzed_auth_files_give_no_password_of_another_host() {
     let sound = r#"{"auths": {"https://mine.test/v1/": {"auth": "bWU6c2VjcmV0"}, "mine.test/team":
         {"Username": "me", "Password": "secret"}, "mine.test.other": {"password": "x"}}, "credHelpers": null}"#;
     let [mine, other] =
-        ["mine.test/team/app", "mine.test:1/team/app"].map(|it| it.parse().unwrap());
+        ["mine.test/team/app", "mine.test:1/team/app"].map(|it| Reference::parse(it).unwrap());
     plyfs_fuzz::Fuzzer::text("auth files", &[sound]).run(move |bytes| {
         let Ok(AuthFile { auths, .. }) = serde_json::from_slice(bytes) else { return false };
         // Without its helpers, which are programs.

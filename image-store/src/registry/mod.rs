@@ -8,6 +8,7 @@ mod failure;
 mod helper;
 mod proxy;
 mod ranges;
+mod reference;
 mod retry;
 mod sign_in;
 mod tls;
@@ -21,7 +22,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::stream;
-use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Body, Method, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
@@ -30,11 +30,12 @@ use tokio::runtime::{self, Runtime};
 use tokio::time::timeout;
 
 use self::client::{Client, location, start_of};
+pub(crate) use self::conf::Conf;
 use self::conf::Place;
-pub(crate) use self::conf::{Conf, hosted, parse};
 use self::download::Download;
 use self::failure::{Answer, Failure, PATIENCE};
 pub(crate) use self::ranges::Setback;
+pub(crate) use self::reference::Reference;
 use self::retry::retrying;
 use self::sign_in::Scopes;
 use crate::Transfer;
@@ -82,10 +83,8 @@ impl Registry {
     }
 
     fn with_top(self) -> io::Result<(Self, Document)> {
-        let stated = self.image.digest();
-        let top = self.pull_manifest(stated.unwrap_or(self.tag()))?;
-        if let Some(stated) = stated {
-            let stated = Digest::try_from(stated.to_owned())?;
+        let top = self.pull_manifest(&self.image.version())?;
+        if let Some(stated) = self.image.digest {
             Digest::of(&top).expect(stated, "digest").about("its manifest")?;
         }
         Ok((self, Document::parse(&top).about("its manifest")?))
@@ -97,7 +96,7 @@ impl Registry {
         scratch: &Path,
         how: &Transfer<'_>,
     ) -> io::Result<Self> {
-        if image.digest().is_some() {
+        if image.digest.is_some() {
             return Err(refuse("push to a tag, not to a digest"));
         }
         Ok(Self {
@@ -115,21 +114,21 @@ impl Registry {
     ) -> io::Result<Self> {
         let Place { image, insecure, blocked_by } = place;
         if let Some(file) = blocked_by {
-            let name = format!("{}/{}", image.registry(), image.repository());
+            let name = image.without_version();
             return Err(refuse(format_args!("{name} is blocked in {file:?}")));
         }
         let insecure = how.insecure || insecure && !how.always_verify;
         let home = |scheme| {
-            let url = format!("{scheme}://{}/v2/", image.resolve_registry());
+            let url = format!("{scheme}://{}/v2/", image.server());
             Url::parse(&url)
                 .map_err(|error| refuse(format_args!("{error}; write the registry as HOST[:PORT]")))
         };
         let (secure, plain) = (home("https")?, home("http")?);
         let client = Client::new(
             secure.clone(),
-            Scopes::of(image.repository(), actions),
+            Scopes::of(&image.repository, actions),
             credentials::find(&image, how.auth_file.as_deref())?,
-            tls::config(image.registry(), insecure)?,
+            tls::config(&image.registry, insecure)?,
             insecure,
         )?;
         let runtime =
@@ -143,7 +142,7 @@ impl Registry {
 
     /// `HOST/NAME`
     pub(crate) fn repository(&self) -> String {
-        format!("{}/{}", self.image.registry(), self.image.repository())
+        self.image.without_version()
     }
 
     /// The same, with the tag or the digest.
@@ -166,13 +165,9 @@ impl Registry {
         self.wait(self.client.greet(answer))
     }
 
-    fn tag(&self) -> &str {
-        self.image.tag().unwrap_or("latest")
-    }
-
     fn url(&self, kind: &str, name: &str) -> Url {
         let mut url = self.client.home.clone();
-        url.set_path(&format!("/v2/{}/{kind}/{name}", self.image.repository()));
+        url.set_path(&format!("/v2/{}/{kind}/{name}", self.image.repository));
         url
     }
 
@@ -208,8 +203,8 @@ impl Registry {
     /// Asks the registry to take `blob` from the repository `HOST/NAME`, and tells whether it did.
     /// Whatever keeps it from that, an upload is the way out, and reports a fault that lasts.
     pub(crate) fn mount(&self, blob: &Descriptor, from: &str) -> bool {
-        let from = from.split_once('/').filter(|(host, _)| *host == self.image.registry());
-        let Some((_, from)) = from.filter(|(_, from)| *from != self.image.repository()) else {
+        let from = from.split_once('/').filter(|(host, _)| *host == self.image.registry);
+        let Some((_, from)) = from.filter(|(_, from)| *from != self.image.repository) else {
             return false;
         };
         let mut url = self.url("blobs", "uploads/");
@@ -305,7 +300,7 @@ impl Destination for Registry {
     }
 
     fn add_manifest(&self, bytes: &[u8]) -> io::Result<()> {
-        let url = self.url("manifests", self.tag());
+        let url = self.url("manifests", &self.image.version());
         // One that was pulled may be Docker's.
         let fields: Value = serde_json::from_slice(bytes).unwrap_or_default();
         let kind = ACCEPTED.into_iter().find(|&kind| fields["mediaType"] == kind);

@@ -9,7 +9,7 @@ use reqwest::{Method, Response, StatusCode};
 
 use super::failure::{Answer, Failure};
 use super::retry::retrying;
-use super::{Conf, Registry, hosted};
+use super::{Conf, Reference, Registry};
 use crate::Transfer;
 use crate::oci::manifest::Descriptor;
 
@@ -44,7 +44,7 @@ pub(crate) struct Stream<'a> {
 impl Registry {
     /// Connects to the registry of `reference` itself, and tries only once.
     pub(crate) fn at(reference: &str, how: &Transfer<'_>) -> io::Result<Self> {
-        Self::connect(Conf::read()?.place(hosted(reference)?), "pull", false, how)
+        Self::connect(Conf::read()?.place(Reference::hosted(reference)?), "pull", false, how)
     }
 
     /// Whether any certificate will do.

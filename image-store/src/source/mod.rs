@@ -67,8 +67,8 @@ pub(crate) fn open(at: &Location<'_>, scratch: &Path, how: &Transfer<'_>) -> io:
     match at.form {
         #[cfg(feature = "registry")]
         Form::Registry => {
-            use crate::registry::{Conf, Registry, parse};
-            let image = parse(&path.to_string_lossy())?;
+            use crate::registry::{Conf, Reference, Registry};
+            let image = Reference::parse(&path.to_string_lossy())?;
             let (registry, top) = Registry::to_pull(&Conf::read()?, &[image], how)?;
             from_manifest(Box::new(registry), top, how)
         }

@@ -60,8 +60,9 @@ impl Store {
             }
             #[cfg(feature = "registry")]
             Form::Registry => {
-                use crate::registry::{Conf, Registry, parse};
-                let (image, scratch) = (parse(&to.path.to_string_lossy())?, self.scratch()?);
+                use crate::registry::{Conf, Reference, Registry};
+                let (image, scratch) =
+                    (Reference::parse(&to.path.to_string_lossy())?, self.scratch()?);
                 send(&Registry::to_push(&Conf::read()?, image, scratch.path(), how)?)?
             }
             #[cfg(not(feature = "registry"))]

@@ -14,7 +14,7 @@ use crate::error::{Context, refuse};
 use crate::oci::manifest::{self, Descriptor, Document};
 use crate::oci::{Config, Digest};
 use crate::parallel::in_parallel;
-use crate::registry::{Conf, Registry, hosted};
+use crate::registry::{Conf, Reference, Registry};
 use crate::store::packed::Packed;
 use crate::{Store, Transfer, WholeLayer};
 
@@ -97,7 +97,7 @@ impl<'a> Push<'a> {
         reference: &str,
         how: &'a Transfer<'a>,
     ) -> io::Result<Self> {
-        let to = hosted(reference.trim_start_matches("docker://"))?;
+        let to = Reference::hosted(reference.trim_start_matches("docker://"))?;
         store.finish(name)?;
         let scratch = store.scratch()?;
         let registry = Registry::to_push(&Conf::read()?, to, scratch.path(), how)?;

@@ -16,6 +16,7 @@ use std::{env, thread};
 use plyfs_host::{sys, terminal};
 use serde::{Deserialize, Serialize};
 
+use super::plan::Origin;
 use crate::Store;
 use crate::error::Context;
 use crate::oci::Digest;
@@ -51,6 +52,8 @@ pub fn fetch_with_this_program() {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
+    /// A pull is under way, whose first read should not wait for a connection and a token.
+    Connect(Origin),
     /// The plans or the limit have changed. With what the sender has fetched itself.
     Look {
         bytes: u64,
@@ -79,6 +82,17 @@ pub(super) enum Reply {
     Failed(String),
 }
 
+impl Order {
+    fn line(&self) -> io::Result<Vec<u8>> {
+        Ok([serde_json::to_vec(self)?, b"\n".into()].concat())
+    }
+}
+
+/// Does not wait for the order, which may get lost.
+pub(super) fn post(store: &Store, order: &Order) -> io::Result<()> {
+    connect(store)?.map_or(Ok(()), |mut fetcher| fetcher.write_all(&order.line()?))
+}
+
 /// Returns once the order is carried out.
 pub(super) fn send(store: &Store, order: &Order) -> io::Result<()> {
     Ok(send_until(store, order, Instant::now() + *PATIENCE)?)
@@ -90,7 +104,7 @@ pub(super) fn send_until(
     order: &Order,
     mut deadline: Instant,
 ) -> plyfs_host::Result<()> {
-    let order = [serde_json::to_vec(order).map_err(io::Error::from)?, b"\n".into()].concat();
+    let order = order.line()?;
     let (mut connection, mut line) = (None, Vec::new());
     let (mut last_progress, mut last_trouble) = (0, None);
     while Instant::now() < deadline {

@@ -71,7 +71,12 @@ impl Store {
         let staging = self.stage(name.trim_start_matches("docker://"))?;
         let layers = numbered_layers(&image);
         let missing = self.missing_layers(&layers)?;
-        let sizes = Mutex::new(Vec::new());
+        let (origin, sizes) = (origin_of(&registry, how)?, Mutex::new(Vec::new()));
+        if missing.iter().any(|(.., blob)| Locator::of(blob).is_ok()) {
+            self.folder(LAZY)?;
+            // It only saves time, and `tell_fetcher` reports a fetcher that cannot start.
+            drop(orders::post(self, &Order::Connect(origin.clone())));
+        }
         // Whatever is wrong with a table, the digests of a whole pull do not depend on it.
         let found = in_parallel(&missing, |&(_, _, blob), _, _| {
             let fetch =
@@ -95,7 +100,7 @@ impl Store {
             let lazy = tables.get(&(blob.digest, diff_id)).map(|&(_, lazy)| lazy);
             Layer { diff_id, blob: blob.clone(), lazy }
         };
-        let (origin, layers) = (origin_of(&registry, how)?, layers.iter().map(planned).collect());
+        let layers = layers.iter().map(planned).collect();
         let plan = Plan { version: plan::VERSION, origin, layers };
         let named = self.publish_plan(staging, &plan, &tables, &image.config, &image.manifest)?;
         if !tables.is_empty() {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -147,8 +147,14 @@ impl OpenLayer {
         let (chunks, path) =
             (chunks::read(&store.lazy_path(key, CHUNKS))?, store.lazy_path(key, DATA));
         let data = loop {
-            let data =
-                File::options().read(true).write(true).create(true).truncate(false).open(&path);
+            // A server has no umask.
+            let data = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(&path);
             let data = data.and_then(|data| data.lock_shared().map(|()| data)).at(&path)?;
             // Else it was evicted while we waited for the lock.
             if data.metadata()?.nlink() > 0 {

@@ -13,7 +13,7 @@ use crate::disk::{exists, sync_folder};
 use crate::error::Context;
 use crate::layer::table::LARGEST_CHUNK;
 use crate::oci::{Digest, Verified};
-use crate::registry::hosted;
+use crate::registry::Reference;
 use crate::store::PACKED;
 use crate::store::import::ingest_blob;
 use crate::store::lazy::chunks::{self, unless_malformed};
@@ -149,11 +149,11 @@ impl Fetcher {
             }
         };
         staging.place_layers(vec![staged])?;
-        let (folder, source) = (store.folder(PACKED)?, hosted(source)?);
+        let (folder, source) = (store.folder(PACKED)?, Reference::hosted(source)?);
         open()?.sync_all().and_then(|()| fs::rename(&path, &whole)).at(&path)?;
         sync_folder(&folder)?;
         Partial::remove(store, lazy.key)?;
-        let repository = format!("{}/{}", source.registry(), source.repository());
+        let repository = source.without_version();
         store.note_packed(&[(*diff_id, blob)], &repository)?;
         if !store.has_true_table(*diff_id, blob)? {
             let (blob, source) = (blob.digest, source.whole());

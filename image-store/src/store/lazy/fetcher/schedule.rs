@@ -8,8 +8,9 @@ use super::state::{Blob, Image, Pending, Purpose, State};
 use crate::oci::Digest;
 use crate::store::lazy::plan::Origin;
 
-/// A smaller request takes about as long, so one for a small file brings its neighbours.
-const LEAST_WANTED: u64 = 128 << 10;
+/// A request brings this much beyond what is wanted. At 100 Mbit/s and 20 ms, that arrives while
+/// the program's next request is on its way.
+const NEIGHBOURS: u64 = 256 << 10;
 /// A program that reads on and on gets up to this much ahead.
 const MOST_AHEAD: u64 = 4 << 20;
 const EXPECTED_SLICE: u64 = 32 << 20;
@@ -86,9 +87,10 @@ impl State {
             self.request((want.manifest, image), layer, Purpose::Wanted, |blob| {
                 let start = blob.unclaimed(want.range.clone())?.start;
                 let behind = blob.partial.as_ref()?.arrived.run_before(start);
-                let end = start.saturating_add((behind / 2).clamp(LEAST_WANTED, MOST_AHEAD));
+                let end = start.saturating_add((behind / 2).min(MOST_AHEAD));
+                let end = end.max(want.range.end.saturating_add(NEIGHBOURS));
                 let expected = layer.lazy.first_bytes.min(start.saturating_add(EXPECTED_SLICE));
-                blob.unclaimed(start..end.max(expected).max(want.range.end).min(layer.blob.size))
+                blob.unclaimed(start..end.max(expected).min(layer.blob.size))
             })
         })
     }

@@ -42,6 +42,9 @@ impl Fetcher {
         let mut state = self.state.lock();
         state.orders += 1;
         let outcome = match serde_json::from_str(&line) {
+            Ok(Order::Connect(origin)) => {
+                MutexGuard::unlocked(&mut state, || self.registries.get(&origin.into()).map(drop))
+            }
             Ok(Order::Look { bytes, requests }) => {
                 state.counters.fetched_bytes += bytes;
                 state.counters.requests += requests;

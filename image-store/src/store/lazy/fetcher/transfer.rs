@@ -39,7 +39,7 @@ impl Registries {
         self.0.lock().entry(origin.clone()).or_default().clone()
     }
 
-    fn get(&self, origin: &Arc<Origin>) -> io::Result<Arc<Registry>> {
+    pub(super) fn get(&self, origin: &Arc<Origin>) -> io::Result<Arc<Registry>> {
         let (silence, connection) = (longest_silence(), self.connection(origin));
         // Or each thread would wait for a silent registry in turn.
         let mut known = connection
