@@ -24,11 +24,11 @@ pub(crate) fn is_tar_header(bytes: &[u8]) -> bool {
 
 impl Header {
     pub(super) fn is_sound(&self) -> bool {
-        let bytes = self.0.iter().enumerate();
-        let bytes = bytes.map(|(at, &byte)| if CHECKSUM.contains(&at) { b' ' } else { byte });
-        let unsigned: i64 = bytes.clone().map(i64::from).sum();
-        let signed: i64 = bytes.map(|byte| i64::from(byte as i8)).sum();
-        self.number(CHECKSUM).is_ok_and(|sum: i64| sum == unsigned || sum == signed)
+        let mut bytes = self.0;
+        bytes[CHECKSUM].fill(b' ');
+        let unsigned = || bytes.iter().map(|&byte| i32::from(byte)).sum::<i32>();
+        let signed = || bytes.iter().map(|&byte| i32::from(byte as i8)).sum::<i32>();
+        self.number(CHECKSUM).is_ok_and(|sum: i32| sum == unsigned() || sum == signed())
     }
 
     pub(super) fn kind(&self) -> u8 {
