@@ -97,7 +97,8 @@ test_only_what_is_read_is_fetched() { # as user
     same "$(cd merged && find . -type f -size +1400k | sort | xargs)" './a ./b ./bin/busybox ./bin/cat ./c ./d'
     (($(fetched) < 100000)) || fail "a pull and a listing fetched $(fetched) bytes"
     cmp <(tail -c 10 merged/b) <(tail -c 10 one/b)
-    (($(fetched) < 800000)) || fail "the end of a file fetched $(fetched) bytes"
+    # A chunk of 512 KiB, and 256 KiB of neighbours.
+    (($(fetched) < 100000 + 768 * 1024)) || fail "the end of a file fetched $(fetched) bytes"
     : >answers
     cat merged/small/* | cmp - <(cat one/small/*)
     (($(wc -l <answers) < 10)) || fail "40 neighbours took $(wc -l <answers) requests"
