@@ -23,6 +23,9 @@ pub struct Transfer<'a> {
     /// How long a registry may say nothing, if not the usual time.
     #[cfg(feature = "registry")]
     pub(crate) patience: Option<std::time::Duration>,
+    /// Where another process looked for passwords, by its own environment.
+    #[cfg(feature = "registry")]
+    pub(crate) auth_files: Option<Vec<PathBuf>>,
 }
 
 /// How far one layer has got.

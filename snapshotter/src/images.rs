@@ -81,7 +81,7 @@ impl Images {
 
     fn pull(&self, reference: &str) -> Result<Vec<String>> {
         if !self.registries.trusts(reference) {
-            tracing::info!("containerd pulls {reference:?} whole, since --lazy-from leaves it out");
+            tracing::warn!("containerd pulls {reference:?} whole, since --lazy-from leaves it out");
             return Ok(Vec::new());
         }
         let Registries { tls_verify, auth_file, .. } = self.registries.clone();
@@ -90,12 +90,12 @@ impl Images {
         how.auth_file = auth_file;
         let image = RemoteImage::find(reference, &how)?;
         if !image.has_table() {
-            tracing::info!("containerd pulls {reference:?} whole, since no layer has a table");
+            tracing::warn!("containerd pulls {reference:?} whole, since no layer has a table");
             return Ok(Vec::new());
         }
         let chain_ids = image.chain_ids();
         let whole = Remote { reference: reference.into(), layers: chain_ids.len() };
-        let lazy = self.store.pull_found_lazily(image, &name_of(&whole), &how)?.lazy_layers;
+        let lazy = self.store.pull_lazily(image, &name_of(&whole), &how)?.lazy_layers;
         tracing::info!("pulled {reference:?}, with {lazy} of {} layers to come", whole.layers);
         Ok(chain_ids)
     }

@@ -41,6 +41,14 @@ pub(crate) struct Remote {
     pub layers: usize,
 }
 
+impl Remote {
+    /// Whether `reference` is the same manifest in another repository.
+    pub(crate) fn is_also_at(&self, reference: &str) -> bool {
+        let [own, other] = [&self.reference, reference].map(|it| it.rsplit('@').next());
+        own == other && self.reference != reference
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     /// The name of its folder.

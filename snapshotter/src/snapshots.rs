@@ -157,7 +157,12 @@ impl Snapshots {
                 && record.parent == wanted.parent
         };
         let turn = self.images.turns.take(&reference);
-        if self.catalog.lock().all().any(is_same) {
+        let same = self.catalog.lock().all().find(|it| is_same(it)).map(|it| it.remote.clone());
+        if let Some(remote) = same {
+            if remote.is_some_and(|remote| remote.is_also_at(&reference)) {
+                // So that its rest can come from there too.
+                self.images.provide(&turn, chain_id);
+            }
             return Ok(true);
         }
         let Some(part) = self.images.provide(&turn, chain_id) else { return Ok(false) };

@@ -55,6 +55,9 @@ pub(crate) fn snapshotter(args: SnapshotterArgs) -> Result<()> {
 
     let SnapshotterArgs { socket, store, cache_size, metrics, lazy_from, registry, format } = args;
     let Limit(cache_limit) = cache_size;
+    // As the tools of Kubernetes write it.
+    let path_in_url = socket.to_str().and_then(|socket| socket.strip_prefix("unix://"));
+    let socket = path_in_url.map_or(socket.clone(), PathBuf::from);
     let auth_file = registry.authfile.map(|file| {
         std::fs::File::open(&file)
             .and_then(|_| std::path::absolute(&file))

@@ -10,7 +10,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use plyfs_erofs::{BLOCK_SIZE, Body};
+use plyfs_erofs::{BLOCK_SIZE, Body, Tree};
 use plyfs_layer_index::Timestamp;
 use tar::EntryType;
 
@@ -68,6 +68,8 @@ pub(crate) struct Conversion {
     items: Vec<Item>,
     /// How many of them come before the landmark.
     first: usize,
+    /// So no file was moved.
+    pub(crate) depends_on_order: bool,
 }
 
 struct Item {
@@ -84,19 +86,18 @@ pub(crate) struct Written {
 }
 
 impl Conversion {
-    /// The files that start at `blocks` go first. The inner error is why no table fits the layer.
-    pub(crate) fn of(recipe: &File, blocks: &[u32]) -> io::Result<Result<Self, &'static str>> {
+    /// The files that start at `blocks` go first, if that means the same on the tree `below`. The
+    /// inner error is why no table fits the layer.
+    pub(crate) fn of(
+        recipe: &File,
+        blocks: &[u32],
+        below: Option<&Tree>,
+    ) -> io::Result<Result<Self, &'static str>> {
         let mut listed = list(recipe)?;
         listed.retain(|(_, entry)| !is_own_file(entry));
         let entries: Vec<_> = listed.iter().map(|(_, entry)| entry).collect();
-        let first = first_entries(&entries, blocks).unwrap_or_else(|| {
-            if !blocks.is_empty() {
-                tracing::warn!(
-                    "a layer depends on the order of its entries, so it keeps that order"
-                );
-            }
-            Vec::new()
-        });
+        let first = first_entries(&entries, blocks, below);
+        let (depends_on_order, first) = (first.is_none(), first.unwrap_or_default());
         let mut ranks = vec![usize::MAX; listed.len()];
         first.iter().enumerate().for_each(|(rank, &at)| ranks[at] = rank);
         let mut ranked: Vec<_> = ranks.into_iter().zip(listed).collect();
@@ -108,7 +109,11 @@ impl Conversion {
             };
             Ok(Item { headers, entry: describe(entry)?, at })
         });
-        Ok(items.collect::<Result<_, _>>().map(|items| Self { items, first: first.len() }))
+        Ok(items.collect::<Result<_, _>>().map(|items| Self {
+            items,
+            first: first.len(),
+            depends_on_order,
+        }))
     }
 
     /// `blob` is the stored one. The same conversion always gives the same bytes.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs, iter};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use super::Reference;
 use super::helper;
+use crate::Transfer;
 use crate::disk::variable;
 use crate::error::{Context, refuse};
 use crate::oci::go_json::or_empty;
@@ -53,13 +54,20 @@ struct Entry {
     registrytoken: Option<String>,
 }
 
-/// The first file that knows the image's registry decides.
-pub(super) fn find(image: &Reference, given: Option<&Path>) -> io::Result<Option<Login>> {
-    if let Some(path) = given {
-        path.metadata().at(path)?;
+impl Transfer<'_> {
+    /// Where its logins are looked for, in order.
+    pub(crate) fn files_of_logins(&self) -> io::Result<Vec<PathBuf>> {
+        match (&self.auth_files, &self.auth_file) {
+            (Some(files), _) => Ok(files.clone()),
+            (_, Some(given)) => given.metadata().at(given).map(|_| vec![given.clone()]),
+            _ => variable("REGISTRY_AUTH_FILE").map_or_else(usual_files, |file| Ok(vec![file])),
+        }
     }
-    let chosen = given.map(Path::to_owned).or_else(|| variable("REGISTRY_AUTH_FILE"));
-    for path in chosen.map_or_else(usual_files, |path| Ok(vec![path]))? {
+}
+
+/// The first file that knows the image's registry decides.
+pub(super) fn find(image: &Reference, how: &Transfer<'_>) -> io::Result<Option<Login>> {
+    for path in how.files_of_logins()? {
         let bytes = fs::read(&path).if_there().at(&path)?;
         // Docker takes an empty file for one without entries.
         let Some(bytes) = bytes.filter(|bytes| !bytes.trim_ascii().is_empty()) else { continue };

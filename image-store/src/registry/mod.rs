@@ -127,7 +127,7 @@ impl Registry {
         let client = Client::new(
             secure.clone(),
             Scopes::of(&image.repository, actions),
-            credentials::find(&image, how.auth_file.as_deref())?,
+            credentials::find(&image, how)?,
             tls::config(&image.registry, insecure)?,
             insecure,
         )?;

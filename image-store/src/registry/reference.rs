@@ -37,7 +37,15 @@ impl Reference {
     /// A name without a host means Docker Hub.
     pub(crate) fn parse(text: &str) -> io::Result<Self> {
         let parts = GRAMMAR.captures(text).ok_or_else(|| {
-            refuse("invalid reference format; write it as [HOST[:PORT]/]name[:TAG|@DIGEST]")
+            let way_out = match text.split_once("://") {
+                Some((scheme, _)) => &format!("leave out {:?}", format!("{scheme}://")),
+                None if text.starts_with('[') => "call the host by a name, not by its IPv6 address",
+                None if GRAMMAR.is_match(&text.to_ascii_lowercase()) => {
+                    "write its name in lower case"
+                }
+                None => "write it as [HOST[:PORT]/]name[:TAG|@DIGEST]",
+            };
+            refuse(format_args!("invalid reference format; {way_out}"))
         })?;
         let part = |number| parts.get(number).map(|part| part.as_str().to_owned());
         let (registry, repository) = match parts[1].split_once('/').filter(|_| has_host(text)) {
@@ -121,6 +129,11 @@ fn names_are_read_as_podman_reads_them() {
         &format!("a.test/{}", "b".repeat(256)),
     ] {
         assert!(Reference::parse(text).is_err(), "{text:?}");
+    }
+    for (text, way_out) in
+        [("https://a.test/b", "leave out \"https://\""), ("a.test/B", "lower case")]
+    {
+        assert!(Reference::parse(text).is_err_and(|error| error.to_string().ends_with(way_out)));
     }
     let pinned = Reference::parse(&format!("a.test/b:1@{digest}")).unwrap();
     assert_eq!(pinned.version(), digest.to_string());

@@ -168,6 +168,8 @@ impl Store {
     }
 
     fn named<T>(&self, name: &str, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+        // A pull leaves that out of the name.
+        let name = name.trim_start_matches("docker://");
         act(&self.record_path(canonical(name)?)).if_there()?.ok_or_else(|| {
             let hint = "see `plyfs image list`, or get it with `plyfs image pull` or `import`";
             let cause = format!("there is no image {name:?} in {:?}; {hint}", self.root);

@@ -13,6 +13,7 @@ use crate::error::Context;
 use crate::lock::{open_to_lock, try_lock};
 use crate::oci::Digest;
 use crate::store::index::{base_of, is_patch};
+use crate::store::lazy::PARTIAL;
 use crate::store::{INDEXES, LAYERS, LAZY, PACKED};
 use crate::{CacheLimits, Store};
 
@@ -95,9 +96,11 @@ impl Store {
             }
         }
         // The fetcher renames and removes files meanwhile.
-        self.unneeded(LAZY, needed)?
-            .iter()
-            .try_for_each(|it| remove(it, pruned).if_there().map(drop))
+        for file in self.unneeded(LAZY, needed)? {
+            let is_layer = file.extension() == Some(PARTIAL.as_ref());
+            pruned.layers += usize::from(remove(&file, pruned).if_there()?.is_some() && is_layer);
+        }
+        Ok(())
     }
 
     fn unneeded(&self, folder: &str, needed: &HashSet<PathBuf>) -> io::Result<Vec<PathBuf>> {

@@ -191,7 +191,8 @@ pub(crate) fn image(args: &ImageArgs) -> Result<ExitCode> {
 /// Unlike other sizes, it may be 0.
 fn cache_size(text: &str) -> Result<u64, &'static str> {
     let number = text.trim_end_matches(char::is_alphabetic).trim();
-    if number.parse() == Ok(0.0) { Ok(0) } else { amount(text) }
+    let bytes = if number.parse() == Ok(0.0) { Ok(0) } else { amount(text) };
+    bytes.map_err(|_| "give a number, perhaps with K, M, G or T")
 }
 
 fn cache_age(text: &str) -> Result<Duration, &'static str> {

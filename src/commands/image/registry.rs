@@ -61,7 +61,8 @@ pub(crate) struct Limit(pub Option<u64>);
 
 pub(crate) fn cache_limit(text: &str) -> Result<Limit, &'static str> {
     let is_none = text.eq_ignore_ascii_case("none");
-    (!is_none).then(|| super::cache_size(text)).transpose().map(Limit)
+    let bytes = (!is_none).then(|| super::cache_size(text)).transpose();
+    bytes.map(Limit).map_err(|_| "give none or a number, perhaps with K, M, G or T")
 }
 
 #[derive(Args)]
@@ -90,9 +91,12 @@ impl RegistryArgs {
 #[cfg(feature = "registry")]
 pub(super) fn pull(store: &Store, args: &PullArgs, format: Format) -> Result<()> {
     let PullArgs { reference, platform, lazy, cache_size, registry } = args;
-    cache_size.map_or(Ok(()), |Limit(bytes)| store.set_cache_limit(bytes))?;
     let pulled = registry.transfer(platform.as_ref(), |how| match lazy {
-        true => store.pull_lazily(reference, reference, how),
+        true => {
+            let image = plyfs_image_store::RemoteImage::find(reference, how)?;
+            cache_size.map_or(Ok(()), |Limit(bytes)| store.set_cache_limit(bytes))?;
+            store.pull_lazily(image, reference, how)
+        }
         false => store.pull(reference, how),
     });
     let pulled = anyhow::Context::with_context(pulled, || format!("cannot pull {reference:?}"))?;

@@ -35,7 +35,7 @@ pub(super) struct StartArgs {
     #[arg(long)]
     use_entrypoint: bool,
     /// List the image's files that the command reads, for `plyfs image push --lazy --first`
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "cache")]
     record_reads: Option<PathBuf>,
 }
 
@@ -68,8 +68,9 @@ pub(super) fn in_image(
 impl StartArgs {
     /// `config` has the image that was found, if any.
     pub(super) fn prepare_image(&self, config: &mut Config, args: &RunArgs) -> Result<()> {
-        // A step is cached by its image's ID, which a lazy image only claims.
-        if args.cache {
+        // A step is cached by its image's ID, which a lazy image only claims. And a commit that
+        // failed to get the rest afterwards would lose the command's work.
+        if args.commit.is_some() {
             finish_image(config)?;
         }
         let Some(list) = &self.record_reads else { return Ok(()) };

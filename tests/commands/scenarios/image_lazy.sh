@@ -206,6 +206,78 @@ test_a_recorded_run_comes_in_one_request() { # as user
     same "$(manifest_of again | jq -cS .)" "$(manifest_of app:first | jq -cS .)"
     exits 125 plyfs run --record-reads reads -- true
     said '--record-reads needs --image'
+    # A cached step reads nothing, and would leave an empty list.
+    exits 2 plyfs run --image "$APP:first" --record-reads reads --commit next --cache -- /bin/cat /c
+    contains "$(<reads)" /small/39
+}
+
+test_a_layer_without_its_folders_is_reordered_unless_one_is_a_symlink() { # as user
+    serve_app
+    local name
+    order() { gzip -dc "back/blobs/$(manifest_of "app:$1" | jq -r '.layers[1].digest | sub(":"; "/")')" | tar -t | xargs; }
+    mkdir -p base/usr/lib && ln -s usr/lib base/lib && tar -C base -cf base.tar lib usr
+    layer top usr/lib/a=a usr/lib/b=b lib/b=last
+    tar -C top.d -cf plain.tar usr/lib/{a,b} && tar -C top.d -cf linked.tar usr/lib/{a,b} lib/b
+    for name in plain linked; do
+        image oci "$name" base.tar "$name.tar"
+        plyfs image import --store maker "oci:oci:$name" "$name"
+        exits 0 plyfs image push --store maker --lazy --first <(echo /usr/lib/b) "$name" "$HOST/app:$name"
+        [[ $name == plain ]] || said 'layer 2 may depend on the order'
+        skopeo copy -q "docker://$HOST/app:$name" "oci:back:$name"
+    done
+    same "$(order plain)" 'usr/lib/b .prefetch.landmark usr/lib/a stargz.index.json'
+    same "$(order linked)" '.no.prefetch.landmark usr/lib/a usr/lib/b lib/b stargz.index.json'
+}
+
+test_a_removed_image_is_no_longer_fetched() { # as user
+    serve_app
+    export PLYFS_LAZY_TIMEOUT=3
+    has_no_deleted_file() { [[ ! $(find "/proc/$(fetcher)/fd" -lname '*(deleted)') ]]; }
+    contains "$(plyfs image pull --lazy --cache-size 0 "$APP")" '2 new'
+    contains "$(plyfs image pull --lazy "docker://$APP")" '0 new'
+    exits 1 plyfs image pull --lazy --cache-size 10Gi "$APP:missing"
+    same "$(<store/lazy/limit)" 0
+    plyfs image pull --lazy --cache-size 10Gi "$APP" && echo busy >faults
+    plyfs image remove "docker://$APP"
+    sleep 1 && rm faults && : >answers && sleep 2
+    same "$(fetched)" 0
+    same "$(plyfs image prune --json | jq .layers)" 2
+    kill -0 "$(fetcher)"
+    eventually has_no_deleted_file
+    kill -0 "$(fetcher)"
+}
+
+test_any_registry_of_an_image_can_give_its_rest() { # as user
+    serve_app
+    plyfs image pull --lazy --cache-size 0 "$HOST/app"
+    plyfs image pull --lazy "$APP"
+    echo drop >faults
+    plyfs run --image "$HOST/app" -- /bin/cat /a | cmp - one/a
+}
+
+test_the_fetcher_signs_in_as_the_pull_did() { # as user
+    serve_app
+    # This starts it, with no login in its environment.
+    plyfs image pull --lazy --cache-size 0 "$APP"
+    stop
+    perl -e 'print "me:", crypt("secret", q($2b$04$) . "." x 22), "\n"' >passwords
+    serve REGISTRY_AUTH_HTPASSWD_{PATH=passwords,REALM=test}
+    skopeo login --authfile docker/config.json -u me -p secret "$HOST"
+    exits 1 plyfs image pull --lazy --authfile <(cat docker/config.json) "$HOST/app"
+    said 'needs its login again later'
+    DOCKER_CONFIG=docker plyfs image pull --lazy "$HOST/app"
+    plyfs run --image "$HOST/app" -- /bin/cat /a | cmp - one/a
+}
+
+test_a_step_waits_for_its_image_before_it_runs() { # as user
+    serve_app
+    export PLYFS_LAZY_TIMEOUT=1
+    plyfs image pull --lazy --cache-size 0 "$APP"
+    plyfs run --image "$APP" -- /bin/sh -c 'echo ran >&2'
+    echo gone >faults
+    exits 125 plyfs run --image "$APP" --commit next -- /bin/sh -c 'echo ran >&2'
+    said 'cannot fetch the rest'
+    [[ $(<~/stderr) != *ran$'\n'* ]] || fail 'the command ran, and its work was lost'
 }
 
 test_a_push_keeps_what_a_layer_means() { # as root

@@ -137,6 +137,16 @@ describe_base() {
     labels=("$label.ref=$chain" "$label/cri.image-ref=$BASE" "$label/cri.manifest-digest=$(digest_of <(raw "$BASE"))")
 }
 
+test_a_second_repository_of_an_image_can_give_its_rest() { # as root
+    publish_images && describe_base
+    skopeo copy -q --preserve-digests --{src,dest}-tls-verify=false "docker://$BASE" "docker://$HOST/copy"
+    start_snapshotter --tls-verify=false --cache-size 0
+    same "$(call "$SOCKET" Prepare 2=first "${labels[@]}")" 6
+    rm -r data/docker/registry/v2/repositories/base
+    same "$(call "$SOCKET" Prepare 2=second "${labels[@]/$BASE/$HOST/copy}") $(call "$SOCKET" View 2=view "3=$chain")" '6 0'
+    cmp store/snapshots/1/lazy/bin/cat /bin/cat
+}
+
 test_a_private_registry_needs_the_snapshotters_own_login() { # as root
     publish_images && describe_base && stop
     perl -e 'print "me:", crypt("secret", q($2b$04$) . "." x 22), "\n"' >passwords

@@ -33,6 +33,7 @@ use std::io;
 
 use plyfs_layer_index::ImageFiles;
 
+pub(super) use self::plan::PARTIAL;
 use crate::Store;
 use crate::error::Context;
 use crate::oci::{Config, Digest};

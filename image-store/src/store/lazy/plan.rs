@@ -10,6 +10,8 @@ use crate::disk::exists;
 use crate::error::{Context, refuse};
 use crate::oci::Digest;
 use crate::oci::manifest::Descriptor;
+#[cfg(feature = "registry")]
+use crate::registry::Reference;
 use crate::store::LAZY;
 
 pub(super) const VERSION: u32 = 1;
@@ -25,7 +27,7 @@ pub(super) const INDEX: &str = "index";
 pub(super) const TABLE: &str = "table";
 pub(super) const CHUNKS: &str = "chunks";
 /// The blob, with holes.
-pub(super) const PARTIAL: &str = "partial";
+pub(crate) const PARTIAL: &str = "partial";
 /// Which ranges of that have arrived.
 pub(super) const ARRIVED: &str = "arrived";
 /// The chunks that were read, unpacked.
@@ -35,6 +37,8 @@ pub(super) const DATA: &str = "data";
 pub(super) struct Plan {
     pub(super) version: u32,
     pub(super) origin: Origin,
+    /// Where earlier pulls found the same manifest, the latest first.
+    pub(super) other_origins: Vec<Origin>,
     /// Bottom first.
     pub(super) layers: Vec<Layer>,
 }
@@ -44,7 +48,8 @@ pub(super) struct Origin {
     /// At the registry or mirror that had the image.
     pub(super) reference: String,
     pub(super) insecure: bool,
-    pub(super) auth_file: Option<PathBuf>,
+    /// Where the pull looked for its login.
+    pub(super) auth_files: Vec<PathBuf>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,6 +68,21 @@ pub(super) struct LazyLayer {
     pub(super) data_size: u64,
     /// How much of the blob's start a recorded run read.
     pub(super) first_bytes: u64,
+}
+
+#[cfg(feature = "registry")]
+impl Plan {
+    /// Prefers `origin` from now on. Other names of the image may still need the earlier ones.
+    pub(super) fn coming_from(mut self, origin: Origin) -> Self {
+        const MOST_OTHERS: usize = 4;
+        self.other_origins.insert(0, std::mem::replace(&mut self.origin, origin));
+        let repository =
+            |it: &Origin| Reference::hosted(&it.reference).ok().map(|it| it.without_version());
+        let preferred = repository(&self.origin);
+        self.other_origins.retain(|other| repository(other) != preferred);
+        self.other_origins.truncate(MOST_OTHERS);
+        self
+    }
 }
 
 impl Store {

@@ -1,15 +1,17 @@
 //! Pulling only the tables of an image's layers.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::io;
-use std::path::{self, Path};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{self, Path, PathBuf};
 
 use parking_lot::Mutex;
 
 use super::orders::{self, Order};
 use super::plan::{self, INDEX, Layer, LazyLayer, Origin, PLAN, Plan};
 use super::tables::Locator;
-use crate::disk::{replace_with, sync_folder, temporary_in, variable};
+use crate::disk::{replace_with, sync_folder, temporary_in};
 use crate::error::{Context, refuse};
 use crate::layer::merge::Merge;
 use crate::layer::table::Table;
@@ -54,16 +56,6 @@ impl Store {
     /// `PATH` unless [`fetch_with_this_program`](crate::fetch_with_this_program) was called.
     pub fn pull_lazily(
         &self,
-        reference: &str,
-        name: &str,
-        how: &Transfer<'_>,
-    ) -> io::Result<Pulled> {
-        self.pull_found_lazily(RemoteImage::find(reference, how)?, name, how)
-    }
-
-    /// The same for an image that was looked up already.
-    pub fn pull_found_lazily(
-        &self,
         RemoteImage { registry, image }: RemoteImage,
         name: &str,
         how: &Transfer<'_>,
@@ -79,21 +71,25 @@ impl Store {
         }
         // Whatever is wrong with a table, the digests of a whole pull do not depend on it.
         let found = in_parallel(&missing, |&(_, _, blob), _, _| {
-            let fetch =
-                |range| registry.read_range(blob, range).inspect(|it| sizes.lock().push(it.len()));
-            Ok(self.table_of(blob, &fetch, staging.scratch()))
+            let is_new = Cell::new(false);
+            let fetch = |range| {
+                is_new.set(true);
+                registry.read_range(blob, range).inspect(|it| sizes.lock().push(it.len()))
+            };
+            Ok(self.table_of(blob, &fetch, staging.scratch()).map(|table| (table, is_new.get())))
         })?;
+        let new_tables = found.iter().flatten().filter(|(_, is_new)| *is_new).count();
         let (mut tables, mut whole_layers) = (Tables::new(), Vec::new());
         for ((layer, diff_id, blob), table) in missing.into_iter().zip(found) {
             match table {
-                Ok(table) => drop(tables.insert((blob.digest, diff_id), table)),
+                Ok((table, _)) => drop(tables.insert((blob.digest, diff_id), table)),
                 Err(error) => whole_layers.push(WholeLayer { layer, reason: error.to_string() }),
             }
         }
         let mut whole = layers.clone();
         whole.retain(|&(_, diff_id, blob)| !tables.contains_key(&(blob.digest, diff_id)));
         let (new, originals) = self.download(&staging, &registry, &whole, how)?;
-        let new_layers = staging.place_layers(new)? + tables.len();
+        let new_layers = staging.place_layers(new)? + new_tables;
         self.keep_originals(originals, &whole, &registry)?;
 
         let planned = |&(_, diff_id, blob): &(usize, Digest, &Descriptor)| {
@@ -101,7 +97,7 @@ impl Store {
             Layer { diff_id, blob: blob.clone(), lazy }
         };
         let layers = layers.iter().map(planned).collect();
-        let plan = Plan { version: plan::VERSION, origin, layers };
+        let plan = Plan { version: plan::VERSION, origin, other_origins: Vec::new(), layers };
         let named = self.publish_plan(staging, &plan, &tables, &image.config, &image.manifest)?;
         if !tables.is_empty() {
             let sizes = sizes.into_inner();
@@ -145,7 +141,7 @@ impl Store {
         registry: &Registry,
         how: &Transfer<'_>,
     ) -> io::Result<()> {
-        let plan = Plan { origin: origin_of(registry, how)?, ..self.plan(manifest)? };
+        let plan = self.plan(manifest)?.coming_from(origin_of(registry, how)?);
         self.write_plan(manifest, &plan, &self.root.join(crate::store::SCRATCH))?;
         self.wait_for_rest(manifest)
     }
@@ -171,7 +167,7 @@ impl Store {
             crate::lock::FolderLock::wait_for_part(&self.root.join(LAZY), &digest.hex(), || ())?;
         let (mut plan, index) = (plan.clone(), self.lazy_path(digest, INDEX));
         match self.plan(digest).ok().filter(|old| self.can_serve(old, &index)) {
-            Some(old) => plan.layers = old.layers,
+            Some(old) => plan = old.coming_from(plan.origin),
             None => {
                 let file = temporary_in(staging.scratch())?;
                 self.merge_lazily(&plan, tables)?.write(file.as_file())?;
@@ -221,7 +217,15 @@ impl Store {
 }
 
 fn origin_of(registry: &Registry, how: &Transfer<'_>) -> io::Result<Origin> {
-    let auth_file = how.auth_file.clone().or_else(|| variable("REGISTRY_AUTH_FILE"));
-    let auth_file = auth_file.map(path::absolute).transpose()?;
-    Ok(Origin { reference: registry.reference(), insecure: registry.is_insecure(), auth_file })
+    let lasting = |file: PathBuf| {
+        let is_pipe = file.metadata().is_ok_and(|it| it.file_type().is_fifo());
+        match is_pipe || ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|it| file.starts_with(it)) {
+            true => Err(refuse(format_args!(
+                "a lazy image needs its login again later, so save {file:?} in a file"
+            ))),
+            false => path::absolute(file),
+        }
+    };
+    let auth_files = how.files_of_logins()?.into_iter().map(lasting).collect::<io::Result<_>>()?;
+    Ok(Origin { reference: registry.reference(), insecure: registry.is_insecure(), auth_files })
 }

@@ -5,10 +5,13 @@ use std::fs::File;
 use std::io::{self, BufWriter};
 use std::sync::atomic::AtomicBool;
 
+use plyfs_erofs::Tree;
+
 use crate::destination::Destination;
 use crate::disk::temporary_in;
 use crate::error::Context;
 use crate::layer::estargz::{self, Conversion};
+use crate::layer::merge::Merge;
 use crate::oci::manifest::{self, Descriptor};
 use crate::oci::{Digest, Hashing};
 use crate::parallel::in_parallel;
@@ -44,7 +47,7 @@ impl Store {
             (1..).zip(config.diff_ids()).filter(|it| seen.insert(it.1)).collect();
         let sent = in_parallel(&distinct, |&(number, &id), stop, _| {
             let blocks = blocks.get(&id.hex()).map_or(&[][..], Vec::as_slice);
-            let sent = push.lazy_layer((number, id), blocks, stop);
+            let sent = push.lazy_layer((number, config.diff_ids()), blocks, stop);
             Ok((id, sent.about(format_args!("layer {number} ({id})"))?))
         })?;
         let sent: HashMap<_, _> = sent.into_iter().collect();
@@ -57,16 +60,23 @@ impl Store {
         });
         Ok(Pushed { whole_layers: whole_layers.collect(), ..pushed })
     }
+
+    fn tree_of(&self, diff_ids: &[Digest]) -> io::Result<Tree> {
+        let mut merge = Merge::default();
+        diff_ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
+        Ok(merge.tree)
+    }
 }
 
 impl Push<'_> {
     fn lazy_layer(
         &self,
-        (number, diff_id): (usize, Digest),
+        (number, diff_ids): (usize, &[Digest]),
         first: &[u32],
         stop: &AtomicBool,
     ) -> io::Result<Sent> {
         let Self { store, registry, how, .. } = self;
+        let diff_id = diff_ids[number - 1];
         let as_it_is = |only, obstacle| {
             Ok(Sent { diff_id, how: self.layer(number, (diff_id, only), stop)?, obstacle })
         };
@@ -79,10 +89,19 @@ impl Push<'_> {
         // The new digests would vouch for whatever damage the stored layer has.
         store.rebuild(diff_id, how.watch(io::sink(), (number, "checking"), None, stop))?;
         let [blob, recipe] = store.layer_paths(diff_id).map(|path| File::open(&path).at(&path));
-        let conversion = match Conversion::of(&recipe?, first)? {
+        // A layer that is there twice goes onto two trees.
+        let needs_tree = !first.is_empty() && !diff_ids[number..].contains(&diff_id);
+        let below = needs_tree.then(|| store.tree_of(&diff_ids[..number - 1])).transpose()?;
+        let conversion = match Conversion::of(&recipe?, first, below.as_ref())? {
             Ok(conversion) => conversion,
             Err(obstacle) => return as_it_is(None, Some(obstacle)),
         };
+        if conversion.depends_on_order && !first.is_empty() {
+            tracing::warn!(
+                "layer {number} may depend on the order of its entries, as when it has a path twice \
+                 or writes through a symlink, so it keeps that order"
+            );
+        }
         let mut file =
             Hashing::new(BufWriter::with_capacity(1 << 16, temporary_in(registry.scratch())?));
         let written =

@@ -126,6 +126,7 @@ impl Fetcher {
             if log.metadata()?.len() > LONGEST_LOG {
                 log.set_len(0)?;
             }
+            report(state.follow_removals());
             if state.is_busy() {
                 busy_at = Instant::now();
             }

@@ -1,15 +1,17 @@
 //! What the fetcher knows: the unfinished images, their blobs, and who waits for what.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::report;
 use crate::disk::exists;
+use crate::error::Context;
 use crate::oci::Digest;
 use crate::oci::manifest::Descriptor;
+use crate::store::IMAGES;
 use crate::store::lazy::orders::PATIENCE;
 use crate::store::lazy::partial::Partial;
 use crate::store::lazy::plan::{FINISHED, LazyLayer, Origin, PLAN};
@@ -17,6 +19,8 @@ use crate::{LazyCounters, Store};
 
 pub(super) struct State {
     store: Store,
+    /// When an image last got or lost its name.
+    named_at: Option<SystemTime>,
     /// By their manifests' digests.
     pub(super) images: HashMap<Digest, Image>,
     /// By their layers' keys. One that was evicted is missing until it is needed again.
@@ -36,6 +40,8 @@ pub(super) struct State {
 
 pub(super) struct Image {
     pub(super) origin: Arc<Origin>,
+    /// They take turns with that while it fails.
+    pub(super) other_origins: VecDeque<Arc<Origin>>,
     /// Its lazy layers that the store lacks as ordinary ones.
     pub(super) pending: Vec<Pending>,
     /// It has a name, and fits under the limit.
@@ -118,6 +124,7 @@ impl State {
             (store.saved_counters()?, store.clone(), Instant::now());
         Ok(Self {
             store,
+            named_at: None,
             images,
             blobs,
             wants,
@@ -142,6 +149,25 @@ impl State {
         self.admit().and_then(|()| self.trim())
     }
 
+    /// Stops fetching an image that has lost its name, and closes the files that were pruned.
+    pub(super) fn follow_removals(&mut self) -> io::Result<()> {
+        for manifest in Vec::from_iter(self.images.keys().copied()) {
+            if self.store.if_unfinished(Some(manifest))?.is_none() {
+                self.images.remove(&manifest);
+            }
+        }
+        let pending = self.images.values().flat_map(|image| &image.pending);
+        let pending: HashSet<_> = pending.map(|layer| layer.lazy.key).collect();
+        self.blobs.retain(|key, blob| blob.is_sealed || pending.contains(key));
+        let names = self.store.root.join(IMAGES);
+        let named_at = names.metadata().and_then(|it| it.modified()).if_there().at(&names)?;
+        if std::mem::replace(&mut self.named_at, named_at) == named_at {
+            Ok(())
+        } else {
+            self.admit()
+        }
+    }
+
     /// Reads one plan anew, unless its image is finished. What has gone wrong with that is forgotten.
     pub(super) fn load(&mut self, manifest: Digest) -> io::Result<()> {
         if self.store.if_unfinished(Some(manifest))?.is_none() {
@@ -162,6 +188,7 @@ impl State {
         let (origin, (failure, troubles, mismatches)) = (plan.origin.into(), Default::default());
         let image = Image {
             origin,
+            other_origins: plan.other_origins.into_iter().map(Arc::new).collect(),
             pending,
             is_admitted,
             waiters,

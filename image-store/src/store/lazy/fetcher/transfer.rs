@@ -51,7 +51,7 @@ impl Registries {
         let how = Transfer {
             insecure: origin.insecure,
             always_verify: !origin.insecure,
-            auth_file: origin.auth_file.clone(),
+            auth_files: Some(origin.auth_files.clone()),
             patience: Some(silence),
             ..Transfer::default()
         };
@@ -146,6 +146,12 @@ impl State {
         let usual = usual.mul_f64(0.5 + f64::from(RandomState::new().hash_one(()) as u8) / 512.0);
         trouble.not_before = now + pause.unwrap_or_default().min(LONGEST_ASKED_PAUSE).max(usual);
         (trouble.cause, trouble.failures) = (cause, trouble.failures + 1);
+        if trouble.failures > 1
+            && image.origin == request.origin
+            && let Some(next) = image.other_origins.pop_front()
+        {
+            image.other_origins.push_back(std::mem::replace(&mut image.origin, next));
+        }
         trouble.failures
     }
 }
