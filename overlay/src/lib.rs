@@ -61,6 +61,6 @@ pub use plyfs_layer_index::{
 pub use posix::{AttributeChange, Caller, EXECUTE, READ, Rights, WRITE, granted_to_root};
 #[doc(hidden)]
 pub use records::originals::LARGEST_MERGED;
-pub use sys::{NewTime, catch_panic, unless_abandoned, work_for};
+pub use sys::{NewTime, catch_panic, give_memory_back, unless_abandoned, work_for};
 pub use tree::{Found, Stale};
 pub use upper::{OpenError, resemble, stand_for, sync_tree, visit_layer};

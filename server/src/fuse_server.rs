@@ -150,7 +150,12 @@ impl Service for Live {
     fn run(&self, job: &Job) -> Option<Result<Outcome>> {
         let _running = self.jobs.read();
         let overlay = self.overlay.upgrade()?;
-        Some(job.run(&overlay, &self.config))
+        let outcome = job.run(&overlay, &self.config);
+        // An apply's plan is as large as its changes, and the server may go on for days.
+        if job.writes() {
+            plyfs_overlay::give_memory_back();
+        }
+        Some(outcome)
     }
 
     fn is_working(&self) -> bool {

@@ -40,7 +40,7 @@ impl Drop for FurtherNames {
     fn drop(&mut self) {
         if self.0.len() >= MANY_NAMES {
             self.0 = Vec::new();
-            sys::memory::give_back();
+            sys::give_memory_back();
         }
     }
 }

@@ -244,7 +244,7 @@ impl Inodes {
         drop(node);
         if shrinks {
             self.links.shrink();
-            sys::memory::give_back();
+            sys::give_memory_back();
         }
     }
 

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 /// Returns the heap's free pages to the system. Other allocators than glibc's do so by themselves.
-pub(crate) fn give_back() {
+pub fn give_memory_back() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: neither call touches memory that is in use.
     unsafe {

@@ -1,7 +1,7 @@
 //! The engine's system calls that differ between platforms.
 
 mod interrupt;
-pub(crate) mod memory;
+mod memory;
 #[cfg(all(target_os = "linux", not(feature = "portable")))]
 #[path = "linux.rs"]
 mod platform;
@@ -25,6 +25,7 @@ use rustix::io::Result;
 
 pub(crate) use self::interrupt::unless_killed;
 pub use self::interrupt::{catch_panic, unless_abandoned, work_for};
+pub use self::memory::give_memory_back;
 pub(crate) use self::platform::*;
 pub(crate) use self::watching::Watcher;
 

@@ -188,6 +188,18 @@ test_a_live_apply_keeps_open_files_and_the_cache() { # as root userns user
     same "$(plyfs diff merged)" 'M  added'
 }
 
+test_a_server_gives_back_the_memory_of_an_apply() { # as userns
+    local before
+    memory() { awk '/^RssAnon/ { print $2 }' "/proc/$(plyfs status merged --json | jq .pid)/status"; }
+    mkdir small && mount -t tmpfs tmpfs small && mkdir small/{project,up}
+    (cd small/up && seq -f '%0200.0f' 5000 | xargs touch)
+    MALLOC_ARENA_MAX=1 plyfs mount --lower small/project --upper small/up merged
+    before=$(memory)
+    same "$(plyfs apply merged | wc -l)" 5000
+    # The apply needs 11 MB, of which its list of changes stays until that is sent.
+    (($(memory) - before < 7500)) || fail "the server grew from $before to $(memory) KiB"
+}
+
 test_refresh_shows_new_inputs() { # as root user
     plyfs mount --lower base --upper up merged
     tree_of merged >/dev/null
