@@ -78,11 +78,13 @@ fn places_if_tidy<'a>(
 
 /// Whether `path` is a directory of `tree`, or missing from one.
 fn has_only_directories(tree: &Tree, path: &[&OsStr]) -> bool {
-    let end = path.iter().try_fold(Tree::ROOT, |dir, &name| {
-        let found = tree.entries(dir).ok_or(false)?.get(name);
-        found.copied().ok_or(true)
-    });
-    end.map_or_else(|is_missing| is_missing, |id| tree.entries(id).is_some())
+    let mut id = Tree::ROOT;
+    for &name in path {
+        let Some(entries) = tree.entries(id) else { return false };
+        let Some(&child) = entries.get(name) else { return true };
+        id = child;
+    }
+    tree.entries(id).is_some()
 }
 
 pub(super) fn body_of(entry: &TarEntry) -> Option<&Body> {

@@ -37,6 +37,13 @@ impl Store {
         Ok(if !exists(&whole)? && exists(&patch)? { patch } else { whole })
     }
 
+    /// Merges stored layers anew, bottom first, with no help from an index.
+    pub(super) fn merge_of(&self, diff_ids: &[Digest]) -> io::Result<Merge> {
+        let mut merge = Merge::default();
+        diff_ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
+        Ok(merge)
+    }
+
     /// `image` with a whole index, as the kernel needs. That is written if the store lacks it.
     pub fn with_whole_index(image: &ImageFiles) -> io::Result<ImageFiles> {
         let image = &Self::finished(image)?;

@@ -74,8 +74,7 @@ impl Store {
     fn verify_index(&self, name: &str, ids: &[Digest], repair: bool) -> io::Result<Option<Damage>> {
         let chain = Digest::chains(ids)[ids.len()];
         let path = self.index_of(chain)?;
-        let mut merge = Merge::default();
-        ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
+        let merge = self.merge_of(ids)?;
         let fresh = match repair {
             true => temporary_in(&self.root.join(SCRATCH))?,
             false => private_file_in(&std::env::temp_dir())?,

@@ -5,13 +5,10 @@ use std::fs::File;
 use std::io::{self, BufWriter};
 use std::sync::atomic::AtomicBool;
 
-use plyfs_erofs::Tree;
-
 use crate::destination::Destination;
 use crate::disk::temporary_in;
 use crate::error::Context;
 use crate::layer::estargz::{self, Conversion};
-use crate::layer::merge::Merge;
 use crate::oci::manifest::{self, Descriptor};
 use crate::oci::{Digest, Hashing};
 use crate::parallel::in_parallel;
@@ -60,12 +57,6 @@ impl Store {
         });
         Ok(Pushed { whole_layers: whole_layers.collect(), ..pushed })
     }
-
-    fn tree_of(&self, diff_ids: &[Digest]) -> io::Result<Tree> {
-        let mut merge = Merge::default();
-        diff_ids.iter().try_for_each(|&id| merge.add(id, &self.layer_paths(id)))?;
-        Ok(merge.tree)
-    }
 }
 
 impl Push<'_> {
@@ -91,8 +82,8 @@ impl Push<'_> {
         let [blob, recipe] = store.layer_paths(diff_id).map(|path| File::open(&path).at(&path));
         // A layer that is there twice goes onto two trees.
         let needs_tree = !first.is_empty() && !diff_ids[number..].contains(&diff_id);
-        let below = needs_tree.then(|| store.tree_of(&diff_ids[..number - 1])).transpose()?;
-        let conversion = match Conversion::of(&recipe?, first, below.as_ref())? {
+        let below = needs_tree.then(|| store.merge_of(&diff_ids[..number - 1])).transpose()?;
+        let conversion = match Conversion::of(&recipe?, first, below.as_ref().map(|it| &it.tree))? {
             Ok(conversion) => conversion,
             Err(obstacle) => return as_it_is(None, Some(obstacle)),
         };
